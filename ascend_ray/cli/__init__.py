@@ -1,0 +1,1 @@
+"""The `ascend-ray` command: one file per subcommand."""

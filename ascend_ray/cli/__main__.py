@@ -1,0 +1,3 @@
+from ascend_ray.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,35 @@
+"""Entry point. Each command's module is imported only when that command is named."""
+
+import argparse
+import importlib
+import sys
+
+from ascend_ray import __version__
+from ascend_ray.console import configure_logging
+from ascend_ray.errors import EngineError, UserError
+
+COMMANDS = {
+    "serve": "serve a model over the OpenAI API",
+    "chat": "talk to a running server from the terminal",
+    "bench": "measure the throughput and latency of any OpenAI-compatible server",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="ascend-ray", description="Serve large language models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1] or ["--help"]).command
+
+    configure_logging()
+    try:
+        status: int = importlib.import_module(f"ascend_ray.cli.{command}").run(argv[1:])
+    except (UserError, EngineError) as error:
+        print(f"ascend-ray {command}: error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,86 @@
+"""Log lines and progress, on standard error."""
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("ascend_ray")
+
+_PLAIN_PROGRESS_PERIOD_S = 5.0
+
+
+class _StderrHandler(logging.Handler):
+    """Looks `sys.stderr` up for every line, because a progress bar redirects it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            print(self.format(record), file=sys.stderr, flush=True)
+        except (OSError, ValueError):
+            self.handleError(record)
+
+
+def configure_logging() -> None:
+    """Send our log to standard error, unless the application has already given it a handler."""
+    if log.handlers:
+        return
+    handler = _StderrHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+@contextmanager
+def progress(label: str, total: int, *, in_bytes: bool = False, show: bool = True) -> Iterator[Callable[[int], None]]:
+    """Yield a thread-safe `advance(amount)`. A terminal gets a bar; anything else, a line every few seconds."""
+    if not show:
+        yield lambda amount: None
+    elif sys.stderr.isatty():
+        with _bar(label, total, in_bytes) as advance:
+            yield advance
+    else:
+        yield _PlainProgress(label, total, format_bytes if in_bytes else str).advance
+
+
+@contextmanager
+def _bar(label: str, total: int, in_bytes: bool) -> Iterator[Callable[[int], None]]:
+    from rich import progress as bars
+    from rich.console import Console
+
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn(binary_units=True) if in_bytes else bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task(label, total=total)
+        yield lambda amount: bar.advance(task, amount)
+
+
+class _PlainProgress:
+    def __init__(self, label: str, total: int, describe: Callable[[int], str]) -> None:
+        self._label, self._total, self._describe = label, total, describe
+        self._done = 0
+        self._last_line = time.monotonic()
+        self._lock = threading.Lock()
+
+    def advance(self, amount: int) -> None:
+        with self._lock:
+            self._done += amount
+            if time.monotonic() - self._last_line >= _PLAIN_PROGRESS_PERIOD_S:
+                self._last_line = time.monotonic()
+                log.info("%s: %s of %s", self._label, self._describe(self._done), self._describe(self._total))

@@ -1,0 +1,1 @@
+"""Token ids only: admission, batching, preemption and cache book-keeping."""

@@ -1,0 +1,17 @@
+"""Failures that are reported to the user as a sentence, without a traceback."""
+
+
+class UserError(ValueError):
+    """A setting, file or checkpoint cannot be used. The message names the cause and, if there is one, the fix."""
+
+
+class RequestError(UserError):
+    """One request is invalid. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RuntimeError):
+    """The engine could not start, or could not finish a valid request."""

@@ -1,0 +1,1 @@
+"""Text in and out: templates, tokens, stop strings, and the link to engines."""

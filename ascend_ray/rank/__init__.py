@@ -1,0 +1,1 @@
+"""Tensors only: runs the steps that the engine plans, on one device."""
