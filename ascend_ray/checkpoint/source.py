@@ -1,0 +1,119 @@
+"""Which files of a model are needed, and the local folder that holds them."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+from ascend_ray.checkpoint.hubs import HuggingFace, LocalFolder, ModelScope, Repository
+from ascend_ray.console import log
+from ascend_ray.errors import UserError
+
+_CONFIG = "config.json"
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_CONFIGS = (_CONFIG, "generation_config.json", "quant_model_description.json")
+_TOKENIZERS = (
+    *("tokenizer_config.json", "tokenizer.json", "tokenizer.*.json", "tekken.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "tiktoken.model", "*.model", "*.tiktoken"),
+)
+_TOKENIZER_EXTRAS = (
+    *(_CONFIG, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_USUAL_NAMES = sorted(
+    name for name in {*_CONFIGS, *_TOKENIZERS, *_TOKENIZER_EXTRAS, _WEIGHTS, _INDEX} if "*" not in name
+)
+_REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class ModelSource:
+    """A model in a local folder or on a hub. Each `fetch_*` downloads what is missing and returns the same folder."""
+
+    def __init__(
+        self, name: str, *, revision: str | None = None, download_dir: str | None = None, modelscope: bool = False
+    ) -> None:
+        self._name, self._revision, self._modelscope = name, revision, modelscope
+        self._cache = _absolute(download_dir) if download_dir else None
+
+    def fetch_config(self) -> Path:
+        if _CONFIG not in self._repository.files:
+            advice = self._format_advice() or "Name the folder or repository that the model was saved to."
+            raise UserError(f"{self._name!r} has no {_CONFIG}. {advice}")
+        return self._fetch(self._matching(*_CONFIGS))
+
+    def fetch_tokenizer(self, *, remote_code: bool = False) -> Path:
+        if not self._matching(*_TOKENIZERS):
+            raise UserError(f"{self._name!r} has no tokenizer files. Name a model that has them with --tokenizer.")
+        code = ["*.py"] if remote_code else []
+        return self._fetch(self._matching(*_TOKENIZERS, *_TOKENIZER_EXTRAS, *code))
+
+    def fetch_weights(self) -> Path:
+        if _WEIGHTS in self._repository.files:
+            return self._fetch([_WEIGHTS])
+        if _INDEX in self._repository.files:
+            return self._fetch(_shard_names(self._fetch([_INDEX]) / _INDEX))
+        advice = self._format_advice() or "To run with random weights, pass --load-format dummy."
+        raise UserError(f"{self._name!r} has neither {_WEIGHTS} nor {_INDEX}. {advice}")
+
+    @cached_property
+    def _repository(self) -> Repository:
+        name, revision = self._name, self._revision
+        if not name.strip():
+            raise UserError("The model's name is empty. Give a folder, or a hub id such as Qwen/Qwen3-0.6B.")
+        path = _absolute(name)
+        try:
+            if path.is_dir():
+                if revision:
+                    log.warning("Ignoring revision %r, because %r is a local folder.", revision, name)
+                return LocalFolder(path)
+            if path.exists():
+                raise UserError(f"{name!r} is a file. Name the folder that holds {_CONFIG} and the safetensors files.")
+        except OSError as error:
+            raise UserError(f"Cannot read the folder {name!r}: {error.strerror}.") from None
+        if not _REPOSITORY_ID.fullmatch(name):
+            raise UserError(f"The folder {name!r} does not exist. Check the path, or give a hub id as OWNER/NAME.")
+        if revision and _escapes(revision):
+            raise UserError(f"{revision!r} is not a revision. Give --revision a branch, tag or commit.")
+        if self._modelscope:
+            return ModelScope(name, revision, self._cache)
+        return HuggingFace(name, revision, self._cache, _USUAL_NAMES)
+
+    def _matching(self, *patterns: str) -> list[str]:
+        """Patterns are anchored at the top, which leaves out copies such as original/tokenizer.model."""
+        files = sorted(self._repository.files)
+        return [name for name in files if any(PurePosixPath("/", name).match(f"/{glob}") for glob in patterns)]
+
+    def _fetch(self, names: Sequence[str]) -> Path:
+        for name in names:
+            if _escapes(name):
+                raise UserError(f"{self._name!r} names a file outside its own folder, {name!r}, so it is refused.")
+        self._repository.fetch(names)
+        return self._repository.folder
+
+    def _format_advice(self) -> str | None:
+        if self._matching("*.gguf", "*/*.gguf"):
+            return "It holds GGUF weights, which are not supported: use the model they were converted from."
+        if self._matching("pytorch_model*.bin", "*.pt", "*.pth"):
+            return "It holds pickled PyTorch weights (.bin, .pt): save them again with transformers' save_pretrained."
+        return None
+
+
+def _absolute(path: str) -> Path:
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+
+
+def _escapes(name: str) -> bool:
+    return "\\" in name or not name.isprintable() or not {"", ".", ".."}.isdisjoint(name.split("/"))
+
+
+def _shard_names(index: Path) -> list[str]:
+    try:
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        shards = set()
+    if not shards or not all(isinstance(shard, str) for shard in shards):
+        raise UserError(f"{index} is not JSON with a weight_map from tensors to files. Download it again.")
+    return sorted(shards)
