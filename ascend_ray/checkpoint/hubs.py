@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from ascend_ray.console import log, progress
 from ascend_ray.errors import UserError
@@ -20,34 +20,36 @@ _T = TypeVar("_T")
 
 _TIMEOUT_S = 20.0
 _TIMEOUT_WITH_CACHE_S = 3.0
-_ABSENT_FILE_ERRORS = ("HfHubHTTPError", "RemoteEntryNotFoundError")
+# The hub's own refusals have classes of their own. A mirror that lacks a route or a file answers with one of these.
+_NO_LISTING_ERRORS = ("HfHubHTTPError", "BadRequestError", "JSONDecodeError", "LookupError")
+_NO_FILE_ERRORS = ("HfHubHTTPError", "RemoteEntryNotFoundError")
 
 
-class Repository(Protocol):
+class Repository(ABC):
     folder: Path
     files: Collection[str]
+    unlisted: UserError | None = None  # why `files` holds only what happens to be cached
 
+    @abstractmethod
     def fetch(self, names: Sequence[str]) -> None:
         """Bring these files into `folder`."""
 
 
-class LocalFolder:
+class LocalFolder(Repository):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files: Collection[str] = {path.name for path in folder.iterdir() if path.is_file()}
+        self.files = {path.name for path in folder.iterdir() if path.is_file()}
 
     def fetch(self, names: Sequence[str]) -> None:
         pass
 
 
-class _Hub(ABC):
+class _Hub(Repository):
     """One revision of a repository, in the cache that the hub's own library keeps."""
 
     title: str
     token_variable: str
     endpoint_variable: str
-    folder: Path
-    files: Collection[str]
 
     def __init__(self, name: str, revision: str) -> None:
         self._name, self._revision = name, revision
@@ -75,13 +77,14 @@ class _Hub(ABC):
     def _use_cache(self, error: Exception, *, warn: bool = True) -> None:
         """Go on without a listing, if anything is cached."""
         self.files = {path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*") if path.is_file()}
+        self.unlisted = self._explain(error)
         if not self.files:
-            raise self._explain(error) from None
+            raise self.unlisted from None
         if warn:
             log.warning("Using the cached copy of %s: %s gave no listing (%s).", self._name, self.title, _cause(error))
 
     @contextmanager
-    def _explained(self, file: str | None = None) -> Iterator[None]:
+    def _explained(self, file: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # the libraries and their transports share no base class
@@ -92,7 +95,9 @@ class _Hub(ABC):
         subject = f"{file!r} of {name}" if file else name
         log_in = f"set {self.token_variable} to the token of an account that has access"
         if kind == "OfflineModeIsEnabled":
-            return UserError(f"{subject} is not cached, and HF_HUB_OFFLINE is set. Unset it, or name a local folder.")
+            return UserError(
+                f"{subject} is not fully cached, and HF_HUB_OFFLINE is set. Unset it, or name a local folder."
+            )
         if kind == "HFValidationError":
             return UserError(f"{name} is neither a folder nor a valid {hub} id. Check the spelling.")
         if kind == "RevisionNotFoundError":
@@ -111,7 +116,7 @@ class _Hub(ABC):
                 f"Cannot save {subject} in {self.folder}: {error.strerror}. Choose another --download-dir."
             )
         return UserError(
-            f"{subject} is not cached and cannot be downloaded from {hub} ({_cause(error)}). "
+            f"{subject} is not fully cached and cannot be downloaded from {hub} ({_cause(error)}). "
             f"Check the network, set {self.endpoint_variable} to a mirror, or name a local folder."
         )
 
@@ -138,17 +143,11 @@ class HuggingFace(_Hub):
                 raise LookupError
             self._pin(info.sha)
         except Exception as error:
-            # The hub's own refusals have classes of their own; a mirror without the listing route answers anything.
-            cannot_list = type(error).__name__ in (
-                "HfHubHTTPError",
-                "BadRequestError",
-                "JSONDecodeError",
-                "LookupError",
-            )
             saved = _read(self._listing) if self.folder.is_dir() else None
-            if saved or not cannot_list:
+            if saved or type(error).__name__ not in _NO_LISTING_ERRORS:
                 self._use_cache(error, warn=not constants.is_offline_mode())
-                self.files = saved.splitlines() if saved else self.files
+                if saved:
+                    self.files, self.unlisted = saved.splitlines(), None
                 return
             try:
                 self._probe(usual_names)
@@ -175,7 +174,7 @@ class HuggingFace(_Hub):
             try:
                 found = self._head(name, revision)
             except Exception as error:
-                absent = _status(error) in (403, 404) and type(error).__name__ in _ABSENT_FILE_ERRORS
+                absent = _status(error) in (403, 404) and type(error).__name__ in _NO_FILE_ERRORS
                 if not absent or (name == names[-1] and not self._sizes):
                     raise
             else:
@@ -196,9 +195,9 @@ class HuggingFace(_Hub):
 
     def _download(self, name: str, advance: Callable[[int], None]) -> None:
         from huggingface_hub import hf_hub_download
-        from tqdm import tqdm
+        from huggingface_hub.utils.tqdm import tqdm
 
-        class Meter(tqdm):  # type: ignore[misc]
+        class Meter(tqdm):
             def __init__(self, **_: Any) -> None:
                 super().__init__(disable=True)
 

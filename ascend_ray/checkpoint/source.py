@@ -40,13 +40,12 @@ class ModelSource:
 
     def fetch_config(self) -> Path:
         if _CONFIG not in self._repository.files:
-            advice = self._format_advice() or "Name the folder or repository that the model was saved to."
-            raise UserError(f"{self._name!r} has no {_CONFIG}. {advice}")
+            raise self._lacks(_CONFIG, self._format_advice() or "Name the folder that the model was saved to.")
         return self._fetch(self._matching(*_CONFIGS))
 
     def fetch_tokenizer(self, *, remote_code: bool = False) -> Path:
         if not self._matching(*_TOKENIZERS):
-            raise UserError(f"{self._name!r} has no tokenizer files. Name a model that has them with --tokenizer.")
+            raise self._lacks("tokenizer files", "Name a model that has them with --tokenizer.")
         code = ["*.py"] if remote_code else []
         return self._fetch(self._matching(*_TOKENIZERS, *_TOKENIZER_EXTRAS, *code))
 
@@ -56,7 +55,7 @@ class ModelSource:
         if _INDEX in self._repository.files:
             return self._fetch(_shard_names(self._fetch([_INDEX]) / _INDEX))
         advice = self._format_advice() or "To run with random weights, pass --load-format dummy."
-        raise UserError(f"{self._name!r} has neither {_WEIGHTS} nor {_INDEX}. {advice}")
+        raise self._lacks(f"{_WEIGHTS} or {_INDEX}", advice)
 
     @cached_property
     def _repository(self) -> Repository:
@@ -92,6 +91,9 @@ class ModelSource:
                 raise UserError(f"{self._name!r} names a file outside its own folder, {name!r}, so it is refused.")
         self._repository.fetch(names)
         return self._repository.folder
+
+    def _lacks(self, what: str, advice: str) -> UserError:
+        return self._repository.unlisted or UserError(f"{self._name!r} has no {what}. {advice}")
 
     def _format_advice(self) -> str | None:
         if self._matching("*.gguf", "*/*.gguf"):
