@@ -1,0 +1,181 @@
+"""A streaming client for any OpenAI-compatible server, cheap enough to share a core with it."""
+
+import os
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+import aiohttp
+import msgspec
+
+from ascend_ray.errors import UserError
+
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)  # a request may queue for long under load
+_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=15)
+_KEEP_ALIVE_S = 2  # below servers' usual 5 s, so that no request is written to a connection as it closes
+_MAX_EVENT_BYTES = 2**24
+_MAX_ERROR_CHARS = 500
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class ServerError(UserError):
+    """The server could not be reached, refused a request or broke off its reply."""
+
+
+class Delta(msgspec.Struct):
+    role: str | None = None
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class Choice(msgspec.Struct):
+    text: str | None = None
+    delta: Delta = msgspec.field(default_factory=Delta)
+    finish_reason: str | None = None
+
+    @property
+    def answer(self) -> str:
+        return self.text or self.delta.content or ""
+
+    @property
+    def reasoning(self) -> str:
+        return self.delta.reasoning or self.delta.reasoning_content or ""
+
+
+class PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Chunk(msgspec.Struct):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+_decode_chunk = msgspec.json.Decoder(Chunk).decode
+
+
+def printable(text: str) -> str:
+    """Spell control characters out, so that a server's text cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
+
+
+class Client:
+    """Use inside `async with`. `url` is the API's root, such as http://127.0.0.1:8000/v1."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self.url = _api_root(url)
+        self._api_key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
+        if not (self._api_key.isascii() and self._api_key.isprintable()):
+            raise UserError("the API key may hold only printable ASCII characters")
+
+    async def __aenter__(self) -> Self:
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
+        )
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._session.close()
+
+    async def first_model(self) -> str:
+        async with self._request("GET", "models", timeout=_LISTING_TIMEOUT) as response:
+            models = msgspec.json.decode(await response.read(), type=_Models).data
+        if not models:
+            raise ServerError(f"{self.url}/models lists no model")
+        return models[0].id
+
+    async def stream(self, body: dict[str, Any]) -> AsyncIterator[Chunk]:
+        """Yield the chunks of a chat completion if `body` has messages, and otherwise of a completion."""
+        path = "chat/completions" if "messages" in body else "completions"
+        finished, partial_line = False, b""
+        async with self._request("POST", path, json=body | {"stream": True}, timeout=_STREAM_TIMEOUT) as response:
+            if response.content_type != "text/event-stream":
+                raise self._error(f"{self.url}/{path} answered with {response.content_type}, not an event stream")
+            async for received in response.content.iter_any():
+                *lines, partial_line = (partial_line + received).split(b"\n")
+                if len(partial_line) > _MAX_EVENT_BYTES:
+                    raise ServerError(f"the server sent an event of over {_MAX_EVENT_BYTES >> 20} MiB")
+                for line in lines:
+                    if not line.startswith(b"data:") or (event := line[5:].strip()) in (b"[DONE]", b""):
+                        continue
+                    chunk = _decode_chunk(event)
+                    if chunk.error:
+                        raise self._error(f"the server broke off its reply: {_error_message(event)}")
+                    if chunk.choices and chunk.choices[0].finish_reason:
+                        finished = True
+                    yield chunk
+        if not finished:
+            raise ServerError("the stream ended before the reply had finished")
+
+    @asynccontextmanager
+    async def _request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{self.url}/{path}"
+        try:
+            async with self._session.request(method, url, allow_redirects=False, **options) as response:
+                if response.status != 200:
+                    cause = _error_message(await response.content.read(2**16))
+                    hint = " (give the key with --api-key or OPENAI_API_KEY)" if response.status == 401 else ""
+                    raise self._error(f"HTTP {response.status} from {url}: {cause or response.reason}{hint}")
+                yield response
+        except aiohttp.ClientSSLError as error:
+            raise self._error(f"no TLS connection to {self.url}: {error}") from None
+        except aiohttp.ClientConnectorError:
+            raise ServerError(
+                f"no server answers at {self.url}; check the address, or start one with `ascend-ray serve MODEL`"
+            ) from None
+        except TimeoutError:
+            raise ServerError(f"{url} did not answer in time") from None
+        except aiohttp.ClientError as error:
+            raise self._error(f"the connection to {url} failed: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise self._error(f"{url} did not answer in OpenAI's format: {error}") from None
+
+    def _error(self, message: str) -> ServerError:
+        if self._api_key:  # some servers quote the key that they refuse
+            message = re.sub(rf"(?<!\w){re.escape(self._api_key)}(?!\w)", "[API key]", message)
+        return ServerError(printable(" ".join(message.split())[:_MAX_ERROR_CHARS]))
+
+
+def _api_root(url: str) -> str:
+    if "@" in url or "?" in url:  # checked first, and not quoted, because either may hold a secret
+        raise UserError("the URL may hold neither credentials nor a query; give the key with --api-key")
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("expected one like http://127.0.0.1:8000")
+    except ValueError as error:
+        raise UserError(f"{url!r} is not a server's URL: {error}") from None
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/') or '/v1'}"
+
+
+def _error_message(body: bytes) -> str:
+    match _json_or_none(body):
+        case {"error": {"message": str(text)}} | {"error": str(text)} | {"message": str(text)} | {"detail": str(text)}:
+            return text
+    return body.decode(errors="replace")
+
+
+def _json_or_none(body: bytes) -> Any:
+    try:
+        return msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None

@@ -1,0 +1,124 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from ascend_ray.cli.main import main
+from tests.measure.mock_server import Refusal, dead_url, mock_server, reply
+
+
+@pytest.fixture
+def bench(tmp_path, monkeypatch, capsys):
+    """Run the command in an empty folder. Returns its status, all that it printed and the saved result."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+
+    def run(url, flags=""):
+        try:
+            status = main(["bench", "serve", "--base-url", url, "--result-filename", "out/r.json", *flags.split()])
+        except SystemExit as refusal:
+            status = refusal.code
+        saved = tmp_path / "out/r.json"
+        return status, "".join(capsys.readouterr()), json.loads(saved.read_text()) if saved.exists() else None
+
+    return run
+
+
+def test_random_prompts_are_token_ids_of_exact_length(bench):
+    flags = "--num-prompts 6 --random-input-len 20 --random-prefix-len 5 --random-output-len 9"
+    with mock_server() as server:
+        status, output, result = bench(server.url, f"{flags} --ignore-eos --temperature 0 --top-k 20")
+    assert status == 0
+    assert "Output tokens 54" in " ".join(output.split())
+    expected = {"format_version": 1, "completed": 6, "total_input_tokens": 150, "request_rate": "inf"}
+    assert result.items() >= expected.items()
+    for body in server.bodies[-6:]:
+        assert [type(token) for token in body["prompt"]] == [int] * 25
+        assert body["prompt"][:5] == server.bodies[-1]["prompt"][:5]
+        assert body.items() >= {"model": "first", "temperature": 0, "top_k": 20, "ignore_eos": True}.items()
+        assert "top_p" not in body
+
+
+def test_a_text_only_server_gets_words(bench):
+    def text_only(body):
+        if not isinstance(body["prompt"], str):
+            raise Refusal(400, "prompt must be a string")
+        return reply(body)
+
+    with mock_server(text_only) as server:
+        status, output, result = bench(f"{server.url}/v1/", "--num-prompts 2 --random-input-len 30")
+    assert (status, result["total_input_tokens"]) == (0, 60)
+    assert "Sending words" in output
+
+
+@pytest.mark.parametrize("route", ["--backend openai-chat", "--endpoint /v1/chat/completions"])
+def test_shared_prefixes_over_chat(bench, route):
+    flags = "--dataset-name prefix_repetition --prefix-repetition-num-prefixes 3 --num-prompts 9 --model second"
+    with mock_server() as server:
+        status, _, result = bench(server.url, f"{route} {flags}")
+    prompts = [tuple(body["messages"][0]["content"].split()) for body in server.bodies[-9:]]
+    assert (status, result["backend"], result["model_id"]) == (0, "openai-chat", "second")
+    assert (len({prompt[:256] for prompt in prompts}), len(set(prompts))) == (3, 9)
+
+
+def test_failures_in_a_repeated_file_are_counted_and_explained(bench, tmp_path):
+    def picky(body):
+        if body["prompt"] == "bad":
+            raise Refusal(400, "too long")
+        return reply(body)
+
+    (tmp_path / "in.jsonl").write_text('{"prompt": "good", "output_tokens": 2, "id": 1}\n{"prompt": "bad"}')
+    with mock_server(picky) as server:
+        status, output, result = bench(server.url, "--dataset-path in.jsonl --num-prompts 5 --max-concurrency 2")
+    assert (status, result["completed"], result["failed"], result["total_output_tokens"]) == (1, 3, 2, 6)
+    assert "2 of 5 requests failed" in output
+    assert "too long" in output
+    assert "ignoring the keys ['id']" in output
+
+
+def test_the_api_key_is_sent_and_never_shown(bench, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "secret-right")
+    with mock_server(api_key="secret-right") as server:
+        runs = [
+            bench(server.url, "--api-key secret-wrong"),
+            bench(server.url, "--api_key secret-right"),
+            bench(server.url.replace("//", "//me:secret-right@")),
+            bench(server.url, "--num-prompts 1"),
+        ]
+    assert [status for status, _, _ in runs] == [2, 2, 2, 0]
+    assert "HTTP 401" in runs[0][1]
+    assert "secret" not in repr(runs)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("", "no server answers at http://127.0.0.1:"),
+        ("--num-prompts 0", "above 0"),
+        ("--request-rate nan", "above 0"),
+        ("--port 1", "either --base-url"),
+        ("--endpoint /v1/embeddings", "must end in /completions"),
+        ("--backend openai-chat --endpoint /v1/completions", "does not fit"),
+        ("--dataset-name custom", "needs --dataset-path"),
+        ("--dataset-path absent.jsonl", "cannot read absent.jsonl"),
+        ("--custom-output-len 4", "belongs to --dataset-name custom"),
+        ("--result-filename .", "cannot write"),
+        ("--burstiness 2", "unrecognised arguments --burstiness"),
+    ],
+)
+def test_mistakes_are_named(bench, flags, cause):
+    with dead_url() as url:
+        status, output, result = bench(url, flags)
+    assert (status, result) == (2, None)
+    assert cause in output
+
+
+@pytest.mark.parametrize("command", ["bench", "bench serve", "chat"])
+def test_help_imports_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "ascend_ray.cli", *command.split(), "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    assert "--api-key" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"aiohttp", "numpy", "ray", "tokenizers", "torch"}
