@@ -72,7 +72,8 @@ def run(argv: list[str]) -> int:
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     result = uvloop.run(_measure(args))
-    print(format_table(result), flush=True)
+    with suppress(BrokenPipeError):  # the result must still be saved
+        print(format_table(result), flush=True)
     if result["failed"]:
         log.error("%d of %d requests failed. First: %s", result["failed"], result["num_prompts"], result["first_error"])
     if result_path:

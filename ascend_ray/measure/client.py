@@ -12,9 +12,8 @@ import msgspec
 
 from ascend_ray.errors import UserError
 
-_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, sock_read=3600)  # a request may queue for long under load
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=6 * 3600)  # a read timeout would cost a timer a chunk
 _LISTING_TIMEOUT = aiohttp.ClientTimeout(total=15)
-_KEEP_ALIVE_S = 2  # below servers' usual 5 s, so that no request is written to a connection as it closes
 _MAX_EVENT_BYTES = 2**24
 _MAX_ERROR_CHARS = 500
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -88,7 +87,8 @@ class Client:
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S),
+            # Some servers close after a stream without saying so, which would fail the next request on that connection.
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
             headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
         )
         return self
