@@ -12,7 +12,7 @@ import msgspec
 
 from ascend_ray.errors import UserError
 
-_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=6 * 3600)  # a read timeout would cost a timer a chunk
+_STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=6 * 3600)  # a request may queue for long under load
 _LISTING_TIMEOUT = aiohttp.ClientTimeout(total=15)
 _MAX_EVENT_BYTES = 2**24
 _MAX_ERROR_CHARS = 500
