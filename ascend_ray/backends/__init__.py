@@ -1,0 +1,26 @@
+"""Back ends: the operators, layouts and graphs of one kind of device."""
+
+from pathlib import Path
+
+import torch
+
+from ascend_ray.backends import cpu
+from ascend_ray.backends.base import Backend
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.errors import UserError
+
+_NO_KERNELS = "the native kernels were not built; install a C++ compiler and Python's headers, then reinstall"
+
+
+def create_backend(device: str, dtype: torch.dtype, threads: int, notices: list[str]) -> Backend:
+    if device == "auto" and Path("/dev/davinci_manager").exists():
+        notices.append("this host has Ascend devices, but this release has no back end for them: running on the CPU")
+    if device != "portable":
+        if isas := cpu.available_isas():
+            torch.set_num_threads(1)  # torch's own threads would spin against ours
+            return cpu.CpuBackend(dtype, threads, isas[0])
+        if device == "cpu":
+            raise UserError(f"the cpu back end is not available: {_NO_KERNELS}")
+        notices.append(f"using the slow portable back end, because {_NO_KERNELS}")
+    torch.set_num_threads(threads)
+    return PortableBackend(dtype)

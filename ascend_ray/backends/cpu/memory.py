@@ -1,0 +1,54 @@
+"""Host memory for weights, caches and activations: zeroed, on huge pages, and committed only when touched."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_REGION_BYTES = 256 << 20
+_ALIGNMENT = 128
+
+
+class Arena:
+    """Cuts small blocks from large regions, so that they too lie on huge pages."""
+
+    def __init__(self) -> None:
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take_bytes(self, size: int) -> NDArray[np.uint8]:
+        padded = -(-size // _ALIGNMENT) * _ALIGNMENT
+        if padded > len(self._rest):
+            region = mmap.mmap(-1, max(padded, _REGION_BYTES), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
+                region.madvise(mmap.MADV_HUGEPAGE)
+            self._rest = np.frombuffer(region, np.uint8)
+        block, self._rest = self._rest[:size], self._rest[padded:]
+        return block
+
+    def take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.from_numpy(self.take_bytes(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+
+
+class BufferPool:
+    """Lends buffers for results, and takes each back when the last tensor on it dies.
+
+    Layers then reuse the same few blocks, which stay in the CPU's cache. The pool never frees a block, so the
+    addresses in a recorded step remain valid.
+    """
+
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+
+    def take(self, *shape: int, dtype: type = np.float32) -> torch.Tensor:
+        size = 1 << (4 * math.prod(shape) - 1).bit_length()
+        free = self._free[size]
+        block = free.pop() if free else self._arena.take_bytes(size)
+        lease: NDArray[np.generic] = np.ndarray(shape, dtype, block)
+        weakref.finalize(lease, free.append, block).atexit = False
+        return torch.from_numpy(lease)

@@ -1,0 +1,56 @@
+"""Rotary embedding and paged attention over caches shaped [pages, page size, heads, head size]."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_ray.backends.base import Batch, PagedCache
+
+_GATHER_ELEMENTS = 1 << 25  # bounds the copy of the cache that a decode step makes
+
+
+def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    low, high, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+
+
+def write_cache(cache: PagedCache, key: Tensor, value: Tensor, batch: Batch) -> None:
+    cache.keys.flatten(0, 1)[batch.cache_slots] = key.to(cache.keys.dtype)
+    cache.values.flatten(0, 1)[batch.cache_slots] = value.to(cache.values.dtype)
+
+
+def prefill(query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
+    page_size = cache.keys.shape[1]
+    starts = batch.host_query_starts.tolist()
+    outputs = []
+    for row, length in enumerate(batch.host_lengths.tolist()):
+        queries = query[starts[row] : starts[row + 1]]
+        pages = batch.page_table[row, : -(-length // page_size)]
+        keys, values = (stored[pages].flatten(0, 1)[None, :length] for stored in (cache.keys, cache.values))
+        visible = torch.ones(len(queries), length, dtype=torch.bool, device=query.device).tril(length - len(queries))
+        outputs.append(_attend(queries[None], keys, values, visible, scale)[0])
+    return torch.cat(outputs)
+
+
+def decode(query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
+    """Has static shapes and never reads the device, so it can be part of a graph."""
+    width = batch.page_table.shape[1] * cache.keys.shape[1]
+    visible = torch.arange(width, device=query.device) < batch.lengths[:, None]
+    rows = max(1, _GATHER_ELEMENTS // (width * cache.heads * cache.head_size))
+    outputs = []
+    for queries, pages, mask in zip(query.split(rows), batch.page_table.split(rows), visible.split(rows), strict=True):
+        # Unused places may hold NaN, which even a weight of zero would spread.
+        keys, values = (
+            stored[pages].flatten(1, 2).masked_fill_(~mask[..., None, None], 0) for stored in (cache.keys, cache.values)
+        )
+        outputs.append(_attend(queries[:, None], keys, values, mask[:, None, None], scale)[:, 0])
+    return torch.cat(outputs)
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """All tensors are [sequences, tokens, heads, head size]."""
+    query, keys, values = (tensor.transpose(1, 2).to(query.dtype) for tensor in (query, keys, values))
+    output = functional.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)
+    return output.transpose(1, 2)

@@ -1,0 +1,51 @@
+"""Gumbel-max sampling whose noise is a hash of (seed, position, token id).
+
+A draw therefore depends neither on the rest of the batch nor on how the vocabulary is cut up, and can be repeated on
+another replica. Filters apply in the order min-p, top-k, top-p, and each keeps all tokens that tie with its last.
+"""
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.base import NOT_FINITE, SamplingBatch
+
+_WORD = 0xFFFFFFFF
+
+
+def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
+    peak, likeliest = logits.max(dim=-1)
+    greedy = params.temperature == 0
+    scaled = (logits - peak[:, None]) / params.temperature.masked_fill(greedy, 1)[:, None]
+    kept = scaled.masked_fill(scaled < _floor(scaled, params), -torch.inf)
+    drawn = (kept + _gumbel_noise(params, logits.shape[1])).argmax(dim=-1)
+    return torch.where(greedy, likeliest, drawn).masked_fill(~peak.isfinite(), NOT_FINITE).int()
+
+
+def _floor(scaled: Tensor, params: SamplingBatch) -> Tensor:
+    """The smallest value that each row keeps."""
+    size = scaled.shape[1]
+    ordered = scaled.sort(dim=-1, descending=True).values
+    top_k = params.top_k.masked_fill(params.top_k <= 0, size).clamp(max=size).long()
+    floor = torch.maximum(params.min_p.log()[:, None], ordered.gather(1, top_k[:, None] - 1))
+
+    mass = ordered.exp().masked_fill(ordered < floor, 0).cumsum(dim=-1)
+    last_needed = (mass < params.top_p[:, None] * mass[:, -1:]).sum(dim=-1, keepdim=True).clamp(max=size - 1)
+    return torch.where(params.top_p[:, None] < 1, ordered.gather(1, last_needed), floor)
+
+
+def _gumbel_noise(params: SamplingBatch, size: int) -> Tensor:
+    seeds = params.seeds.long() & _WORD
+    key0 = _mix(seeds[0] + params.positions)[:, None]
+    key1 = _mix(seeds[1][:, None] ^ key0)
+    hashes = _mix(_mix(torch.arange(size, device=key0.device) + key0) ^ key1)
+    # Unlikely tokens win on small uniforms, which float32 resolves finely; hence log1p.
+    uniform = (((hashes >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    return -(-torch.log1p(-uniform)).log()
+
+
+def _mix(x: Tensor) -> Tensor:
+    """Chris Wellons's "lowbias32" hash, on 32-bit words held in int64."""
+    x = x & _WORD
+    x = (x ^ x >> 16) * 0x7FEB352D & _WORD
+    x = (x ^ x >> 15) * 0x846CA68B & _WORD
+    return x ^ x >> 16

@@ -1,0 +1,102 @@
+"""Reads safetensors files a few rows at a time.
+
+The safetensors library either maps a whole file or reads a whole tensor, and both add to the peak memory.
+"""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import torch
+
+from ascend_ray.checkpoint.model_config import read_json_object
+from ascend_ray.errors import UserError
+
+_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+class _HeaderEntry(msgspec.Struct):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    nbytes: int
+    dtype_name: str
+    shape: tuple[int, ...]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Checked on use, so that a tensor which the model skips may have any type."""
+        dtype = _DTYPES.get(self.dtype_name)
+        if dtype is None:
+            raise UserError(f"{self.name} in {self.path} has the unsupported type {self.dtype_name}")
+        if math.prod(self.shape) * dtype.itemsize != self.nbytes:
+            raise UserError(f"{self.path} is damaged: the size of {self.name} does not match its shape")
+        return dtype
+
+    def read_rows(self, start: int, stop: int) -> torch.Tensor:
+        rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
+        unread = rows.view(-1).view(torch.uint8).numpy().data
+        offset = self.offset + start * (self.nbytes // self.shape[0])
+        with self.path.open("rb", buffering=0) as file:
+            while unread:
+                count = os.preadv(file.fileno(), [unread], offset)
+                if count == 0:
+                    raise UserError(f"{self.path} is truncated; download it again")
+                unread, offset = unread[count:], offset + count
+        return rows
+
+
+def index_tensors(folder: Path) -> dict[str, StoredTensor]:
+    """Read every shard's header, and check that each shard is whole."""
+    return {tensor.name: tensor for path in _shards(folder) for tensor in _read_header(path)}
+
+
+def _shards(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise UserError(f"{folder} has neither {single.name} nor {index.name}")
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise UserError(f"{index} has no weight_map")
+    return [folder / name for name in sorted(set(map(str, weight_map.values())))]
+
+
+def _read_header(path: Path) -> list[StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            prefix = file.read(8)
+            header_size = int.from_bytes(prefix, "little")
+            if prefix == b"version ":
+                raise UserError(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its folder")
+            if header_size > min(size - 8, _MAX_HEADER_BYTES):
+                raise UserError(f"{path} is truncated, or is not a safetensors file; download it again")
+            header = msgspec.json.decode(file.read(header_size), type=dict[str, msgspec.Raw])
+        header.pop("__metadata__", None)
+        entries = {name: msgspec.json.decode(raw, type=_HeaderEntry) for name, raw in header.items()}
+    except OSError as error:
+        raise UserError(f"cannot read the shard {path}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} has a damaged header ({error}); download it again") from None
+
+    data_start = 8 + header_size
+    expected = data_start + max((entry.data_offsets[1] for entry in entries.values()), default=0)
+    if size < expected:
+        raise UserError(f"{path} is truncated: it has {size} of {expected} bytes; download it again")
+    tensors = []
+    for name, entry in entries.items():
+        begin, end = entry.data_offsets
+        tensors.append(StoredTensor(name, path, data_start + begin, end - begin, entry.dtype, entry.shape))
+    return tensors

@@ -1,0 +1,103 @@
+"""Every setting, declared once. Flags, YAML keys, `LLM(...)` arguments and docs/options.md derive from here."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+
+
+def _help(text: str, *short_flags: str) -> Meta:
+    return Meta(description=text, extra={"short_flags": short_flags})
+
+
+class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
+    """What `LLM(...)` and `ascend-ray serve` have in common."""
+
+    model: Annotated[str, _help("A local folder, or a model's name on the Hugging Face hub or ModelScope.")]
+    tokenizer: Annotated[str | None, _help("Take the tokenizer from this folder or hub name instead.")] = None
+    revision: Annotated[str | None, _help("The model's branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[str | None, _help("Where downloads are kept, instead of the hub's own cache.")] = None
+    use_modelscope: Annotated[bool, _help("Download from ModelScope. VLLM_USE_MODELSCOPE=true sets it too.")] = False
+    trust_remote_code: Annotated[bool, _help("Run the tokenizer code that comes with the model.")] = False
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _help("`dummy` reads no weights and uses random ones.")
+    ] = "auto"
+    hf_overrides: Annotated[dict[str, Any] | None, _help("Values that replace those in config.json.")] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"],
+        _help("`auto` takes sampling defaults from generation_config.json; `vllm` uses neutral ones."),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, _help("Sampling defaults that replace those in generation_config.json.")
+    ] = None
+    chat_template: Annotated[str | None, _help("A Jinja chat template, or the path of a file that holds one.")] = None
+
+    device: Annotated[
+        Literal["auto", "cpu", "portable"],
+        _help("`cpu` uses our native kernels and `portable` plain PyTorch. `auto` takes the fastest installed."),
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        _help("Type of the weights and the cache. `auto` keeps the checkpoint's."),
+    ] = "auto"
+    cpu_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        _help("Compute threads for each replica. By default the replicas share the physical cores evenly."),
+    ] = None
+    enforce_eager: Annotated[bool, _help("Do not capture decode steps. This is the slow path.")] = False
+    tensor_parallel_size: Annotated[Count, _help("Devices that share one replica. Only 1 is supported.", "-tp")] = 1
+
+    max_model_len: Annotated[
+        Count | None,
+        _help("Most tokens in a prompt and its reply, like 8192 or 32K. By default the model's own, if that fits."),
+    ] = None
+    max_num_seqs: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)], _help("Most sequences that a replica runs at once.")
+    ] = 256
+    max_num_batched_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=2**20)] | None,
+        _help("Most tokens in one step; longer prompts are cut into chunks. By default 512 on CPUs."),
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)],
+        _help("On CPUs, the share of free memory that all replicas' caches may grow to."),
+    ] = 0.9
+    block_size: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        _help("Tokens in a cache page. On CPUs 16 by default, and a multiple of 16 for the native kernels."),
+    ] = None
+    num_gpu_blocks_override: Annotated[Count | None, _help("Give the cache exactly this many pages.")] = None
+    enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
+
+    max_logprobs: Annotated[
+        Annotated[int, Meta(ge=0)], _help("Most alternatives that a request may ask log-probabilities for.")
+    ] = 20
+    seed: Annotated[int | None, _help("Makes the seeds given to unseeded requests repeat from run to run.")] = None
+    stall_timeout: Annotated[
+        Annotated[float, Meta(gt=0)],
+        _help("Seconds without a finished step, while work waits, after which the engine counts as dead."),
+    ] = 300.0
+    disable_log_stats: Annotated[bool, _help("Do not print the throughput line.")] = False
+
+
+class ServerSettings(EngineSettings, kw_only=True, frozen=True):
+    """What only `ascend-ray serve` has."""
+
+    host: Annotated[str, _help("The address to listen on. Use 0.0.0.0 to accept other machines.")] = "127.0.0.1"
+    port: Annotated[Annotated[int, Meta(ge=1, le=65535)], _help("The port to listen on.")] = 8000
+    served_model_name: Annotated[
+        list[str] | None, _help("Names that the API answers to, instead of MODEL. Replies carry the first.")
+    ] = None
+    api_key: Annotated[
+        list[str] | None, _help("Require one of these bearer tokens. VLLM_API_KEY sets one too.")
+    ] = None
+    ssl_keyfile: Annotated[str | None, _help("The private key for HTTPS, in PEM form.")] = None
+    ssl_certfile: Annotated[str | None, _help("The certificate for HTTPS, in PEM form.")] = None
+    data_parallel_size: Annotated[
+        Count, _help("Replicas behind the one port. More than 1 starts an embedded Ray.", "-dp")
+    ] = 1
+    shutdown_timeout: Annotated[
+        Annotated[float, Meta(ge=0)], _help("Seconds that running requests get to finish after Ctrl-C or SIGTERM.")
+    ] = 30.0

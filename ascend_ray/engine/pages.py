@@ -1,0 +1,75 @@
+"""Who uses which cache page, and which pages can be found again by their tokens."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+def hash_page(previous: bytes, token_ids: list[int]) -> bytes:
+    """Names a page by all tokens up to its end. Cryptographic, because a collision would be someone else's text."""
+    return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
+
+
+class PagePool:
+    """Pages are numbered from 1. An unused page that has a hash keeps its contents until the space is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._users: dict[int, int] = {}
+        self._blank: list[int] = []
+        self._touched = 0  # higher pages were never used, and cost no memory yet
+        self._idle: OrderedDict[int, None] = OrderedDict()  # hashed and unused, oldest first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return self.size - len(self._users)
+
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """The pages of the longest known prefix. They may be evicted until `share` is called."""
+        pages = []
+        for page_hash in hashes:
+            if (page := self._page_by_hash.get(page_hash)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def count_idle(self, pages: list[int]) -> int:
+        return sum(page in self._idle for page in pages)
+
+    def share(self, pages: list[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._users[page] = self._users.get(page, 0) + 1
+
+    def allocate(self, count: int) -> list[int]:
+        pages = [self._take() for _ in range(count)]
+        self.share(pages)
+        return pages
+
+    def publish(self, page: int, page_hash: bytes) -> None:
+        if page_hash not in self._page_by_hash:
+            self._page_by_hash[page_hash] = page
+            self._hash_by_page[page] = page_hash
+
+    def release(self, pages: list[int]) -> None:
+        for page in reversed(pages):  # so that a prefix is evicted from its end
+            self._users[page] -= 1
+            if self._users[page] == 0:
+                del self._users[page]
+                if page in self._hash_by_page:
+                    self._idle[page] = None
+                else:
+                    self._blank.append(page)
+
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        if self._touched < self.size:
+            self._touched += 1
+            return self._touched
+        page, _ = self._idle.popitem(last=False)
+        del self._page_by_hash[self._hash_by_page.pop(page)]
+        return page

@@ -1,0 +1,52 @@
+"""The engine's record of one sequence."""
+
+import hashlib
+import time
+
+from ascend_ray.engine.pages import hash_page
+from ascend_ray.messages import Admission, FinishReason, SequenceRequest
+
+
+class Sequence:
+    def __init__(self, request: SequenceRequest) -> None:
+        self.id = request.id
+        self.sampling = request.sampling
+        self.choice = request.choice
+        self.token_ids = list(request.prompt)  # those confirmed so far; the rank may be ahead
+        self.prompt_len = len(request.prompt)
+        self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1
+        self.arrival_time = time.monotonic()
+        self.was_admitted = False
+        self.unreported_admission: Admission | None = None
+        self.finished = False
+        self._hashes = [hashlib.sha256(request.cache_salt.encode()).digest()]
+
+        # These mean something only while the sequence has a seat.
+        self.seat = -1
+        self.pages: list[int] = []
+        self.published_pages = 0
+        self.prefill_len = 0  # tokens known when it was seated
+        self.planned_len = 0  # the most tokens that the cache will hold once the planned steps have run
+        self.tokens_due = 0  # the fewest tokens that those steps will yield
+
+    @property
+    def generated_len(self) -> int:
+        return len(self.token_ids) - self.prompt_len
+
+    def page_hash(self, number: int, page_size: int) -> bytes:
+        while len(self._hashes) <= number + 1:
+            start = (len(self._hashes) - 1) * page_size
+            self._hashes.append(hash_page(self._hashes[-1], self.token_ids[start : start + page_size]))
+        return self._hashes[number + 1]
+
+    def accept(self, token_ids: list[int]) -> tuple[int, FinishReason | None]:
+        """Append tokens until one ends the sequence. Return how many were taken, and why it ended."""
+        if token_ids and self.sampling.max_tokens == 0:
+            return 0, "length"
+        for taken, token in enumerate(token_ids, 1):
+            self.token_ids.append(token)
+            if token in self.sampling.stop_token_ids:
+                return taken, "stop"
+            if self.generated_len == self.sampling.max_tokens:
+                return taken, "length"
+        return len(token_ids), None

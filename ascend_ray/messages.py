@@ -1,0 +1,161 @@
+"""What the gateway, the engine and the ranks say to each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ascend_ray.config import EngineSettings
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Sampling(Struct, kw_only=True, frozen=True):
+    """Already checked by the gateway, with every default filled in."""
+
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # includes the end-of-sequence tokens
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class TokenScore(Struct, array_like=True):
+    """A token's log-probability under the model, before bias, penalties and temperature, and the likeliest tokens'."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+# Gateway to engine
+
+
+class SequenceRequest(Struct):
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    choice: int = 0  # tells apart the samples of one seed
+    cache_salt: str = ""
+
+
+class Submit(Struct, tag=True):
+    sequences: list[SequenceRequest]
+
+
+class Abort(Struct, tag=True):
+    ids: list[str]
+
+
+class Launch(Struct, tag=True):
+    settings: EngineSettings
+    folder: str
+    replicas_on_host: int = 1
+
+
+# Engine to gateway
+
+
+class Limits(Struct, frozen=True):
+    """What a rank can hold, and so what the scheduler may ask of it."""
+
+    max_model_len: int
+    max_sequences: int
+    max_step_tokens: int
+    num_pages: int  # numbered from 1; page 0 takes the writes of padding rows
+    page_size: int
+    max_yield: int = 1  # most tokens that one step can give a sequence
+
+
+class EngineInfo(Struct, tag=True):
+    limits: Limits
+    vocab_size: int
+    device: str
+    backend: str
+    dtype: str
+    graph_sizes: list[int]
+    weight_bytes: int
+    cache_bytes: int
+    phase_seconds: dict[str, float]
+    notices: list[str]
+
+
+class Admission(Struct, array_like=True):
+    cached_tokens: int
+    queue_seconds: float
+
+
+class Update(Struct, array_like=True):
+    """What one step gave one sequence."""
+
+    id: str
+    token_ids: list[int]
+    scores: list[TokenScore] | None = None
+    prompt_scores: list[TokenScore] | None = None  # the next of prompt tokens 1, 2, ...
+    admission: Admission | None = None  # on the first update only
+    finish_reason: FinishReason | None = None
+
+
+class EngineStats(Struct, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    cache_usage: float = 0.0
+    # The rest count from the previous frame.
+    step_tokens: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+
+
+class Frame(Struct, tag=True):
+    """Sent after every step, for all of one gateway's streams."""
+
+    updates: list[Update]
+    stats: EngineStats
+
+
+class Failure(Struct, tag=True):
+    """The engine could not start, or has stopped."""
+
+    message: str
+    user_error: bool = False
+
+
+# Engine to rank, and back
+
+
+class Seating(Struct):
+    """A sequence takes a seat. From then on the rank keeps its tokens, its true length and its pages."""
+
+    seat: int
+    token_ids: list[int]  # the prompt, and what was generated before a preemption
+    prompt_len: int
+    cached_len: int
+    scored_len: int  # prompt tokens that need no log-probability, or have had theirs
+    sampling: Sampling
+    choice: int
+
+
+class Step(Struct):
+    """Row i runs the next `counts[i]` tokens of the sequence in `seats[i]`."""
+
+    seats: list[int]
+    counts: list[int]
+    seated: list[Seating]
+    new_pages: dict[int, list[int]]  # by seat
+
+
+class StepResult(Struct):
+    token_ids: list[list[int]]  # for each row, 0 to max_yield tokens
+    scores: dict[int, list[TokenScore]] = {}  # this and the rest: by row
+    prompt_scores: dict[int, list[TokenScore]] = {}
+    not_finite: set[int] = set()

@@ -1,0 +1,107 @@
+"""The pre-norm decoder that every architecture here fills with its own layers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Annotated, Generic, Literal, TypeVar
+
+import msgspec
+from torch import Tensor
+
+from ascend_ray.backends.base import Batch
+from ascend_ray.layers.attention import AttentionShape
+from ascend_ray.layers.linear import Vocabulary
+from ascend_ray.layers.norm import RMSNorm
+from ascend_ray.layers.rotary import Positive, RopeScaling, rotary_table
+from ascend_ray.layers.scope import Scope
+
+Size = Annotated[int, msgspec.Meta(ge=1)]
+Mixer = Callable[[Tensor, Batch], Tensor]
+FeedForward = Callable[[Tensor], Tensor]
+
+
+class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
+    """The keys of config.json that decoders share. Defaults are transformers'."""
+
+    vocab_size: Size
+    hidden_size: Size
+    intermediate_size: Size
+    num_hidden_layers: Size
+    num_attention_heads: Size
+    num_key_value_heads: Size | None = None
+    head_dim: Size | None = None
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    max_position_embeddings: Size = 2048
+    rope_theta: Positive = 10000.0
+    rope_parameters: RopeScaling = RopeScaling()
+
+    def __post_init__(self) -> None:
+        if self.num_attention_heads % self.attention_shape.kv_heads:
+            raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
+
+    @property
+    def attention_shape(self) -> AttentionShape:
+        heads = self.num_attention_heads
+        head_size = self.head_dim or self.hidden_size // heads
+        return AttentionShape(self.hidden_size, heads, self.num_key_value_heads or heads, head_size)
+
+    @property
+    def rotary_size(self) -> int:
+        return self.attention_shape.head_size
+
+    @property
+    def context_length(self) -> int:
+        return self.rope_parameters.context_length(self.max_position_embeddings)
+
+
+Config = TypeVar("Config", bound=DecoderConfig)
+
+
+class DecoderLayer:
+    def __init__(self, scope: Scope, config: DecoderConfig, mixer: Mixer, feed_forward: FeedForward) -> None:
+        self.mixer_norm = RMSNorm(scope / "input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.mixer = mixer
+        self.feed_forward_norm = RMSNorm(scope / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.feed_forward = feed_forward
+
+    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each block's output joins the residual stream inside the next block's norm."""
+        x, residual = self.mixer_norm.add(x, residual)
+        x, residual = self.feed_forward_norm.add(self.mixer(x, batch), residual)
+        return self.feed_forward(x), residual
+
+
+class Decoder(ABC, Generic[Config]):
+    config_type: type[Config]
+
+    def __init__(self, scope: Scope, config: Config, max_model_len: int) -> None:
+        self.config = config
+        self.cos_sin = rotary_table(
+            config.rotary_size, config.rope_theta, config.rope_parameters, config.max_position_embeddings, max_model_len
+        ).to(scope.backend.device, scope.backend.activation_dtype)
+        head = None if config.tie_word_embeddings else "lm_head"
+        self.vocabulary = Vocabulary(
+            scope, config.vocab_size, config.hidden_size, embedding="model.embed_tokens", head=head
+        )
+        self.layers = [self.build_layer(scope / "model.layers" / i, i) for i in range(config.num_hidden_layers)]
+        self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.rms_norm_eps)
+
+    @abstractmethod
+    def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
+
+    def skipped_tensors(self) -> list[str]:
+        """Patterns for tensors that checkpoints may hold and the model does not read."""
+        patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight"]  # a stored table; a copy of the tied embedding
+        later_layers = range(len(self.layers), len(self.layers) + 256)  # left over when an override shortens the model
+        return [*patterns, rf"model\.layers\.({'|'.join(map(str, later_layers))})\..*"]
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The final hidden state of every token in the step."""
+        x, residual = self.vocabulary.embed(batch.token_ids), None
+        for layer in self.layers:
+            x, residual = layer(x, residual, batch)
+        return self.norm.add(x, residual)[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.vocabulary.logits(hidden)

@@ -1,0 +1,168 @@
+"""Turns options from any source into settings. Each one is honoured, refused, or ignored with a notice."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+from msgspec import inspect
+
+from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.console import log
+from ascend_ray.errors import UserError
+
+Settings = TypeVar("Settings", bound=EngineSettings)
+
+_GRAPHS = "nothing is compiled, and decode steps are captured by default"
+_NO_REQUEST_LOG = "requests are never logged"
+
+# vLLM's options that mean nothing here, and why.
+IGNORED = {
+    "additional_config": "no extra tuning is needed",
+    "async_scheduling": "scheduling always overlaps execution",
+    "compilation_config": _GRAPHS,
+    "disable_custom_all_reduce": "collectives are chosen automatically",
+    "disable_log_requests": _NO_REQUEST_LOG,
+    "disable_uvicorn_access_log": _NO_REQUEST_LOG,
+    "distributed_executor_backend": "Ray is started when it is needed",
+    "enable_chunked_prefill": "prefill is always chunked",
+    "enable_log_requests": _NO_REQUEST_LOG,
+    "enable_prompt_tokens_details": "usage always reports cached tokens",
+    "max_seq_len_to_capture": _GRAPHS,
+    "swap_space": "preempted requests are recomputed, not swapped",
+    "uvicorn_log_level": _NO_REQUEST_LOG,
+}
+
+
+class Unsupported(NamedTuple):
+    reason: str
+    harmless: tuple[object, ...] = (False,)  # values that leave the feature off, and so are accepted
+
+
+# vLLM's options for features that we lack.
+UNSUPPORTED = {
+    "cpu_offload_gb": Unsupported("weights cannot be offloaded", (0,)),
+    "enable_auto_tool_choice": Unsupported("tool calls are not parsed"),
+    "enable_expert_parallel": Unsupported("there is no expert parallelism"),
+    "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
+    "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
+    "kv_transfer_config": Unsupported("there are no separate prefill and decode pools"),
+    "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
+    "pipeline_parallel_size": Unsupported("there is no pipeline parallelism", (1,)),
+    "quantization": Unsupported("quantised models are not supported"),
+    "reasoning_parser": Unsupported("reasoning is not split from content"),
+    "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
+    "speculative_config": Unsupported("there is no speculative decoding"),
+    "tokenizer_mode": Unsupported("the tokenizer is always the one transformers chooses", ("auto",)),
+    "tool_call_parser": Unsupported("tool calls are not parsed"),
+}
+
+
+class Option(NamedTuple):
+    name: str
+    type: inspect.Type  # without None
+    default: object
+    help: str
+    short_flags: tuple[str, ...]
+
+
+def describe(settings_type: type[EngineSettings]) -> list[Option]:
+    struct = inspect.type_info(settings_type)
+    assert isinstance(struct, inspect.StructType)
+    options = []
+    for field in struct.fields:
+        assert isinstance(field.type, inspect.Metadata) and field.type.extra and field.type.extra_json_schema
+        kind = field.type.type
+        if isinstance(kind, inspect.UnionType):
+            kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
+        default = None if field.required else field.default
+        help_text = field.type.extra_json_schema["description"]
+        options.append(Option(field.name, kind, default, help_text, field.type.extra["short_flags"]))
+    return options
+
+
+def spell(name: str, as_flag: bool = True) -> str:
+    return "--" + name.replace("_", "-") if as_flag else name
+
+
+def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags: bool = False) -> Settings:
+    """Check `given` and build the settings. None stands for the default."""
+    options = {option.name: option for option in describe(settings_type)}
+    annotations = {field.name: field.type for field in msgspec.structs.fields(settings_type)}
+    values = {name: value for name, value in _from_environment().items() if name in options}
+    for name, value in given.items():
+        label = spell(name, as_flags)
+        if name not in options:
+            _ignore_or_refuse(name, value, [*options], as_flags)
+        elif value is not None:
+            try:
+                values[name] = msgspec.convert(_coerce(options[name], value), annotations[name], strict=False)
+            except (msgspec.ValidationError, json.JSONDecodeError) as error:
+                kind = options[name].type
+                choices = f"; use one of {', '.join(map(str, kind.values))}" if hasattr(kind, "values") else ""
+                raise UserError(f"{label}: {error}{choices}".replace(" | null", "")) from None
+    if not values.get("model"):
+        raise UserError("name a model: a local folder, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    settings = settings_type(**values)
+    _check_combinations(settings, as_flags)
+    return settings
+
+
+def _from_environment() -> dict[str, Any]:
+    """The two variables of vLLM's that its users' scripts rely on."""
+    values: dict[str, Any] = {}
+    if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
+        values["use_modelscope"] = True
+    if key := os.environ.get("VLLM_API_KEY"):
+        values["api_key"] = [key]
+    return values
+
+
+def _ignore_or_refuse(name: str, value: Any, known: list[str], as_flags: bool) -> None:
+    label = spell(name, as_flags)
+    if name in IGNORED:
+        log.warning("%s is ignored: %s", label, IGNORED[name])
+    elif name in UNSUPPORTED:
+        reason, harmless = UNSUPPORTED[name]
+        if value is not None and str(value) not in map(str, harmless):
+            raise UserError(f"{label} is not supported: {reason}")
+    elif name in ServerSettings.__struct_fields__:
+        if str(value) != "1" or name != "data_parallel_size":
+            raise UserError(f"{label} applies only to `ascend-ray serve`")
+    else:
+        close = difflib.get_close_matches(name, [*known, *IGNORED, *UNSUPPORTED], n=1, cutoff=0.7)
+        hint = f"; did you mean {spell(close[0], as_flags)}?" if close else ""
+        raise UserError(f"unknown option {label!r}{hint}")
+
+
+def _coerce(option: Option, value: Any) -> Any:
+    """Accept the spellings that vLLM accepts."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if option.name == "dtype":
+        return str(value).removeprefix("torch.")
+    if option.name == "max_model_len" and str(value) in ("-1", "auto"):
+        return None
+    if isinstance(option.type, inspect.DictType) and isinstance(value, str):
+        return json.loads(value)
+    if isinstance(option.type, inspect.ListType):
+        items = value if isinstance(value, list | tuple) else [value]
+        return [str(item) if type(item) is int else item for item in items]
+    if isinstance(option.type, inspect.IntType) and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value))):
+        return round(float(size[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[size[2]])
+    return value
+
+
+def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
+    if settings.tensor_parallel_size != 1:
+        raise UserError(f"{spell('tensor_parallel_size', as_flags)} must be 1: a replica runs on one device")
+    if settings.enforce_eager:
+        log.warning("%s is the slow path: Python dispatches every operator", spell("enforce_eager", as_flags))
+    if isinstance(settings, ServerSettings):
+        if bool(settings.ssl_keyfile) != bool(settings.ssl_certfile):
+            raise UserError("--ssl-keyfile and --ssl-certfile must be given together")
+        if settings.api_key is not None and not (settings.api_key and all(map(str.strip, settings.api_key))):
+            raise UserError("--api-key is empty; leave it out to serve without a key")

@@ -1,0 +1,70 @@
+"""The fixed buffers that hold a step's inputs."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_ray.backends.base import Backend, Batch, Staging
+from ascend_ray.messages import Limits
+from ascend_ray.rank.seats import Seats
+
+Ints = NDArray[np.int32]
+
+
+class BatchBuffers:
+    """All inputs share one buffer, so that they reach the device in one copy."""
+
+    def __init__(self, backend: Backend, limits: Limits) -> None:
+        tokens, sequences = limits.max_step_tokens, limits.max_sequences
+        self._page_size = limits.page_size
+        self.max_pages = -(-limits.max_model_len // limits.page_size)
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences * self.max_pages]
+        self._table_offset = sum(sizes[:-1])
+        self._staging = Staging(sum(sizes), backend.device)
+        self._device = self._staging.device.split(sizes)
+        self._token_ids, self._positions, self._cache_slots, self._query_starts, self._lengths, table = np.split(
+            self._staging.host, np.cumsum(sizes[:-1])
+        )
+        self._page_table = table.reshape(sequences, self.max_pages)
+        self._counting = np.arange(tokens + 1, dtype=np.int32)
+
+    def view(self, tokens: int, sequences: int, pages: int) -> Batch:
+        token_ids, positions, cache_slots, query_starts, lengths, page_table = self._device
+        return Batch(
+            token_ids[:tokens],
+            positions[:tokens],
+            cache_slots[:tokens],
+            query_starts[: sequences + 1],
+            lengths[:sequences],
+            page_table.view(-1, self.max_pages)[:sequences, :pages],
+            self._query_starts[: sequences + 1],
+            self._lengths[:sequences],
+        )
+
+    def fill(self, state: Seats, seats: Ints, counts: Ints, padded_size: int = 0) -> tuple[int, int, int]:
+        """Write a step's inputs, and return the arguments of `view`. Only decode steps can be padded."""
+        sequences, cached = len(seats), state.cached_len[seats]
+        starts = self._query_starts[: sequences + 1]
+        np.cumsum(counts, out=starts[1:])
+        tokens = int(starts[-1])
+        if tokens == sequences:
+            owners, positions = seats, cached
+        else:
+            owners, positions = seats.repeat(counts), self._counting[:tokens] + (cached - starts[:-1]).repeat(counts)
+        page_numbers, places = np.divmod(positions, self._page_size)
+        self._token_ids[:tokens] = state.token_ids[owners, positions]
+        self._positions[:tokens] = positions
+        self._cache_slots[:tokens] = state.pages[owners, page_numbers] * self._page_size + places
+        self._lengths[:sequences] = cached + counts
+        pages = int(page_numbers.max(initial=0)) + 1
+        self._page_table[:sequences, :pages] = state.pages[seats, :pages]
+        if padded_size > sequences:
+            self._pad(sequences, padded_size)
+        self._staging.upload(self._table_offset + max(sequences, padded_size) * self.max_pages)
+        return tokens, sequences, pages
+
+    def _pad(self, start: int, stop: int) -> None:
+        """A padding row is a one-token sequence that lives in page 0."""
+        self._token_ids[start:stop] = self._positions[start:stop] = self._cache_slots[start:stop] = 0
+        self._query_starts[start : stop + 1] = self._counting[start : stop + 1]
+        self._lengths[start:stop] = 1
+        self._page_table[start:stop, 0] = 0

@@ -1,0 +1,137 @@
+"""Runs steps on one device."""
+
+import bisect
+import math
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.base import NOT_FINITE, Backend, Batch, Graph
+from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
+from ascend_ray.models.decoder import Decoder
+from ascend_ray.rank.batch import BatchBuffers, Ints
+from ascend_ray.rank.sampler import Sampler, score_tokens
+from ascend_ray.rank.seats import Seats
+
+_SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
+_WARM_UP_TOKENS = 32
+
+
+class _PromptScoring(NamedTuple):
+    """Prompt tokens from `start` up to `stop` need log-probabilities."""
+
+    start: int
+    stop: int
+    alternatives: int
+
+
+class Runner:
+    def __init__(self, backend: Backend, model: Decoder[Any], limits: Limits) -> None:
+        self._backend = backend
+        self._model = model
+        self._limits = limits
+        self._seats = Seats(limits)
+        self._buffers = BatchBuffers(backend, limits)
+        self._sampler = Sampler(backend, limits.max_sequences)
+        self._scoring: dict[int, _PromptScoring] = {}
+        self._graphs: dict[int, Graph] = {}
+        self.graph_sizes: list[int] = []
+
+    def capture_graphs(self) -> None:
+        def decode(batch: Batch) -> tuple[Tensor, ...]:
+            hidden = self._model(batch)
+            return hidden, self._model.logits(hidden)
+
+        nobody = np.zeros(0, np.int32)
+        self.graph_sizes = self._backend.graph_sizes(self._limits.max_sequences)
+        for size in self.graph_sizes:
+            self._buffers.fill(self._seats, nobody, nobody, padded_size=size)
+            batch = self._buffers.view(size, size, self._buffers.max_pages)
+            self._graphs[size] = self._backend.capture(partial(decode, batch))
+
+    def warm_up(self) -> None:
+        """Take every path once, so that no request pays for a first use. Runs in page 1, before anyone owns it."""
+        limits = self._limits
+        length = min(_WARM_UP_TOKENS, limits.max_step_tokens, max(1, limits.max_model_len - 1))
+        sampling = Sampling(
+            max_tokens=2, temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logprobs=1, prompt_logprobs=1
+        )
+        seating = Seating(0, [0] * length, length, 0, 1, sampling, 0)
+        self.execute(Step([0], [length], [seating], {0: [1] * self._buffers.max_pages}))
+        if length < limits.max_model_len:
+            self.execute(Step([0], [1], [], {}))
+
+    def execute(self, step: Step) -> StepResult:
+        state = self._seats
+        for seating in step.seated:
+            self._take_seat(seating)
+        for seat, pages in step.new_pages.items():
+            state.add_pages(seat, pages)
+        seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
+
+        hidden, logits = self._forward(seats, counts)
+
+        result = StepResult([[] for _ in step.seats])
+        if self._scoring:
+            self._score_prompts(step, hidden, result)
+        state.cached_len[seats] += counts
+        rows = np.flatnonzero(state.cached_len[seats] == state.length[seats])  # the others are in mid-prompt
+        if len(rows):
+            if logits is None or len(rows) < len(seats):
+                logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
+            self._extend(rows.tolist(), seats[rows], logits[: len(rows)], result)
+        return result
+
+    def _take_seat(self, seating: Seating) -> None:
+        self._seats.take(seating)
+        self._sampler.take_seat(seating)
+        self._scoring.pop(seating.seat, None)
+        if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
+            scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)
+            self._scoring[seating.seat] = scoring
+
+    def _forward(self, seats: Ints, counts: Ints) -> tuple[Tensor, Tensor | None]:
+        """The hidden states and, if a graph made them, their logits. Either may end with padding rows."""
+        bucket = bisect.bisect_left(self.graph_sizes, len(seats))
+        if bucket < len(self.graph_sizes) and counts.max() == 1:
+            size = self.graph_sizes[bucket]
+            self._buffers.fill(self._seats, seats, counts, padded_size=size)
+            hidden, logits = self._graphs[size].replay()
+            return hidden, logits
+        return self._model(self._buffers.view(*self._buffers.fill(self._seats, seats, counts))), None
+
+    def _extend(self, rows: list[int], seats: Ints, logits: Tensor, result: StepResult) -> None:
+        state = self._seats
+        positions = state.length[seats]
+        token_ids, scores = self._sampler.sample(logits, seats, positions)
+        # A failed sequence gets a placeholder, because its next step may already be on the way.
+        state.token_ids[seats, positions] = np.maximum(token_ids, 0)
+        state.length[seats] = positions + 1
+        for row, token in zip(rows, token_ids, strict=True):
+            if token == NOT_FINITE:
+                result.not_finite.add(row)
+            else:
+                result.token_ids[row].append(token)
+        result.scores = {rows[index]: [score] for index, score in scores.items()}
+
+    def _score_prompts(self, step: Step, hidden: Tensor, result: StepResult) -> None:
+        first_token = 0
+        for row, (seat, count) in enumerate(zip(step.seats, step.counts, strict=True)):
+            states, first_token = hidden[first_token : first_token + count], first_token + count
+            if (scoring := self._scoring.get(seat)) is None:
+                continue
+            predicted = int(self._seats.cached_len[seat]) + 1  # the token that the first of `states` predicts
+            stop = min(scoring.stop, predicted + count)
+            scores = []
+            for start in range(max(scoring.start, predicted), stop, _SCORED_ROWS):
+                targets = self._seats.token_ids[seat, start : min(stop, start + _SCORED_ROWS)].tolist()
+                logits = self._model.logits(states[start - predicted :][: len(targets)])
+                scores += score_tokens(logits, targets, [scoring.alternatives] * len(targets))
+            result.prompt_scores[row] = scores
+            if any(math.isnan(score.logprob) for score in scores):
+                result.not_finite.add(row)
+            if stop == scoring.stop:
+                del self._scoring[seat]

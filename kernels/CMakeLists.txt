@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.18)
+project(ascend_ray_kernels LANGUAGES NONE)
+
+# The package works without its kernels, so a missing toolchain is not an error.
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(WARNING "No C++ compiler: installing with the portable back end only")
+  return()
+endif()
+enable_language(CXX)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(WARNING "No Python headers: installing with the portable back end only")
+  return()
+endif()
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+
+# One module per instruction set: inside a single binary, the linker could hand an AVX-512 copy
+# of a shared inline function to the baseline code.
+function(add_kernels isa)
+  nanobind_add_module(_kernels_${isa} NOMINSIZE ${sources})
+  target_compile_definitions(_kernels_${isa} PRIVATE KERNEL_ISA=${isa} KERNEL_MODULE=_kernels_${isa})
+  target_compile_options(_kernels_${isa} PRIVATE -Wall -Wextra -fno-math-errno ${ARGN})
+  target_link_libraries(_kernels_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _kernels_${isa} LIBRARY DESTINATION ascend_ray/backends/cpu)
+endfunction()
+
+add_kernels(generic)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()

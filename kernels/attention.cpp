@@ -1,0 +1,252 @@
+// The paged key and value cache: writing it, and attending to it.
+//
+// Within a page, each head's tokens come in panels of 16. A key panel is [head size][16 tokens] and a value panel
+// [16 tokens][head size], so both products run along whole vectors and neither needs a sum across lanes.
+#include "kernels.h"
+#include "tile.h"
+
+namespace ascend_ray {
+namespace {
+
+constexpr Index kAny = Tensor::kAny;
+constexpr Index kChunk = 128;  // keys between two rescalings of the running softmax
+constexpr Index kChunkPanels = kChunk / kPanel;
+constexpr Index kRowsPerTask = 48;
+
+void require_caches(Arg keys, Arg values, Index head_size) {
+  const Index width = round_up(head_size, kPanel);
+  require(keys.is(keys.dtype, {kAny, kAny, kAny, width}) && keys.shape[2] % kPanel == 0 &&
+              values.is(keys.dtype, {keys.shape[0], keys.shape[1], keys.shape[2], width}) &&
+              keys.stride[2] == width && values.stride[2] == width,
+          "the caches do not match the head size");
+}
+
+template <class T>
+T* panel_at(Arg cache, Index page, Index head, Index token_in_page) {
+  return cache.at<T>(page, head) + token_in_page / kPanel * kPanel * cache.shape[3];
+}
+
+void rotate(float* out, const float* x, const float* cos_sin, Index half, Index size) {
+  const float *cos = cos_sin, *sin = cos_sin + half;
+  for (Index i = 0; i < half; i += kLanes) {
+    const Index left = half - i;
+    const Vec low = load(x + i, left), high = load(x + half + i, left), c = load(cos + i, left), s = load(sin + i, left);
+    store(out + i, multiply_add(low, c, -high * s), left);
+    store(out + half + i, multiply_add(high, c, low * s), left);
+  }
+  std::copy(x + 2 * half, x + size, out + 2 * half);
+}
+
+// The panels of one chunk of a sequence, for one head. Entries past its end repeat the last panel.
+template <class T>
+struct Chunk {
+  const T* keys[kChunkPanels];
+  const T* values[kChunkPanels];
+
+  Chunk(Arg key_cache, Arg value_cache, const int32_t* pages, Index head, Index start, Index length) {
+    const uint32_t page_size = key_cache.shape[2];
+    for (Index panel = 0; panel < kChunkPanels; ++panel) {
+      const uint32_t token = std::min(start + panel * kPanel, length - 1);
+      keys[panel] = panel_at<T>(key_cache, pages[token / page_size], head, token % page_size);
+      values[panel] = panel_at<T>(value_cache, pages[token / page_size], head, token % page_size);
+    }
+  }
+};
+
+// A row is one query head of one token. Rows that share a key head are attended together.
+struct Rows {
+  Index head_size, width;
+  float *queries, *outputs;  // [rows][width]
+  float *peaks, *totals;     // of the running softmax
+};
+
+// Pages are scattered and short, which defeats the hardware prefetcher, so each product fetches the next one's panels.
+template <int Height, class T>
+ALWAYS_INLINE void score(float (*scores)[kChunk], const Rows& rows, Index row, const Chunk<T>& chunk, Index count) {
+  constexpr int kPanels = tile_panels(Height);
+  for (Index first = 0; first * kPanel < count; first += kPanels) {
+    Tile<Height, kPanels> tile;
+    tile.clear();
+    for (Index d = 0; d < rows.head_size; ++d) {
+      tile.add(rows.queries + row * rows.width + d, rows.width, [&](int panel, int lane) INLINE_LAMBDA {
+        if (lane == 0 && row == 0) __builtin_prefetch(chunk.values[first + panel] + d * kPanel);
+        return load(chunk.keys[first + panel] + d * kPanel + lane);
+      });
+    }
+    tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(&scores[r][first * kPanel + c], sum); });
+  }
+}
+
+// Turns one row's scores into weights, of which only the first `visible` count. Returns the factor for older sums.
+ALWAYS_INLINE float update_softmax(float* scores, Index visible, Index count, float& peak, float& total) {
+  const auto masked = [&](Index i) INLINE_LAMBDA {
+    return lane_numbers() < int32_t(visible - i) ? load(scores + i) : splat(-INFINITY);
+  };
+  Vec peaks = splat(peak), totals{};
+  for (Index i = 0; i < count; i += kLanes) peaks = maximum(masked(i), peaks);
+  const float new_peak = max_lane(peaks), shrink = exp(splat(peak - new_peak))[0];
+  for (Index i = 0; i < count; i += kLanes) {
+    const Vec weights = exp(masked(i) - new_peak);
+    store(scores + i, weights);
+    totals += weights;
+  }
+  peak = new_peak;
+  total = multiply_add(splat(total), splat(shrink), splat(sum_lanes(totals)))[0];
+  return shrink;
+}
+
+template <int Height, int Panels, class T>
+ALWAYS_INLINE void mix_values(const float (*weights)[kChunk], const float* shrinks, const Rows& rows, Index row,
+                              Index column, const Chunk<T>& chunk, const Chunk<T>& next, Index count) {
+  const Index width = rows.width;
+  float* const outputs = rows.outputs + row * width + column;
+  Tile<Height, Panels> tile;
+  tile.for_each([&](int r, int c, Vec& sum) INLINE_LAMBDA { sum = load(outputs + r * width + c) * shrinks[r]; });
+  for (size_t token = 0; token < size_t(count); ++token) {
+    const Index offset = token % kPanel * width + column;
+    const T *value = chunk.values[token / kPanel] + offset, *later_key = next.keys[token / kPanel] + offset;
+    tile.add(&weights[0][token], kChunk, [&](int panel, int lane) INLINE_LAMBDA {
+      if (lane == 0 && row == 0) __builtin_prefetch(later_key + panel * kPanel);
+      return load(value + panel * kPanel + lane);
+    });
+  }
+  tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(outputs + r * width + c, sum); });
+}
+
+// Row r sees the first `first_visible + r / group` tokens of the chunk.
+template <int Height, class T>
+__attribute__((noinline)) void attend_tile(const Rows rows, Index row, Index group, Index first_visible,
+                                           const Chunk<T>& chunk, const Chunk<T>& next) {
+  const Index count = std::min(kChunk, first_visible + (row + Height - 1) / group);
+  if (count <= 0) return;
+  alignas(64) float scores[Height][kChunk];
+  float shrinks[Height];
+  score<Height>(scores, rows, row, chunk, count);
+  for (int r = 0; r < Height; ++r) {
+    const Index visible = first_visible + (row + r) / group;
+    shrinks[r] = update_softmax(scores[r], visible, count, rows.peaks[row + r], rows.totals[row + r]);
+  }
+  constexpr int kPanels = tile_panels(Height);
+  Index column = 0;
+  for (; column + kPanels * kPanel <= rows.width; column += kPanels * kPanel) {
+    mix_values<Height, kPanels>(scores, shrinks, rows, row, column, chunk, next, count);
+  }
+  for (; column < rows.width; column += kPanel) {
+    mix_values<Height, 1>(scores, shrinks, rows, row, column, chunk, next, count);
+  }
+}
+
+// Consecutive query tokens of one sequence. `length` counts the sequence up to the last of them.
+struct QueryBlock {
+  const int32_t* pages;
+  Index first_token, tokens, length;
+};
+
+template <class T>
+void attend(Arg out, Arg query, Arg key_cache, Arg value_cache, const QueryBlock& block, Index head, float scale) {
+  const Index group = query.shape[1] / key_cache.shape[1], height = block.tokens * group;
+  const Index size = query.shape[2], width = key_cache.shape[3];
+  float* const memory = scratch(2 * height * (width + 1));
+  float* const statistics = memory + 2 * height * width;
+  const Rows rows{size, width, memory, memory + height * width, statistics, statistics + height};
+  const auto row_of = [&](Arg tensor, Index row) {
+    return tensor.at(block.first_token + row / group, head * group + row % group);
+  };
+
+  for (Index row = 0; row < height; ++row) {
+    const float* source = row_of(query, row);
+    for (Index d = 0; d < size; ++d) rows.queries[row * width + d] = source[d] * scale;
+  }
+  std::fill_n(rows.outputs, height * width, 0.f);
+  std::fill_n(rows.peaks, height, -INFINITY);
+  std::fill_n(rows.totals, height, 0.f);
+
+  Chunk<T> chunk(key_cache, value_cache, block.pages, head, 0, block.length);
+  for (Index start = 0; start < block.length; start += kChunk) {
+    const Chunk<T> next(key_cache, value_cache, block.pages, head, start + kChunk, block.length);
+    const Index first_visible = block.length - block.tokens + 1 - start;
+    for_each_row_tile(height, [&](Index row, auto tile_rows) {
+      attend_tile<decltype(tile_rows)::value>(rows, row, group, first_visible, chunk, next);
+    });
+    chunk = next;
+  }
+
+  for (Index row = 0; row < height; ++row) {
+    float* const target = row_of(out, row);
+    const float inverse = 1 / rows.totals[row];
+    for (Index d = 0; d < size; ++d) target[d] = rows.outputs[row * width + d] * inverse;
+  }
+}
+
+}  // namespace
+
+void rotary_and_cache(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, Arg cos_sin, Arg positions,
+                      Arg cache_slots, Arg key_cache, Arg value_cache) {
+  const Index tokens = query.shape[0], heads = query.shape[1], size = query.shape[2], half = cos_sin.shape[1] / 2;
+  const Index key_heads = key_cache.shape[1], page_size = key_cache.shape[2], width = key_cache.shape[3];
+  require_caches(key_cache, value_cache, size);
+  require(query.is(DType::f32, {kAny, kAny, kAny}) && out.is(DType::f32, {tokens, heads, size}) &&
+              key.is(DType::f32, {tokens, key_heads, size}) && value.is(DType::f32, {tokens, key_heads, size}) &&
+              cos_sin.is(DType::f32, {kAny, 2 * half}) && 2 * half <= size && positions.is(DType::i32, {tokens}) &&
+              cache_slots.is(DType::i32, {tokens}),
+          "rotary_and_cache: mismatched arguments");
+  const int32_t *position = positions.at<int32_t>(), *slot = cache_slots.at<int32_t>();
+  for (Index i = 0; i < tokens; ++i) {
+    require(0 <= position[i] && position[i] < cos_sin.shape[0], "rotary_and_cache: position out of range");
+    require(0 <= slot[i] && slot[i] < key_cache.shape[0] * page_size, "rotary_and_cache: slot out of range");
+  }
+
+  with_float_type(key_cache.dtype, [&](auto type) {
+    using T = decltype(type);
+    pool.for_each_row(tokens, (heads + 2 * key_heads) * size, [&](Index token) {
+      const float* angles = cos_sin.at(position[token]);
+      for (Index head = 0; head < heads; ++head) rotate(out.at(token, head), query.at(token, head), angles, half, size);
+      const Index page = slot[token] / page_size, in_page = slot[token] % page_size, lane = in_page % kPanel;
+      float* const rotated = scratch(size);
+      for (Index head = 0; head < key_heads; ++head) {
+        rotate(rotated, key.at(token, head), angles, half, size);
+        T* const key_column = panel_at<T>(key_cache, page, head, in_page) + lane;
+        T* const value_row = panel_at<T>(value_cache, page, head, in_page) + lane * width;
+        const float* source = value.at(token, head);
+        for (Index d = 0; d < size; ++d) key_column[d * kPanel] = from_float<T>(rotated[d]);
+        for (Index d = 0; d < size; ++d) value_row[d] = from_float<T>(source[d]);
+      }
+    });
+  });
+}
+
+void attention(ThreadPool& pool, Arg out, Arg query, Arg key_cache, Arg value_cache, Arg query_starts, Arg lengths,
+               Arg page_table, float scale) {
+  const Index tokens = query.shape[0], heads = query.shape[1], sequences = lengths.shape[0];
+  const Index key_heads = key_cache.shape[1], page_size = key_cache.shape[2];
+  require_caches(key_cache, value_cache, query.shape[2]);
+  require(query.is(DType::f32, {kAny, kAny, kAny}) && out.is(DType::f32, {tokens, heads, query.shape[2]}) &&
+              heads % key_heads == 0 && lengths.is(DType::i32, {kAny}) &&
+              query_starts.is(DType::i32, {sequences + 1}) && page_table.is(DType::i32, {sequences, kAny}),
+          "attention: mismatched arguments");
+
+  const Index tokens_per_block = std::max<Index>(1, kRowsPerTask / (heads / key_heads));
+  std::vector<QueryBlock> blocks;
+  for (Index sequence = 0; sequence < sequences; ++sequence) {
+    const Index begin = *query_starts.at<int32_t>(sequence), end = *query_starts.at<int32_t>(sequence + 1);
+    const Index length = *lengths.at<int32_t>(sequence), used_pages = ceil_div(length, page_size);
+    const int32_t* pages = page_table.at<int32_t>(sequence);
+    require(0 <= begin && end <= tokens && end - begin <= length && used_pages <= page_table.shape[1],
+            "attention: lengths out of range");
+    for (Index i = 0; i < used_pages; ++i) {
+      require(0 <= pages[i] && pages[i] < key_cache.shape[0], "attention: page out of range");
+    }
+    for (Index first = begin; first < end; first += tokens_per_block) {
+      const Index last = std::min(end, first + tokens_per_block);
+      blocks.push_back({pages, first, last - first, length - (end - last)});
+    }
+  }
+
+  with_float_type(key_cache.dtype, [&](auto type) {
+    pool.for_each(blocks.size() * key_heads, [&](Index task) {
+      attend<decltype(type)>(out, query, key_cache, value_cache, blocks[task / key_heads], task % key_heads, scale);
+    });
+  });
+}
+
+}  // namespace ascend_ray

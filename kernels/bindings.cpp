@@ -1,0 +1,122 @@
+// The Python module: a Stream runs kernels at once, or records them into a CommandList.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/shared_ptr.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
+namespace nb = nanobind;
+using namespace ascend_ray;
+
+// Reads a torch.Tensor through its Python attributes, so that the build needs no torch. DLPack costs ten times more.
+template <>
+struct nb::detail::type_caster<Tensor> {
+  NB_TYPE_CASTER(Tensor, const_name("torch.Tensor | None"))
+
+  bool from_python(handle source, uint32_t, cleanup_list*) noexcept try {
+    value = Tensor{};
+    if (source.is_none()) return true;
+    static const Names names;
+    const object own_dtype = source.attr(names.dtype);
+    const handle* dtype = std::find_if(names.dtypes, names.dtypes + 4, [&](handle d) { return d.is(own_dtype); });
+    const auto shape = borrow<nb::tuple>(source.attr(names.shape));
+    const auto stride = borrow<nb::tuple>(source.attr(names.stride)());
+    if (dtype == names.dtypes + 4 || shape.size() > Tensor::kMaxDims || shape.size() == 0) return false;
+    value.dtype = DType(dtype - names.dtypes);
+    value.dims = int32_t(shape.size());
+    for (int dim = 0; dim < value.dims; ++dim) {
+      value.shape[dim] = nb::cast<Index>(shape[dim]);
+      value.stride[dim] = nb::cast<Index>(stride[dim]);
+    }
+    value.data = reinterpret_cast<void*>(nb::cast<uintptr_t>(source.attr(names.data_ptr)()));
+    return value.stride[value.dims - 1] == 1 || value.shape[value.dims - 1] == 1;
+  } catch (...) {
+    return false;
+  }
+
+ private:
+  struct Names {
+    static handle torch(const char* name) { return object(module_::import_("torch").attr(name)).release(); }
+    handle dtypes[4] = {torch("float32"), torch("bfloat16"), torch("float16"), torch("int32")};  // in DType's order
+    handle dtype = PyUnicode_InternFromString("dtype"), shape = PyUnicode_InternFromString("shape");
+    handle stride = PyUnicode_InternFromString("stride"), data_ptr = PyUnicode_InternFromString("data_ptr");
+  };
+};
+
+// Named after the instruction set, so that several builds of this module can share a process.
+namespace KERNEL_ISA {
+
+// Commands hold raw addresses: whoever records them keeps that memory alive.
+struct CommandList {
+  std::vector<std::function<void()>> commands;
+};
+
+struct Stream {
+  explicit Stream(int threads) : pool(std::make_shared<ThreadPool>(threads)) {}
+
+  std::shared_ptr<ThreadPool> pool;
+  std::shared_ptr<CommandList> recording;
+};
+
+template <class... Args>
+void bind_kernel(nb::class_<Stream>& stream, const char* name, void (*kernel)(ThreadPool&, Args...)) {
+  const auto launch = [kernel](Stream& self, Args... args) {
+    if (self.recording) return self.recording->commands.push_back([=, pool = self.pool] { kernel(*pool, args...); });
+    nb::gil_scoped_release unlocked;
+    kernel(*self.pool, args...);
+  };
+  stream.def(name, launch, ((void)sizeof(Args), nb::arg().none())...);
+}
+
+nb::list supported_isas() {
+  nb::list best_first;
+#if defined(__x86_64__)
+  unsigned eax, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512) best_first.append("avx512");
+  if (avx2) best_first.append("avx2");
+#endif
+  best_first.append("generic");
+  return best_first;
+}
+
+}  // namespace KERNEL_ISA
+
+#define DEFINE_MODULE(name, variable) NB_MODULE(name, variable)
+
+DEFINE_MODULE(KERNEL_MODULE, module) {
+  using namespace KERNEL_ISA;
+  nb::set_leak_warnings(false);  // a rank's daemon thread may still hold its stream at exit
+  module.def("supported_isas", supported_isas);
+
+  nb::class_<CommandList>(module, "CommandList")
+      .def(nb::init<>())
+      .def("__len__", [](const CommandList& self) { return self.commands.size(); })
+      .def("add_callback",
+           [](CommandList& self, nb::callable callback) {
+             self.commands.push_back([callback] {
+               nb::gil_scoped_acquire locked;
+               callback();
+             });
+           })
+      .def(
+          "replay",
+          [](const CommandList& self, size_t first) {
+            for (size_t i = first; i < self.commands.size(); ++i) self.commands[i]();
+          },
+          nb::call_guard<nb::gil_scoped_release>());
+
+  nb::class_<Stream> stream(module, "Stream");
+  stream.def(nb::init<int>()).def_rw("recording", &Stream::recording, nb::for_setter(nb::arg().none()));
+  for_each_kernel([&](const char* name, auto kernel) { bind_kernel(stream, name, kernel); });
+}

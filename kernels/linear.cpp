@@ -1,0 +1,156 @@
+// Packed weight matrices, and the kernels that read them.
+#include "kernels.h"
+#include "tile.h"
+
+namespace ascend_ray {
+namespace {
+
+constexpr Index kAny = Tensor::kAny;
+constexpr Index kStrip = kMaxTilePanels * kPanel;  // output columns of one task
+constexpr Index kRowsPerTask = 96;                 // their inputs and the strip fit the L2 cache together
+constexpr Index kCacheLine = 64;
+
+// A panel holds 16 rows of the weight matrix, two steps of depth at a time. bfloat16 keeps a row's two values in
+// one 32-bit word, which a shift or a mask widens; other types keep the two steps one after the other.
+template <class T>
+struct Packed {
+  static constexpr bool kPaired = std::is_same_v<T, BFloat16>;
+  T* data;
+  Index depth;
+
+  explicit Packed(Arg tensor) : data(tensor.at<T>()), depth(tensor.shape[1]) {}
+
+  T* panel(Index row) const { return data + row / kPanel * kPanel * depth; }
+
+  static Index offset(Index lane, Index k) {
+    return kPaired ? (k & ~1) * kPanel + lane * 2 + (k & 1) : k * kPanel + lane;
+  }
+
+  template <int Odd>
+  static ALWAYS_INLINE Vec load_step(const T* pair, int lane) {
+    if constexpr (kPaired) {
+      const Bits both = read<Bits>(pair + lane * 2);
+      return Vec(Odd ? both & 0xffff0000 : both << 16);
+    } else {
+      return load(pair + Odd * kPanel + lane);
+    }
+  }
+};
+
+bool holds(Arg packed, Index rows, Index depth) {
+  return packed.is(packed.dtype, {kAny, round_up(depth, 2)}) && packed.stride[0] == packed.shape[1] &&
+         packed.shape[0] % kStrip == 0 && rows <= packed.shape[0];
+}
+
+// A stretch of memory to pull into the cache, a little with each step of a tile.
+struct Lookahead {
+  const char* next;
+  Index step;
+};
+
+template <int Rows, class T>
+__attribute__((noinline)) void multiply_tile(Arg out, Arg x, const Packed<T>& weights, const float* bias, Index row,
+                                             Index column, Lookahead& lookahead) {
+  const Index depth = x.shape[1], x_stride = x.stride[0], panel_size = kPanel * weights.depth;
+  const float* input = x.at(row);
+  const T* pair = weights.panel(column);
+  Lookahead ahead = lookahead;
+  Tile<Rows, tile_panels(Rows)> tile;
+  tile.clear();
+  const auto even = [&](int panel, int lane) INLINE_LAMBDA {
+    return Packed<T>::template load_step<0>(pair + panel * panel_size, lane);
+  };
+  const auto odd = [&](int panel, int lane) INLINE_LAMBDA {
+    return Packed<T>::template load_step<1>(pair + panel * panel_size, lane);
+  };
+  for (const float* end = input + (depth & ~1); input < end; input += 2, pair += 2 * kPanel) {
+    __builtin_prefetch(ahead.next, 0, 2);
+    ahead.next += ahead.step;
+    tile.add(input, x_stride, even);
+    tile.add(input + 1, x_stride, odd);
+  }
+  if (depth & 1) tile.add(input, x_stride, even);
+  lookahead = ahead;
+
+  float* const output = out.at(row) + column;
+  const Index columns = out.shape[1] - column, out_stride = out.stride[0];
+  constexpr int kWidth = tile_panels(Rows) * kPanel;
+  if (!bias && columns >= kWidth) {
+    return tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(output + r * out_stride + c, sum); });
+  }
+  float sums[Rows][kWidth];
+  tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(&sums[r][c], sum); });
+  for (int r = 0; r < Rows; ++r) {
+    for (Index c = 0; c < std::min<Index>(columns, kWidth); ++c) {
+      output[r * out_stride + c] = bias ? sums[r][c] + bias[column + c] : sums[r][c];
+    }
+  }
+}
+
+template <class T>
+void multiply(ThreadPool& pool, Arg out, Arg x, const Packed<T>& weights, const float* bias) {
+  const Index rows = x.shape[0], columns = out.shape[1], strips = ceil_div(columns, kStrip);
+  const Index blocks = ceil_div(rows, kRowsPerTask);
+  pool.for_each(blocks * strips, [&](Index task) {
+    const Index block = task / strips, strip = task % strips * kStrip;
+    const Index first_row = rows * block / blocks, height = rows * (block + 1) / blocks - first_row;
+
+    // With several passes over this strip, memory would idle after the first: fetch the next strip meanwhile.
+    const Index passes = ceil_div(height, kMaxTileRows) * (kMaxTilePanels / tile_panels(kMaxTileRows));
+    const Index step = std::min<Index>(kCacheLine, 2 * kStrip * sizeof(T) / passes);
+    const bool fetch = height > kMaxTileRows && strip + kStrip < columns;
+    Lookahead ahead{reinterpret_cast<const char*>(weights.panel(fetch ? strip + kStrip : strip)), fetch ? step : 0};
+
+    for_each_row_tile(height, [&](Index row, auto tile_rows) {
+      constexpr int kRows = decltype(tile_rows)::value;
+      for (Index column = strip; column < std::min(strip + kStrip, columns); column += tile_panels(kRows) * kPanel) {
+        multiply_tile<kRows>(out, x, weights, bias, first_row + row, column, ahead);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row) {
+  require(rows.is(packed.dtype, {kAny, kAny}) && first_row >= 0 &&
+              holds(packed, first_row + rows.shape[0], rows.shape[1]),
+          "pack_rows: the rows do not fit the packed matrix");
+  with_float_type(packed.dtype, [&](auto type) {
+    using T = decltype(type);
+    const Index depth = rows.shape[1];
+    for (Index row = 0; row < rows.shape[0]; ++row) {
+      const T* source = rows.at<T>(row);
+      T* const panel = Packed<T>(packed).panel(first_row + row);
+      const Index lane = (first_row + row) % kPanel;
+      for (Index k = 0; k < depth; ++k) panel[Packed<T>::offset(lane, k)] = source[k];
+    }
+  });
+}
+
+void embed(ThreadPool& pool, Arg out, Arg packed, Arg token_ids) {
+  const Index tokens = out.shape[0], depth = out.shape[1];
+  require(out.is(DType::f32, {kAny, kAny}) && token_ids.is(DType::i32, {tokens}) && holds(packed, 0, depth),
+          "embed: mismatched arguments");
+  const int32_t* ids = token_ids.at<int32_t>();
+  for (Index i = 0; i < tokens; ++i) require(0 <= ids[i] && ids[i] < packed.shape[0], "embed: token id out of range");
+  with_float_type(packed.dtype, [&](auto type) {
+    using T = decltype(type);
+    pool.for_each_row(tokens, depth, [&](Index token) {
+      const T* panel = Packed<T>(packed).panel(ids[token]);
+      for (Index k = 0; k < depth; ++k) out.at(token)[k] = to_float(panel[Packed<T>::offset(ids[token] % kPanel, k)]);
+    });
+  });
+}
+
+void linear(ThreadPool& pool, Arg out, Arg x, Arg packed, Arg optional_bias) {
+  require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {x.shape[0], kAny}) &&
+              holds(packed, out.shape[1], x.shape[1]) &&
+              (!optional_bias.data || optional_bias.is(DType::f32, {out.shape[1]})),
+          "linear: mismatched arguments");
+  with_float_type(packed.dtype, [&](auto type) {
+    multiply(pool, out, x, Packed<decltype(type)>(packed), static_cast<const float*>(optional_bias.data));
+  });
+}
+
+}  // namespace ascend_ray
