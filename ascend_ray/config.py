@@ -81,6 +81,10 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = 300.0
     disable_log_stats: Annotated[bool, _help("Do not print the throughput line.")] = False
 
+    def for_engine(self) -> "EngineSettings":
+        """A copy without the server's own settings, so that no secret travels with it."""
+        return EngineSettings(**{name: getattr(self, name) for name in EngineSettings.__struct_fields__})
+
 
 class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     """What only `ascend-ray serve` has."""
@@ -90,9 +94,7 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     served_model_name: Annotated[
         list[str] | None, _help("Names that the API answers to, instead of MODEL. Replies carry the first.")
     ] = None
-    api_key: Annotated[
-        list[str] | None, _help("Require one of these bearer tokens. VLLM_API_KEY sets one too.")
-    ] = None
+    api_key: Annotated[list[str] | None, _help("Require one of these bearer tokens. VLLM_API_KEY sets one too.")] = None
     ssl_keyfile: Annotated[str | None, _help("The private key for HTTPS, in PEM form.")] = None
     ssl_certfile: Annotated[str | None, _help("The certificate for HTTPS, in PEM form.")] = None
     data_parallel_size: Annotated[
@@ -101,3 +103,7 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     shutdown_timeout: Annotated[
         Annotated[float, Meta(ge=0)], _help("Seconds that running requests get to finish after Ctrl-C or SIGTERM.")
     ] = 30.0
+
+    @property
+    def model_names(self) -> list[str]:
+        return self.served_model_name or [self.model]

@@ -1,4 +1,4 @@
-"""Log lines and progress, on standard error."""
+"""Log lines, timings and progress, on standard error."""
 
 import logging
 import sys
@@ -38,6 +38,24 @@ def format_bytes(count: float) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+class Stopwatch:
+    """Seconds since it was made, and in each named phase."""
+
+    def __init__(self) -> None:
+        self.phases: dict[str, float] = {}
+        self._start = time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = self.elapsed
+        yield
+        self.phases[name] = self.elapsed - start
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The cores and memory that this process may use: the machine's, within the limits of its control groups."""
 
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
@@ -66,3 +67,8 @@ def _read(path: Path) -> str:
 
 def _words(path: Path) -> list[str]:
     return _read(path).split()
+
+
+def python_path() -> dict[str, str]:
+    """The environment with which a child interpreter imports the same packages as this one."""
+    return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

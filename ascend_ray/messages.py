@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ascend_ray.config import EngineSettings
+from ascend_ray.errors import EngineError, UserError
 
 FinishReason = Literal["stop", "length", "error"]
 
@@ -35,6 +36,11 @@ class TokenScore(Struct, array_like=True):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
+
+    def ranked(self, token: int) -> list[tuple[int, float, int]]:
+        """(id, log-probability, rank) of the scored `token`, then of the other likeliest ones."""
+        top = zip(self.top_ids, self.top_logprobs, range(1, len(self.top_ids) + 1), strict=True)
+        return [(token, self.logprob, self.rank), *(entry for entry in top if entry[0] != token)]
 
 
 # Gateway to engine
@@ -128,6 +134,9 @@ class Failure(Struct, tag=True):
 
     message: str
     user_error: bool = False
+
+    def as_error(self) -> Exception:
+        return UserError(self.message) if self.user_error else EngineError(self.message)
 
 
 # Engine to rank, and back

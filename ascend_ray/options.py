@@ -60,6 +60,13 @@ UNSUPPORTED = {
     "tool_call_parser": Unsupported("tool calls are not parsed"),
 }
 
+SHORT_FLAGS = {
+    "O": "compilation_config",
+    "cc": "compilation_config",
+    "pp": "pipeline_parallel_size",
+    "q": "quantization",
+}
+
 
 class Option(NamedTuple):
     name: str

@@ -2,22 +2,23 @@
 
 import contextlib
 import queue
-import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ascend_ray import wire
 from ascend_ray.console import log
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Abort, Failure, Frame, Limits, Step, StepResult, Submit, Update
 
 _STEPS_IN_FLIGHT = 2
 
+Sink = Callable[[Frame | Failure], None]  # writes to one gateway, and raises OSError once that has gone
+
 
 class _Command(NamedTuple):
     message: Submit | Abort
-    gateway: socket.socket
+    gateway: Sink
 
 
 class EngineLoop:
@@ -28,20 +29,30 @@ class EngineLoop:
         self._scheduler = Scheduler(limits, prefix_caching=prefix_caching)
         self._events: queue.SimpleQueue[_Command | StepResult | Exception] = queue.SimpleQueue()
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
-        self._gateways: set[socket.socket] = set()
-        self._owners: dict[str, socket.socket] = {}
+        self._gateways: set[Sink] = set()
+        self._owners: dict[str, Sink] = {}
+        self._step_started: float | None = None
         self.failure: str | None = None
         threading.Thread(target=self._run_scheduler, name="scheduler", daemon=True).start()
         threading.Thread(target=self._run_rank, name="rank", daemon=True).start()
 
-    def handle(self, message: Submit | Abort, gateway: socket.socket) -> None:
+    @property
+    def step_age(self) -> float:
+        """Seconds that the current step has been running."""
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def handle(self, message: Submit | Abort, gateway: Sink) -> None:
         """Safe from any thread. The sequences' updates will be written to `gateway`."""
         self._events.put(_Command(message, gateway))
 
     def _run_rank(self) -> None:
         try:
             while True:
-                self._events.put(self._execute(self._steps.get()))
+                step = self._steps.get()
+                self._step_started = time.monotonic()
+                self._events.put(self._execute(step))
+                self._step_started = None
         except Exception as error:
             self._events.put(error)
 
@@ -54,7 +65,7 @@ class EngineLoop:
             self.failure = f"the engine has stopped: {type(error).__name__}: {error}"
             for gateway in self._gateways:
                 with contextlib.suppress(OSError):
-                    gateway.sendall(wire.pack(Failure(self.failure)))
+                    gateway(Failure(self.failure))
 
     def _turn(self) -> None:
         scheduler, updates, stepped = self._scheduler, [], False
@@ -75,7 +86,7 @@ class EngineLoop:
         if stepped or not scheduler.steps_in_flight:
             self._send(updates)
 
-    def _obey(self, message: Submit | Abort, gateway: socket.socket) -> None:
+    def _obey(self, message: Submit | Abort, gateway: Sink) -> None:
         if isinstance(message, Submit):
             self._gateways.add(gateway)
             for request in message.sequences:
@@ -94,7 +105,7 @@ class EngineLoop:
                 frames[gateway].updates.append(update)
         for gateway, frame in frames.items():
             try:
-                gateway.sendall(wire.pack(frame))
+                gateway(frame)
             except OSError:
                 self._gateways.discard(gateway)
                 self._obey(Abort([key for key, owner in self._owners.items() if owner is gateway]), gateway)

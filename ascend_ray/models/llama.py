@@ -16,6 +16,8 @@ class Llama(Decoder[LlamaConfig]):
 
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
         config, bias = self.config, self.config.attention_bias
-        attention = Attention(scope / "self_attn", config.attention_shape, self.cos_sin, qkv_bias=bias, output_bias=bias)
+        attention = Attention(
+            scope / "self_attn", config.attention_shape, self.cos_sin, qkv_bias=bias, output_bias=bias
+        )
         mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
         return DecoderLayer(scope, config, attention, mlp)

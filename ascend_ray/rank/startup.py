@@ -1,9 +1,6 @@
 """Takes a rank from settings to ready: back end, weights, cache, graphs, warm-up."""
 
 import pkgutil
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.checkpoint.loader import load_random_weights, load_weights
 from ascend_ray.checkpoint.model_config import parse_config, read_config
 from ascend_ray.config import EngineSettings
-from ascend_ray.console import format_bytes
+from ascend_ray.console import Stopwatch, format_bytes
 from ascend_ray.errors import UserError
 from ascend_ray.layers.scope import Scope
 from ascend_ray.messages import EngineInfo, Launch, Limits
@@ -35,7 +32,7 @@ _DTYPES = {
 def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     settings, folder = launch.settings, Path(launch.folder)
     notices: list[str] = []
-    phase_seconds: dict[str, float] = {}
+    stopwatch = Stopwatch()
 
     raw_config = read_config(folder, settings.hf_overrides)
     model_type: type[Decoder[Any]] = pkgutil.resolve_name(find_architecture(raw_config))
@@ -64,7 +61,7 @@ def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     if limits.max_model_len < wanted_len:
         notices.append(f"the context is cut from {wanted_len} to {limits.max_model_len} tokens to fit the cache")
 
-    with _timed("weights", phase_seconds):
+    with stopwatch.phase("weights"):
         if settings.load_format == "dummy":
             load_random_weights(declared.weights)
         else:
@@ -72,9 +69,9 @@ def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     backend.allocate_pages(declared.paged_caches, limits.num_pages + 1, page_size)
     runner = Runner(backend, model, limits)
     if not settings.enforce_eager:
-        with _timed("graphs", phase_seconds):
+        with stopwatch.phase("graphs"):
             runner.capture_graphs()
-    with _timed("warm-up", phase_seconds):
+    with stopwatch.phase("warm-up"):
         runner.warm_up()
 
     return runner, EngineInfo(
@@ -86,7 +83,7 @@ def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
         graph_sizes=runner.graph_sizes,
         weight_bytes=declared.weight_bytes,
         cache_bytes=limits.num_pages * page_bytes,
-        phase_seconds=phase_seconds,
+        phase_seconds=stopwatch.phases,
         notices=notices,
     )
 
@@ -105,10 +102,3 @@ def _choose_limits(
             "lower --max-model-len or raise --gpu-memory-utilization"
         )
     return Limits(min(wanted_len, capacity), sequences, step_tokens, pages, page_size)
-
-
-@contextmanager
-def _timed(phase: str, seconds: dict[str, float]) -> Iterator[None]:
-    start = time.monotonic()
-    yield
-    seconds[phase] = time.monotonic() - start

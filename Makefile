@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(VENV)/bin
+
+.PHONY: run setup test test-slow lint docs clean
+
+run: setup
+	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
+
+setup: $(VENV)/installed
+
+# An editable install: Python changes apply at once, and a change to the kernels brings this rule back.
+$(VENV)/installed: pyproject.toml $(wildcard kernels/*)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --editable '.[dev]'
+	touch $@
+
+test: setup
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python -m ascend_ray.cli.reference > docs/options.md
+
+clean:
+	rm -rf $(VENV) build dist

@@ -1,0 +1,55 @@
+"""Every failure leaves as an OpenAI `error` object."""
+
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from ascend_ray.errors import EngineError, RequestError
+
+_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
+
+
+class UnknownModelError(RequestError):
+    pass
+
+
+def error_body(status: int, message: str, param: str | None = None) -> dict[str, Any]:
+    kind = _TYPES.get(status, _TYPES[400] if status < 500 else "InternalServerError")
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def json_response(body: Any, status: int = 200, headers: Any = None) -> Response:
+    return Response(msgspec.json.encode(body), status, headers, "application/json")
+
+
+def error_response(status: int, message: str, param: str | None = None, headers: Any = None) -> Response:
+    return json_response(error_body(status, message.encode(errors="replace").decode(), param), status, headers)
+
+
+def install_handlers(app: FastAPI) -> None:
+    @app.exception_handler(RequestError)
+    async def bad_request(request: Request, error: RequestError) -> Response:
+        return error_response(404 if isinstance(error, UnknownModelError) else 400, str(error), error.param)
+
+    @app.exception_handler(RequestValidationError)
+    async def bad_body(request: Request, error: RequestValidationError) -> Response:
+        problem = max(error.errors()[:64], key=lambda entry: len(entry["loc"]))  # of a union, the closest member
+        path = [str(step)[:40] for step in problem["loc"][1:] if "[" not in str(step) and step not in ("str", "int")]
+        if not path:
+            return error_response(400, "the body must be a JSON object, sent with Content-Type: application/json")
+        return error_response(400, f"{'.'.join(path)}: {problem['msg']}", path[0])
+
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        return error_response(error.status_code, error.detail, headers=error.headers)
+
+    @app.exception_handler(EngineError)
+    async def engine_failed(request: Request, error: EngineError) -> Response:
+        return error_response(503, str(error))
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        return error_response(500, f"internal error: {type(error).__name__}")

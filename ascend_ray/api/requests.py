@@ -1,0 +1,104 @@
+"""From a request body to prompts and sampling parameters."""
+
+from typing import Any
+
+from ascend_ray.api import schemas
+from ascend_ray.api.errors import UnknownModelError
+from ascend_ray.console import log
+from ascend_ray.errors import RequestError
+from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.generation import Generation
+from ascend_ray.gateway.params import SamplingParams
+
+MAX_SEQUENCES = 2048  # prompts times n
+_MAX_WARNINGS = 256
+
+
+class RequestReader:
+    def __init__(self, gateway: Gateway, model_names: list[str]) -> None:
+        self._gateway = gateway
+        self._model_names = model_names
+        self._warned: set[str] = set()
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self._model_names:
+            served = ", ".join(self._model_names)
+            raise UnknownModelError(f"The model {name[:200]!r} does not exist; this server has {served}.", "model")
+
+    def check_fields(self, body: schemas.ModelBody) -> None:
+        self.check_model(body.model)
+        unsupported = schemas.GenerationRequest.unsupported
+        for name, value in (body.model_extra or {}).items():
+            if name not in unsupported:
+                self._warn_once(f"Ignoring the request field {name[:64]!r}, which is not supported")
+            elif value not in unsupported[name] and not (name == "best_of" and value == getattr(body, "n", 1)):
+                raise RequestError(f"{name} is not supported", name)
+
+    async def start_completion(self, body: schemas.CompletionRequest) -> tuple[Generation, list[str | None]]:
+        """Also returns each prompt's text, where the tokens are exactly that text's."""
+        self.check_fields(body)
+        prompt = body.prompt
+        prompts: list[Any] = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
+        scores_prompt = body.echo and body.prompt_logprobs is None
+        params = self._params(body, 16, body.logprobs, body.logprobs if scores_prompt else body.prompt_logprobs)
+        if len(prompts) * params.n > MAX_SEQUENCES:
+            raise RequestError(f"the number of prompts times n may be at most {MAX_SEQUENCES}", "prompt")
+        token_ids = [await self.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts]
+        texts = [p if isinstance(p, str) and body.truncate_prompt_tokens is None else None for p in prompts]
+        return self._start(body, token_ids, params), texts
+
+    async def start_chat(self, body: schemas.ChatRequest) -> Generation:
+        self.check_fields(body)
+        if body.tool_choice not in ("auto", "none"):
+            raise RequestError("tool_choice may only be 'auto' or 'none': a call cannot be forced", "tool_choice")
+        if body.tools and body.tool_choice == "auto":
+            self._warn_once("Tools reach the chat template, but the model's calls are returned as text")
+        if body.top_logprobs and not body.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        if body.max_completion_tokens is not None:
+            body.max_tokens = body.max_completion_tokens
+        params = self._params(body, None, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
+        prompt = await self.encode(await self.render(body.messages, body), body.add_special_tokens)
+        return self._start(body, [prompt], params)
+
+    async def render(self, messages: list[schemas.Message], body: schemas.ChatFields) -> str:
+        return await self._gateway.text.render(
+            [dict(message) for message in messages],
+            tools=body.tools,
+            documents=body.documents,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=body.continue_final_message,
+            variables=body.chat_template_kwargs,
+        )
+
+    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        limit = self._gateway.rules.max_model_len
+        return await self._gateway.text.encode(text, limit, add_special_tokens=add_special_tokens)
+
+    def _params(
+        self, body: schemas.GenerationRequest, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
+    ) -> SamplingParams:
+        if body.stream and body.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        given = {
+            name: value for name in schemas.SamplingFields.model_fields if (value := getattr(body, name)) is not None
+        }
+        defaults = {"max_tokens": max_tokens} | self._gateway.text.sampling_defaults
+        if defaults["max_tokens"] is not None:
+            defaults["max_tokens"] = max(defaults["max_tokens"], body.min_tokens or 0)
+        return SamplingParams(**defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs})
+
+    def _start(self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams) -> Generation:
+        rules = self._gateway.rules
+        reply_tokens = 1 if body.max_tokens is None else body.max_tokens
+        if (kept := body.truncate_prompt_tokens) is not None:
+            kept = max(1, rules.max_model_len - reply_tokens) if kept == -1 else kept
+            prompts = [prompt[max(0, len(prompt) - kept) :] for prompt in prompts]
+        for prompt in prompts:
+            rules.check_length(len(prompt), reply_tokens)  # a default may shrink to fit, but not what was asked for
+        return self._gateway.start(prompts, [params] * len(prompts), cache_salt=body.cache_salt)
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(message)
+            log.warning("%s", message)

@@ -1,0 +1,129 @@
+"""Request bodies: OpenAI's fields, and the ones that vLLM adds."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+
+class Body(BaseModel):
+    """A null stands for the default. Unknown fields are kept, so that they can be warned about."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, fields: Any) -> Any:
+        return (
+            {key: value for key, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Body):
+    """Passed to SamplingParams under the same names. What is left out comes from generation_config.json."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[StrictInt] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+
+
+class GenerationRequest(SamplingFields, ModelBody):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(
+        None, description="Keep only this many tokens from the prompt's end; -1 keeps as many as fit."
+    )
+    cache_salt: Annotated[str, Field(max_length=1024)] = Field(
+        "", description="Only requests with the same salt share the prefix cache."
+    )
+    user: str | None = Field(None, description="Accepted for OpenAI's clients; it identifies nobody here.")
+
+    # Fields that would change the answer, so they cannot be ignored, with the values that change nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "response_format": ({"type": "text"},),
+        "structured_outputs": (),
+        "guided_json": (),
+        "guided_regex": (),
+        "guided_choice": (),
+        "guided_grammar": (),
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "logits_processors": ([],),
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "chat_template": (),
+        "functions": ([],),
+        "function_call": ("none",),
+        "modalities": (["text"],),
+        "audio": (),
+    }
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class Message(Body):
+    """Further fields, such as `name` and `tool_call_id`, reach the chat template as they are."""
+
+    role: str
+    content: str | list[dict[str, Any] | str] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class ChatFields(Body):
+    tools: list[dict[str, Any]] | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class ChatRequest(ChatFields, GenerationRequest):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0)] = 0
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    add_special_tokens: bool = False
+
+
+class TokenizeRequest(ChatFields, ModelBody):
+    prompt: str | None = None
+    messages: list[Message] | None = None
+    add_special_tokens: bool | None = Field(None, description="By default true for a prompt and false for messages.")
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(ModelBody):
+    tokens: list[StrictInt]

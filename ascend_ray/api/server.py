@@ -1,0 +1,85 @@
+"""The HTTP server for one device: uvicorn, with our own draining and no timer while idle."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from ascend_ray.api.protocol import HttpProtocol
+from ascend_ray.config import ServerSettings
+from ascend_ray.console import log
+from ascend_ray.errors import UserError
+from ascend_ray.gateway.gateway import Gateway
+
+_KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they close it first
+_LAST_WORDS_S = 2  # for error replies to reach their clients after the drain has run out
+
+
+def reserve_port(settings: ServerSettings) -> socket.socket:
+    """Check the address and the certificate before a long load. Connections are refused until the server listens."""
+    if settings.ssl_certfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, "")
+        except OSError as error:
+            raise UserError(f"cannot use --ssl-certfile and --ssl-keyfile: {error}") from None
+    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((settings.host, settings.port))
+    except OSError as error:
+        listener.close()
+        raise UserError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: ASGIApp, gateway: Gateway, settings: ServerSettings, on_ready: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            http=HttpProtocol,
+            ws="none",
+            lifespan="off",
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_certfile=settings.ssl_certfile,
+        )
+        super().__init__(config)
+        self._gateway = gateway
+        self._drain_seconds = settings.shutdown_timeout
+        self._on_ready = on_ready
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        """The first call drains; a second one ends the remaining requests at once."""
+        if self._stopping.is_set():
+            self._end_requests()
+        self._stopping.set()
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:  # type: ignore[override]
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, self.stop)
+        yield
+
+    async def main_loop(self) -> None:
+        self._on_ready()
+        await self._stopping.wait()
+        if load := self._gateway.load:
+            log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, self._drain_seconds)
+        asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
+
+    def _end_requests(self) -> None:
+        self._gateway.fail("the server is shutting down")
+        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._close_connections)
+
+    def _close_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,66 @@
+"""`ascend-ray serve`: the OpenAI-compatible server."""
+
+import json
+import shlex
+import signal
+
+from ascend_ray.cli.flags import parse_settings
+from ascend_ray.config import ServerSettings
+from ascend_ray.console import Stopwatch, log
+from ascend_ray.errors import EngineError
+
+
+def run(argv: list[str]) -> int:
+    stopwatch = Stopwatch()
+    settings = parse_settings(ServerSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
+    if settings.data_parallel_size == 1:
+        _serve_one_device(settings, stopwatch)
+    else:
+        from ascend_ray.cluster.launcher import serve_on_ray
+
+        serve_on_ray(settings, stopwatch, on_ready=lambda: _announce(settings))
+    return 0
+
+
+def _serve_one_device(settings: ServerSettings, stopwatch: Stopwatch) -> None:
+    from ascend_ray.gateway.local_engine import LocalEngine
+
+    engine = LocalEngine(settings)  # first, so that it imports torch while we import the rest
+    try:
+        import gc
+
+        import uvloop
+
+        from ascend_ray.api.app import build_app
+        from ascend_ray.api.guards import digest_key
+        from ascend_ray.api.server import Server, reserve_port
+        from ascend_ray.gateway.summary import log_summary
+
+        listener = reserve_port(settings)
+        info = engine.load(stopwatch)
+
+        async def serve() -> None:
+            gateway = await engine.connect(settings.model_names[0])
+            app = build_app(gateway, settings.model_names, [digest_key(key) for key in settings.api_key or []])
+            server = Server(app, gateway, settings, on_ready=lambda: _announce(settings))
+            engine.on_failure = server.stop  # exit, so that a supervisor restarts us
+            gc.freeze()  # or each full collection would pause all streams to walk transformers
+            log_summary(info, stopwatch)
+            await server.serve([listener])
+            if engine.failure:
+                raise EngineError(engine.failure)
+
+        uvloop.run(serve())
+    finally:
+        engine.close()
+
+
+def _announce(settings: ServerSettings) -> None:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    url = f"http{'s' if settings.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{settings.port}"
+    body = {"model": settings.model_names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    key = ' -H "Authorization: Bearer $OPENAI_API_KEY"' if settings.api_key else ""
+    curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key}"
+    where = url if host == settings.host else f"{url} and on every other interface"
+    log.info("Ready at %s. Try:\n\n  %s \\\n    -d %s\n", where, curl, shlex.quote(json.dumps(body)))

@@ -1,0 +1,33 @@
+"""The Serve application: one gateway in front of the engine replicas."""
+
+import msgspec
+from ray import serve
+
+from ascend_ray.api.guards import digest_key
+from ascend_ray.cluster.engine_replica import EngineReplica
+from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica
+from ascend_ray.config import ServerSettings
+from ascend_ray.gateway.model_text import ModelFolders
+from ascend_ray.messages import Launch
+
+# Serve's default is 5. Queueing is the scheduler's job, so Serve must not hold requests back.
+_ONGOING_REQUESTS = 100_000
+_RAY_CPUS = 0.01  # a token amount: replicas share the cores, whatever their number
+
+
+def build_application(settings: ServerSettings, folders: ModelFolders) -> serve.Application:
+    replicas, engine_settings = settings.data_parallel_size, settings.for_engine()
+    common = {
+        "max_ongoing_requests": _ONGOING_REQUESTS,
+        "max_constructor_retry_count": 1,
+        "ray_actor_options": {"num_cpus": _RAY_CPUS},
+        "logging_config": {"enable_access_log": False},
+        "graceful_shutdown_timeout_s": 1,
+    }
+    engines = serve.deployment(
+        EngineReplica, name="engine", num_replicas=replicas, health_check_period_s=2, **common
+    ).bind(msgspec.msgpack.encode(Launch(engine_settings, folders.model, replicas)))
+    digests = [digest_key(key) for key in settings.api_key or []]
+    launch = GatewayLaunch(engine_settings, folders, settings.model_names, digests, replicas)
+    gateway = serve.deployment(serve.ingress()(GatewayReplica), name="gateway", **common)
+    return gateway.bind(msgspec.msgpack.encode(launch), engines)

@@ -1,0 +1,116 @@
+"""A private Ray that keeps to this machine. Ray reads its settings on import, so it is imported only in here."""
+
+import contextlib
+import functools
+import logging
+import os
+import secrets
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import psutil
+
+from ascend_ray import host
+
+_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: take 127.0.0.1 without probing for an address
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+    "RAY_AUTH_MODE": "token",
+    "RAY_worker_niceness": "0",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
+    "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+}
+_SYSTEM_CONFIG = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+_OBJECT_STORE_BYTES = 128 << 20  # only prompts pass through it
+
+
+@contextlib.contextmanager
+def embedded_ray(*, haproxy: bool) -> Iterator[None]:
+    """Ray's logs are kept only if something went wrong."""
+    folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # short, because Unix sockets live in it
+    fallback = _reserve_port()
+    os.environ.update(
+        _ENVIRONMENT | _proxy_environment(folder, haproxy, fallback.getsockname()[1]) | host.python_path()
+    )
+    os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    os.environ.pop("VLLM_API_KEY", None)
+    before = set(psutil.Process().children(recursive=True))
+    import ray
+    from ray._private.node import Node
+
+    try:
+        # The API server asks cloud metadata addresses where it is running, and has no switch for that.
+        with mock.patch.multiple(Node, start_api_server=_skip, start_monitor=_skip, start_log_monitor=_skip):
+            ray.init(
+                address="local",
+                num_cpus=1,
+                num_gpus=0,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"},
+                _temp_dir=folder,
+                _system_config=_SYSTEM_CONFIG,
+            )
+        os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"  # for this process only, which has no event loop
+        yield
+    except Exception as error:
+        error.add_note(f"Ray's logs are in {folder}/session_latest/logs")
+        raise
+    finally:
+        # Listed first, because HAProxy is a grandchild that would outlive its parent.
+        ours = set(psutil.Process().children(recursive=True)) - before
+        ray.shutdown()
+        fallback.close()
+        for process in ours:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(list(ours), timeout=2)
+        if not isinstance(sys.exception(), Exception):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def prepare_worker() -> None:
+    """Runs in every worker, to change two things that Serve has no setting for."""
+    from ray._private.authentication import http_token_authentication as module
+    from uvicorn.protocols.http import auto
+
+    from ascend_ray.api.protocol import HttpProtocol
+
+    # HAProxy's metrics would be offered on all interfaces.
+    module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
+    auto.AutoHTTPProtocol = HttpProtocol
+
+
+def _proxy_environment(folder: str, haproxy: bool, fallback_port: int) -> dict[str, str]:
+    """Private files and free ports, so that two servers can share a host."""
+    files = ("CONFIG_FILE_LOC", "SOCKET_PATH", "SERVER_STATE_FILE", "EXPORTER_SOCKET_PATH")
+    return {
+        "RAY_SERVE_ENABLE_HA_PROXY": str(int(haproxy)),
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(haproxy)),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": folder,
+        "RAY_SERVE_HAPROXY_METRICS_PORT": "0",
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(fallback_port),
+        **{f"RAY_SERVE_HAPROXY_{name}": f"{folder}/{number}" for number, name in enumerate(files)},
+    }
+
+
+def _reserve_port() -> socket.socket:
+    """While this is bound but not listening, a server can take its port and a client's connection cannot."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    return reservation
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    pass

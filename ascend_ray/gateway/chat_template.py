@@ -1,0 +1,119 @@
+"""Turns a conversation into a prompt, with the model's own template."""
+
+import contextlib
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+from ascend_ray.errors import RequestError, UserError
+
+Message = dict[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, hf_tokenizer: Any, override: str | None) -> None:
+        self._hf = hf_tokenizer
+        self._override = _read_template(override) if override else None
+        self._source = self._override or hf_tokenizer.chat_template
+        # Arguments of apply_chat_template itself. One of them would let a client run a template of its own.
+        self._reserved = {*inspect.signature(hf_tokenizer.apply_chat_template).parameters, "messages", "self"}
+        if self._source:
+            self._compile()
+
+    def render(
+        self,
+        messages: list[Message],
+        *,
+        tools: list[dict[str, Any]] | None = None,
+        documents: list[dict[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        variables: dict[str, Any] | None = None,
+        template: str | None = None,
+    ) -> str:
+        if not (template or self._source):
+            raise RequestError("this model has no chat template; give one with --chat-template", "messages")
+        if not messages:
+            raise RequestError("messages is empty", "messages")
+        if add_generation_prompt and continue_final_message:
+            raise RequestError("continue_final_message needs add_generation_prompt false", "continue_final_message")
+        if reserved := sorted(self._reserved.intersection(variables or {})):
+            raise RequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
+        conversation = [self._normalise(message) for message in messages]
+        try:
+            prompt: str = self._hf.apply_chat_template(
+                conversation,
+                tools=tools or None,
+                documents=documents,
+                chat_template=template or self._override,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tokenize=False,
+                **(variables or {}),
+            )
+        except Exception as error:  # templates raise whatever they like for a conversation that they do not expect
+            raise RequestError(f"the chat template rejected these messages: {error!s:.500}", "messages") from None
+        return prompt
+
+    def _compile(self) -> None:
+        """Rendering once finds syntax errors now, and spares the first request the compilation."""
+        from jinja2 import TemplateSyntaxError
+
+        try:
+            self._hf.apply_chat_template(
+                [{"role": "user", "content": "?"}], chat_template=self._override, tokenize=False
+            )
+        except TemplateSyntaxError as error:
+            raise UserError(f"the chat template has an error on line {error.lineno}: {error.message}") from None
+        except Exception:
+            return  # it may want a different conversation
+
+    def _normalise(self, message: Message) -> Message:
+        """Put an OpenAI message into the form that templates are written for."""
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+            raise RequestError("each message must be an object with a role", "messages")
+        message = {key: value for key, value in message.items() if value is not None}
+        message["content"] = text_of(message.get("content", ""))
+        if message["role"] == "developer" and "developer" not in str(self._source):
+            message["role"] = "system"
+        if "reasoning" in message:
+            message.setdefault("reasoning_content", message["reasoning"])
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        return message
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = part.get("type") if isinstance(part, dict) else None
+        text = part if isinstance(part, str) else part.get(kind) if kind in ("text", "refusal") else None
+        if not isinstance(text, str):
+            raise RequestError(f"this model takes only text content, not a part of type {kind!r:.40}", "messages")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """The API carries arguments as a JSON string, and templates expect the object."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+        with contextlib.suppress(ValueError, RecursionError):  # a model may well have written broken JSON
+            return call | {"function": function | {"arguments": json.loads(arguments or "{}")}}
+    return call
+
+
+def _read_template(value: str) -> str:
+    if "{{" in value or "{%" in value:
+        return value
+    try:
+        data = Path(value).expanduser().read_bytes()
+        text = data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UserError(f"--chat-template is neither a template nor a readable text file: {error}") from None
+    if "{{" not in text and "{%" not in text:
+        raise UserError(f"--chat-template: {value} holds no Jinja template")
+    return text

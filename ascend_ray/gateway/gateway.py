@@ -1,0 +1,124 @@
+"""Sends requests to engines, and hands each frame's tokens to the requests they belong to."""
+
+import itertools
+import random
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ascend_ray.config import EngineSettings
+from ascend_ray.errors import EngineError, RequestError
+from ascend_ray.gateway.generation import Choice, Generation
+from ascend_ray.gateway.model_text import ModelText
+from ascend_ray.gateway.params import ModelRules, SamplingParams
+from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
+from ascend_ray.messages import EngineInfo, Frame, SequenceRequest
+from ascend_ray.metrics import Metrics
+
+
+class EngineLink(Protocol):
+    """The way to one or more engines. It reports back through `Gateway.on_frame` and `Gateway.fail`."""
+
+    def submit(self, sequences: list[SequenceRequest]) -> None: ...
+
+    def abort(self, ids: list[str]) -> None: ...
+
+    async def probe(self) -> None:
+        """Raise EngineError unless requests can be served."""
+
+
+@dataclass(slots=True)
+class _Live:
+    generation: Generation
+    index: int
+    clock: ChoiceClock
+
+
+class Gateway:
+    """Lives on one event loop."""
+
+    def __init__(
+        self, settings: EngineSettings, name: str, text: ModelText, info: EngineInfo, link: EngineLink
+    ) -> None:
+        self.text = text
+        eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
+        self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.max_logprobs, eos_ids)
+        self.metrics = Metrics(name, info, prefix_caching=settings.enable_prefix_caching)
+        self.link = link
+        self._live: dict[str, _Live] = {}
+        self._seeds = random.Random(settings.seed)
+        self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
+        self._throughput = None if settings.disable_log_stats else ThroughputLog(self.metrics)
+        self.metrics.engine(0)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._live
+
+    @property
+    def load(self) -> int:
+        """Requests that have not finished."""
+        return len({id(live.generation) for live in self._live.values()})
+
+    def start(
+        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], *, cache_salt: str = ""
+    ) -> Generation:
+        """Check every prompt, then start them all. The caller must `cancel` the result unless it finishes."""
+        choices = []
+        for prompt_index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+            self.rules.check_length(len(prompt), max(own.min_tokens, int(own.max_tokens != 0)))
+            token_ids = self.rules.check_token_ids(prompt, "prompt")
+            sampling = self.rules.to_sampling(own, len(token_ids), self._seeds.getrandbits(63))
+            for number in range(own.n):
+                request = SequenceRequest(next(self._ids), token_ids, sampling, number, cache_salt)
+                choices.append(Choice(request, prompt_index, own, self.text.tokenizer))
+        if not choices:
+            raise RequestError("there is no prompt", "prompt")
+
+        generation, now = Generation(choices), time.monotonic()
+        self.link.submit([choice.request for choice in choices])
+        for index, choice in enumerate(choices):
+            self._live[choice.request.id] = _Live(generation, index, ChoiceClock(self.metrics.engine(0), choice, now))
+        if self._throughput:
+            self._throughput.wake()
+        return generation
+
+    def cancel(self, generation: Generation, reason: str = "abort") -> None:
+        ids = [choice.request.id for choice in generation.choices if choice.request.id in self._live]
+        for sequence_id in ids:
+            self._live.pop(sequence_id).clock.abandon(reason)
+        if ids:
+            self.link.abort(ids)
+
+    def fail(self, message: str, ids: list[str] | None = None) -> None:
+        """End the requests that own these sequences, or all requests, with an error."""
+        for sequence_id in list(self._live) if ids is None else ids:
+            if live := self._live.get(sequence_id):
+                live.generation.fail(EngineError(message))
+                self.cancel(live.generation, "error")
+
+    def on_frame(self, frame: Frame, engine: int = 0) -> None:
+        metrics, now = self.metrics.engine(engine), time.monotonic()
+        metrics.record(frame.stats)
+        stopped = []
+        for update in frame.updates:
+            if (live := self._live.get(update.id)) is None:
+                continue  # the engine may run a step or two past a stop string or a cancellation
+            if update.finish_reason == "error":
+                self.fail("the model produced logits that are not finite; with float16, try bfloat16", [update.id])
+                continue
+            choice = live.generation.choices[live.index]
+            choice.update(update)
+            if update.admission:
+                live.clock.admit(metrics, update.admission)
+            if update.token_ids or update.finish_reason:
+                live.clock.tick(now)
+                live.generation.announce(live.index)
+            if choice.finish_reason:
+                del self._live[update.id]
+                if not update.finish_reason:
+                    stopped.append(update.id)
+        if stopped:
+            self.link.abort(stopped)

@@ -1,0 +1,91 @@
+"""Fetches a model, and loads the parts of it that the gateway needs."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ascend_ray.checkpoint.model_config import read_config, read_json_object
+from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.config import EngineSettings
+from ascend_ray.console import log
+from ascend_ray.errors import RequestError, UserError
+from ascend_ray.gateway.chat_template import ChatTemplate, Message
+from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.tokenizer import Tokenizer
+from ascend_ray.models import find_architecture
+
+_DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that other streams keep flowing
+
+
+@dataclass(frozen=True)
+class ModelFolders:
+    model: str
+    tokenizer: str
+
+
+def fetch_model(settings: EngineSettings) -> ModelFolders:
+    def source(name: str, revision: str | None) -> ModelSource:
+        modelscope = settings.use_modelscope
+        return ModelSource(name, revision=revision, download_dir=settings.download_dir, modelscope=modelscope)
+
+    model = source(settings.model, settings.revision)
+    folder = model.fetch_config()
+    find_architecture(read_config(folder, settings.hf_overrides))  # before gigabytes are downloaded
+    tokenizer = model if settings.tokenizer in (None, settings.model) else source(settings.tokenizer or "", None)
+    tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
+    if settings.load_format != "dummy":
+        model.fetch_weights()
+    return ModelFolders(str(folder), str(tokenizer_folder))
+
+
+class ModelText:
+    """The tokenizer, the chat template, and the generation defaults."""
+
+    def __init__(self, settings: EngineSettings, folders: ModelFolders) -> None:
+        self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.trust_remote_code)
+        self.template = ChatTemplate(self.tokenizer.hf, settings.chat_template)
+
+        path, overrides = Path(folders.model, "generation_config.json"), settings.override_generation_config or {}
+        generation = read_json_object(path) if path.exists() else {}
+        config = read_config(Path(folders.model), settings.hf_overrides)
+        eos = [(config | generation | overrides).get("eos_token_id"), self.tokenizer.hf.eos_token_id]
+        self.eos_token_ids = frozenset(
+            token for ids in eos for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)
+        )
+        if unknown := sorted(overrides.keys() - {*_DEFAULTABLE, "max_new_tokens", "eos_token_id"}):
+            log.warning("--override-generation-config: ignoring %s", ", ".join(map(repr, unknown)))
+        self.sampling_defaults = _sampling_defaults(
+            (generation if settings.generation_config == "auto" else {}) | overrides
+        )
+
+    async def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> list[int]:
+        """Text that cannot possibly fit `max_tokens` is refused without being tokenised."""
+        if len(text) <= _INLINE_CHARACTERS:
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+        def encode_long() -> list[int]:
+            if len(text) > max_tokens * self.tokenizer.longest_token:
+                problem = f"the prompt has {len(text)} characters, far more than that. Shorten the prompt."
+                raise RequestError(
+                    f"This model's maximum context length is {max_tokens} tokens, but {problem}", "prompt"
+                )
+            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+        return await asyncio.to_thread(encode_long)
+
+    async def render(self, messages: list[Message], **options: Any) -> str:
+        if len(messages) <= 16:
+            return self.template.render(messages, **options)
+        return await asyncio.to_thread(self.template.render, messages, **options)
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    names = {name: name for name in _DEFAULTABLE} | {"max_new_tokens": "max_tokens"}
+    defaults = {ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise UserError(f"the generation config: {error}") from None
+    return defaults

@@ -1,0 +1,25 @@
+"""The few lines printed at start-up."""
+
+from ascend_ray.console import Stopwatch, format_bytes, log
+from ascend_ray.messages import EngineInfo
+
+
+def log_summary(info: EngineInfo, stopwatch: Stopwatch, replicas: int = 1) -> None:
+    limits, sizes = info.limits, info.graph_sizes
+    each = f", in each of {replicas} replicas" if replicas > 1 else ""
+    graphs = f"{len(sizes)} captured decode steps, for batches of up to {sizes[-1]}" if sizes else "none (eager)"
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in (stopwatch.phases | info.phase_seconds).items())
+    for notice in info.notices:
+        log.warning("%s", notice)
+    log.info("Device:   %s%s", info.device, each)
+    log.info("Back end: %s, %s", info.backend, info.dtype)
+    log.info("Graphs:   %s", graphs)
+    log.info("Memory:   weights %s, cache up to %s", format_bytes(info.weight_bytes), format_bytes(info.cache_bytes))
+    log.info(
+        "Cache:    %s tokens in pages of %d; context %d, up to %d sequences at once",
+        f"{limits.num_pages * limits.page_size:,}",
+        limits.page_size,
+        limits.max_model_len,
+        limits.max_sequences,
+    )
+    log.info("Start-up: %.1f s (%s; some overlap)", stopwatch.elapsed, phases)

@@ -1,0 +1,87 @@
+"""Text to token ids, and token ids to bytes."""
+
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ascend_ray.errors import RequestError, UserError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write printable bytes as themselves, and number the others from U+0100."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_ALPHABET = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, hf_tokenizer: Any) -> None:
+        self.hf = hf_tokenizer
+        self._added = dict(hf_tokenizer.added_tokens_decoder)
+        self.special_ids = frozenset(hf_tokenizer.all_special_ids) | {i for i, t in self._added.items() if t.special}
+        decoder = getattr(getattr(hf_tokenizer, "backend_tokenizer", None), "decoder", None)
+        self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+        self._size = len(hf_tokenizer)
+        self._anchor = self.encode("a", add_special_tokens=False)
+        self._bytes: dict[int, bytes] = {}
+
+    @classmethod
+    def load(cls, folder: Path, *, trust_remote_code: bool) -> "Tokenizer":
+        from transformers import AutoTokenizer
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+        except Exception as error:
+            if not trust_remote_code and "trust_remote_code" in str(error):
+                raise UserError(f"{folder} has its own tokenizer code; allow it with --trust-remote-code") from None
+            raise UserError(f"cannot load the tokenizer in {folder}: {type(error).__name__}: {error}") from None
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.hf.get_vocab()))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt holds a lone surrogate, which is not valid Unicode", "prompt") from None
+        token_ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return token_ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        known = [token for token in token_ids if token < self._size]
+        return str(self.hf.decode(known, clean_up_tokenization_spaces=False))
+
+    def token_bytes(self, token: int) -> bytes:
+        """What the token adds to a text that has already begun. It may be part of a character."""
+        if (known := self._bytes.get(token)) is None:
+            known = self._bytes[token] = self._find_bytes(token)
+        return known
+
+    def token_label(self, token: int) -> str:
+        """The token's text or, where that is not whole characters, OpenAI's spelling of its bytes."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _find_bytes(self, token: int) -> bytes:
+        piece = self.hf.convert_ids_to_tokens(token) if token < self._size or token in self._added else None
+        if piece is None:
+            return b""  # models pad their vocabulary beyond the tokenizer's
+        if not self._byte_level and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        if token in self._added:
+            return str(piece).encode()
+        if self._byte_level and all(character in _ALPHABET for character in piece):
+            return bytes(_ALPHABET[character] for character in piece)
+        # Alone, a token would lose its leading space.
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()

@@ -1,0 +1,216 @@
+"""The offline interface, shaped like vLLM's."""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from ascend_ray import options
+from ascend_ray.config import EngineSettings
+from ascend_ray.console import Stopwatch, configure_logging, progress
+from ascend_ray.errors import RequestError
+from ascend_ray.gateway.generation import Choice
+from ascend_ray.gateway.local_engine import LocalEngine
+from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.summary import log_summary
+from ascend_ray.messages import TokenScore
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+
+Result = TypeVar("Result")
+Prompt = str | dict[str, Any] | list[int]
+
+
+@dataclass
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: str | None
+    stop_reason: str | int | None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    num_cached_tokens: int
+    finished: bool = True
+
+
+class LLM:
+    """A model in a process of its own, which ends when this object is deleted.
+
+    Takes the settings of docs/options.md as keyword arguments.
+    """
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        configure_logging()
+        stopwatch = Stopwatch()
+        checked = options.resolve(EngineSettings, {"model": model, "disable_log_stats": True} | settings)
+        self._engine = LocalEngine(checked)
+        self._loop = asyncio.new_event_loop()
+        # On a thread, so that this also works where a loop is already running, as in a notebook.
+        threading.Thread(target=_run_loop, args=(self._loop,), name="ascend-ray gateway", daemon=True).start()
+        close = weakref.finalize(self, _close, self._engine, self._loop)
+        try:
+            log_summary(self._engine.load(stopwatch), stopwatch)
+            self._gateway = self._wait(self._engine.connect(checked.model))
+        except BaseException:
+            close()
+            raise
+        self._requests = 0
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """Continue each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        is_single = isinstance(prompts, str | dict) or (len(prompts) > 0 and isinstance(prompts[0], int))
+        listed: list[Any] = [prompts] if is_single else list(prompts)
+        return self._run([self._read_prompt(prompt) for prompt in listed], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: list[dict[str, Any]] | list[list[dict[str, Any]]],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Reply to one conversation, or to each in a list."""
+        conversations: list[Any] = list(messages) if messages and isinstance(messages[0], list) else [messages]
+        model_text = self._gateway.text
+        texts = [
+            model_text.template.render(
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                variables=chat_template_kwargs,
+                template=chat_template,
+            )
+            for conversation in conversations
+        ]
+        prompts = [(text, model_text.tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Any:
+        """The model's tokenizer, from transformers."""
+        return self._gateway.text.tokenizer.hf
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What is used when none are given: the model's generation_config.json."""
+        return SamplingParams(**self._gateway.text.sampling_defaults)
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        if isinstance(prompt, str):
+            return prompt, self._gateway.text.tokenizer.encode(prompt, add_special_tokens=True)
+        if isinstance(prompt, list):
+            return None, prompt
+        if isinstance(prompt, dict) and prompt.keys() == {"prompt"}:
+            return self._read_prompt(prompt["prompt"])
+        if isinstance(prompt, dict) and prompt.keys() - {"prompt"} == {"prompt_token_ids"}:
+            return prompt.get("prompt"), list(prompt["prompt_token_ids"])
+        found = f"the keys {list(prompt)}" if isinstance(prompt, dict) else type(prompt).__name__
+        raise RequestError(f'a prompt is a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {found}')
+
+    def _run(
+        self,
+        prompts: Sequence[tuple[str | None, list[int]]],
+        given: SamplingParams | Sequence[SamplingParams] | None,
+        show_progress: bool,
+    ) -> list[RequestOutput]:
+        given = self.get_default_sampling_params() if given is None else given
+        params = [given] * len(prompts) if isinstance(given, SamplingParams) else list(given)
+        if len(params) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+        if not prompts:
+            return []
+        with progress("Generating", sum(own.n for own in params), show=bool(show_progress)) as advance:
+            choices = iter(self._wait(self._generate([ids for _, ids in prompts], params, advance)))
+        return [
+            self._request_output(text, [next(choices) for _ in range(own.n)])
+            for (text, _), own in zip(prompts, params, strict=True)
+        ]
+
+    async def _generate(
+        self, prompts: list[list[int]], params: list[SamplingParams], advance: Callable[[int], None]
+    ) -> list[Choice]:
+        generation = self._gateway.start(prompts, params)
+        try:
+            async for changed in generation.changes():
+                advance(sum(choice.finish_reason is not None for choice in changed.values()))
+        finally:
+            self._gateway.cancel(generation)
+        return generation.choices
+
+    def _wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C, this stops the work too
+            del future  # or an error and this frame would keep each other, and so the model, alive
+
+    def _request_output(self, text: str | None, choices: list[Choice]) -> RequestOutput:
+        first, outputs = choices[0], []
+        for index, choice in enumerate(choices):
+            scored = choice.params.logprobs is not None
+            outputs.append(
+                CompletionOutput(
+                    index=index,
+                    text=choice.read().text,
+                    token_ids=choice.token_ids,
+                    cumulative_logprob=sum(score.logprob for score in choice.scores) if scored else None,
+                    logprobs=self._logprobs(choice.token_ids, choice.scores) if scored else None,
+                    finish_reason=choice.finish_reason,
+                    stop_reason=choice.stop_reason,
+                )
+            )
+        prompt_ids, prompt_logprobs = first.request.prompt, None
+        if first.params.prompt_logprobs is not None:
+            prompt_logprobs = [None, *self._logprobs(prompt_ids[1:], first.prompt_scores)]
+        self._requests += 1
+        return RequestOutput(str(self._requests - 1), text, prompt_ids, prompt_logprobs, outputs, first.cached_tokens)
+
+    def _logprobs(self, token_ids: list[int], scores: list[TokenScore]) -> list[dict[int, Logprob]]:
+        label = self._gateway.text.tokenizer.token_label
+        return [
+            {token: Logprob(logprob, rank, label(token)) for token, logprob, rank in score.ranked(chosen)}
+            for chosen, score in zip(token_ids, scores, strict=True)
+        ]
+
+
+def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
+    try:
+        loop.run_forever()
+    finally:
+        loop.close()
+
+
+def _close(engine: LocalEngine, loop: asyncio.AbstractEventLoop) -> None:
+    engine.close()
+    loop.call_soon_threadsafe(engine.disconnect)
+    loop.call_soon_threadsafe(loop.call_soon, loop.stop)  # one turn later, when the socket has closed

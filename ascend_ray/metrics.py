@@ -1,0 +1,114 @@
+"""Prometheus metrics, under vLLM's names and labels wherever it has them."""
+
+from typing import cast
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from ascend_ray.messages import EngineInfo, EngineStats
+
+_LABELS = ("model_name", "engine")
+_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 1.5, 2.5, 4, 6)]
+_COUNTS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+
+class Metrics:
+    def __init__(self, model_name: str, info: EngineInfo, *, prefix_caching: bool) -> None:
+        self.registry = CollectorRegistry()
+        self._model_name = model_name
+        self._families: dict[str, Counter | Gauge | Histogram] = {}
+        self._engines: dict[int, EngineMetrics] = {}
+        ProcessCollector(registry=self.registry)
+        self._describe(
+            "vllm:cache_config_info",
+            "How each engine's cache is set up.",
+            block_size=info.limits.page_size,
+            num_gpu_blocks=info.limits.num_pages,
+            enable_prefix_caching=prefix_caching,
+        )
+        self._describe(
+            "ascend_ray:backend_info",
+            "The path that steps take.",
+            backend=info.backend,
+            dtype=info.dtype,
+            graphs=len(info.graph_sizes),
+        )
+
+    def engine(self, index: int) -> "EngineMetrics":
+        if index not in self._engines:
+            self._engines[index] = EngineMetrics(self, (self._model_name, str(index)))
+        return self._engines[index]
+
+    def family(self, kind: type, name: str, text: str, *labels: str, **options: object) -> Counter | Gauge | Histogram:
+        if name not in self._families:
+            self._families[name] = kind(f"vllm:{name}", text, [*_LABELS, *labels], registry=self.registry, **options)
+        return self._families[name]
+
+    def total(self, sample_name: str) -> float:
+        """The sum of one of vLLM's counters or gauges over all engines."""
+        family = self._families[sample_name.removesuffix("_total")]
+        samples = (sample for metric in family.collect() for sample in metric.samples)
+        return sum(sample.value for sample in samples if sample.name == f"vllm:{sample_name}")
+
+    @property
+    def engine_count(self) -> int:
+        return len(self._engines)
+
+    def _describe(self, name: str, text: str, **facts: object) -> None:
+        Gauge(name, text, list(facts), registry=self.registry).labels(*facts.values()).set(1)
+
+
+class EngineMetrics:
+    def __init__(self, metrics: Metrics, labels: tuple[str, str]) -> None:
+        def gauge(name: str, text: str) -> Gauge:
+            return cast(Gauge, metrics.family(Gauge, name, text).labels(*labels))
+
+        def counter(name: str, text: str, **extra: str) -> Counter:
+            return cast(Counter, metrics.family(Counter, name, text, *extra).labels(*labels, *extra.values()))
+
+        def histogram(name: str, text: str) -> Histogram:
+            buckets = _SECONDS if name.endswith("_seconds") else _COUNTS
+            return cast(Histogram, metrics.family(Histogram, name, text, buckets=buckets).labels(*labels))
+
+        self._running = gauge("num_requests_running", "Sequences that have a seat.")
+        self._waiting = gauge("num_requests_waiting", "Sequences that wait for a seat.")
+        self._cache_usage = gauge("kv_cache_usage_perc", "Share of the cache's pages in use, from 0 to 1.")
+        self._old_cache_usage = gauge("gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.")
+        self._preemptions = counter("num_preemptions", "Sequences that lost their pages to others.")
+        self._prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self._prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
+        self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.")
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that have started.")
+        self.generation_tokens = counter("generation_tokens", "Tokens generated.")
+        self.finished = {
+            reason: counter("request_success", "Sequences that have ended.", finished_reason=reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
+        self.first_token_time = histogram("time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token_time = histogram("inter_token_latency_seconds", "Between two deliveries of tokens.")
+        self.time_per_token = histogram("request_time_per_output_token_seconds", "Decode time for each later token.")
+        self.total_time = histogram("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queue_time = histogram("request_queue_time_seconds", "Spent waiting for a seat.")
+        self.prefill_time = histogram("request_prefill_time_seconds", "From taking a seat to the first token.")
+        self.decode_time = histogram("request_decode_time_seconds", "From the first token to the last.")
+        self.inference_time = histogram("request_inference_time_seconds", "From taking a seat to the last token.")
+        self.prompt_length = histogram("request_prompt_tokens", "Tokens in a prompt.")
+        self.reply_length = histogram("request_generation_tokens", "Tokens in a reply.")
+        self.asked_choices = histogram("request_params_n", "The n that was asked for.")
+        self.asked_tokens = histogram("request_params_max_tokens", "The max_tokens in force.")
+        self._last = EngineStats()
+
+    def record(self, stats: EngineStats) -> None:
+        """Called for every step, so it touches only what has changed."""
+        last, self._last = self._last, stats
+        if (stats.running, stats.waiting, stats.cache_usage) != (last.running, last.waiting, last.cache_usage):
+            self._running.set(stats.running)
+            self._waiting.set(stats.waiting)
+            self._cache_usage.set(stats.cache_usage)
+            self._old_cache_usage.set(stats.cache_usage)
+        if stats.preemptions or stats.prefix_queries:
+            self._preemptions.inc(stats.preemptions)
+            self._prefix_queries.inc(stats.prefix_queries)
+            self._prefix_hits.inc(stats.prefix_hits)
+        if stats.step_tokens:
+            self._step_tokens.observe(stats.step_tokens)

@@ -1,0 +1,199 @@
+"""Each native kernel against the portable operator. Weights and caches hold values that their type keeps exactly."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ascend_ray.backends.base import NOT_FINITE, Batch, PagedCache, SamplingBatch
+from ascend_ray.backends.cpu import available_isas
+from ascend_ray.backends.portable import PortableBackend
+
+portable = PortableBackend(torch.float32)
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+CLOSE = {"atol": 2e-5, "rtol": 2e-5}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def matrix(backend, values):
+    stored = backend.new_matrix(*values.shape)
+    cut = len(values) // 3 + 1
+    for first, rows in ((cut, values[cut:]), (0, values[:cut])):
+        if len(rows):
+            backend.write_rows(stored, first, rows)
+    return stored
+
+
+def test_the_kernels_were_built():
+    assert "generic" in available_isas()
+
+
+@each_dtype
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 33), (64, 64), (203, 129)])
+def test_linear(native, dtype, rows, columns):
+    backend, weight = native(dtype), (torch.randn(rows, columns) * columns**-0.5).to(dtype)
+    ours, theirs = matrix(backend, weight), matrix(portable, weight)
+    for tokens, bias in itertools.product([1, 2, 3, 4, 5, 6, 7, 13, 199], [None, torch.randn(rows)]):
+        x = torch.randn(tokens, columns + 3)[:, 1:-2]
+        assert_close(backend.linear(x, ours, bias), portable.linear(x, theirs, bias), **CLOSE)
+
+
+@each_dtype
+def test_a_row_of_linear_does_not_depend_on_its_batch(native, dtype):
+    backend, x = native(dtype), torch.randn(101, 77)
+    weight = matrix(backend, torch.randn(90, 77))
+    whole = backend.linear(x, weight, None)
+    for size in (1, 2, 5, 8):
+        assert torch.equal(backend.linear(x[3 : 3 + size], weight, None), whole[3 : 3 + size])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_embed_widens_every_16_bit_value(native, dtype):
+    backend = native(dtype)
+    table = torch.arange(-(2**15), 2**15 + 239).to(torch.int16).view(dtype).view(-1, 25)
+    ids = torch.randperm(len(table)).int()
+    expected = portable.embed(ids, matrix(portable, table))
+    assert_close(backend.embed(ids, matrix(backend, table)), expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (70, 576), (5, 3, 23)])
+def test_rms_norm(native, shape):
+    x, weight = (3 * torch.randn(*shape[:-1], shape[-1] + 2))[..., 2:], torch.randn(shape[-1])
+    assert_close(native().rms_norm(x, weight, 0.1), portable.rms_norm(x, weight, 0.1), **CLOSE)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (3, 17), (70, 577)])
+def test_add_rms_norm(native, shape):
+    args = torch.randn(shape), torch.randn(shape), torch.randn(shape[1]), 1e-5
+    assert_close(native().add_rms_norm(*args), portable.add_rms_norm(*args), **CLOSE)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 34), (70, 1026)])
+@pytest.mark.parametrize("spread", [1, 200])
+def test_swiglu(native, shape, spread):
+    x = torch.randn(shape) * spread
+    assert_close(native().swiglu(x), portable.swiglu(x), **CLOSE)
+
+
+def make_batch(spans, page_table, page_size):
+    """`spans` holds (cached, new) token counts, one for each row of `page_table`."""
+    positions = [(row, p) for row, (cached, new) in enumerate(spans) for p in range(cached, cached + new)]
+    slots = [page_table[row, p // page_size].item() * page_size + p % page_size for row, p in positions]
+    starts = np.cumsum([0, *(new for _, new in spans)], dtype=np.int32)
+    lengths = np.array([sum(span) for span in spans], np.int32)
+    positions = ints([p for _, p in positions])
+    return Batch(positions, positions, ints(slots), ints(starts), ints(lengths), page_table, starts, lengths)
+
+
+def poisoned_cache(backend, heads, size, pages, page_size):
+    cache = PagedCache(heads, size)
+    backend.allocate_pages([PagedCache(1, 8), cache], pages, page_size)
+    cache.keys.fill_(torch.nan)
+    cache.values.fill_(torch.nan)
+    return cache
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "rotary", "page_size"),
+    [(1, 1, 2, 2, 16), (9, 3, 64, 64, 16), (14, 2, 22, 10, 48), (4, 4, 80, 80, 32), (50, 1, 16, 16, 16)],
+)
+def test_rotary_cache_and_attention(native, dtype, heads, kv_heads, size, rotary, page_size):
+    backends = native(dtype), PortableBackend(dtype)
+    width = 288 // page_size
+    page_table = torch.randperm(3 * width).int().view(3, width)
+    caches = [poisoned_cache(backend, kv_heads, size, 3 * width, page_size) for backend in backends]
+    # Quarter turns rotate exactly, so both sides round the same keys.
+    turns = torch.randint(4, (288, rotary // 2)) * torch.pi / 2
+    cos_sin = torch.cat([turns.cos(), turns.sin()], dim=1).round()
+    for spans in ([(0, 1), (0, 127), (0, 140)], [(1, 18), (127, 1), (140, 131)], [(19, 1), (128, 1), (271, 1)]):
+        batch = make_batch(spans, page_table, page_size)
+        qkv = torch.randn(len(batch.positions), heads + 2 * kv_heads, size).split([heads, kv_heads, kv_heads], dim=1)
+        outputs = []
+        for backend, cache in zip(backends, caches, strict=True):
+            query = backend.rotary_and_cache(*qkv, cos_sin, cache, batch)
+            outputs.append((query, backend.attention(query, cache, batch, 2 * size**-0.5)))
+        assert_close(*outputs, **CLOSE)
+
+
+def test_rotary_at_any_angle(native):
+    batch, cos_sin = make_batch([(3, 9)], ints([[0]]), 16), torch.randn(16, 38)
+    qkv = torch.randn(3, 9, 2, 41)
+    outputs = []
+    for backend in (native(), portable):
+        cache = poisoned_cache(backend, 2, 41, 1, 16)
+        outputs.append(backend.rotary_and_cache(*qkv, cos_sin, cache, batch))
+    assert_close(*outputs, **CLOSE)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_cache_rounds_as_torch_does(native, dtype):
+    special = [0.0, -0.0, torch.inf, -torch.inf, torch.nan, 65504, 65519, 65520, 2**-25, 1 + 2**-8, 1 + 2**-11, 3e-8]
+    values = torch.cat([torch.tensor(special), torch.randn(1012) * 10 ** torch.empty(1012).uniform_(-9, 6)])
+    backend, value = native(dtype), values.view(16, 1, 64)
+    cache = poisoned_cache(backend, 1, 64, 1, 16)
+    backend.rotary_and_cache(value, value, value, torch.zeros(16, 2), cache, make_batch([(0, 16)], ints([[0]]), 16))
+    assert_close(cache.values.flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+def test_attention_does_not_depend_on_chunking(native):
+    backend, table = native(), torch.arange(20).int()[None]
+    qkv, cos_sin = torch.randn(300, 5, 24).split([3, 1, 1], dim=1), torch.randn(300, 24)
+
+    def run(cuts):
+        cache, outputs = poisoned_cache(backend, 1, 24, 20, 16), []
+        for start, stop in itertools.pairwise([0, *cuts, 300]):
+            batch = make_batch([(start, stop - start)], table, 16)
+            query = backend.rotary_and_cache(*(part[start:stop] for part in qkv), cos_sin, cache, batch)
+            outputs.append(backend.attention(query, cache, batch, 0.2))
+        return torch.cat(outputs)
+
+    assert torch.equal(run([]), run([1, 2, 77, 128, 129, 250, 299]))
+
+
+def sampling_batch(rows):
+    temperature, top_p, min_p, top_k = zip(*rows, strict=True)
+    seeds = torch.randint(-(2**31), 2**31, (2, len(rows))).int()
+    floats = (torch.tensor(column, dtype=torch.float32) for column in (temperature, top_p, min_p))
+    return SamplingBatch(*floats, ints(top_k), seeds, torch.randint(10_000, (len(rows),)).int())
+
+
+@pytest.mark.parametrize("size", [1, 7, 100, 5003])
+def test_sample(native, size):
+    rows = list(itertools.product([0, 0.3, 1, 5], [1, 0.9, 0.3, 1e-9], [0, 0.1, 1], [0, 1, 5, 2000]))
+    logits, params = 3 * torch.randn(len(rows), size), sampling_batch(rows)
+    logits[::3] = logits[::3].round()  # ties
+    logits[::4, 1::2] = -torch.inf
+    assert torch.equal(native().sample(logits, params), portable.sample(logits, params))
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_sample_reports_logits_that_are_not_finite(native, temperature):
+    logits, params = torch.randn(4, 37), sampling_batch([(temperature, 0.9, 0, 5)] * 4)
+    logits[0, 36], logits[1, 3], logits[2] = torch.nan, torch.inf, -torch.inf
+    for backend in (native(), portable):
+        assert (backend.sample(logits, params) == NOT_FINITE).tolist() == [True, True, True, False]
+
+
+def test_bad_arguments_are_refused_not_run(native):
+    backend = native()
+    weight, cache = matrix(backend, torch.randn(8, 8)), poisoned_cache(backend, 1, 8, 2, 16)
+    heads, outside = torch.randn(1, 1, 8), make_batch([(0, 1)], ints([[2]]), 16)
+    with pytest.raises(ValueError, match="mismatched"):
+        backend.linear(torch.randn(1, 20), weight, None)
+    with pytest.raises(ValueError, match="token id"):
+        backend.embed(ints([-1]), weight)
+    with pytest.raises(ValueError, match="slot"):
+        backend.rotary_and_cache(heads, heads, heads, torch.randn(4, 8), cache, outside)
+    with pytest.raises(ValueError, match="page"):
+        backend.attention(heads, cache, outside, 1.0)

@@ -1,0 +1,151 @@
+"""The scheduler against a simulated rank, whose tokens depend on everything that it finds in the pages."""
+
+import random
+import zlib
+from collections import deque
+
+import pytest
+
+from ascend_ray.engine.scheduler import Scheduler
+from ascend_ray.messages import Limits, Sampling, SequenceRequest, StepResult, TokenScore
+
+STOP = 0
+
+
+def next_token(context):
+    return zlib.crc32(bytes(context)) % 23
+
+
+def expected_reply(request):
+    tokens = list(request.prompt)
+    for _ in range(request.sampling.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] == STOP:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class SimulatedRank:
+    """Each cache slot holds the whole context that it was computed from, so any wrongly shared page is noticed."""
+
+    def __init__(self, limits, rng):
+        self.limits, self.rng = limits, rng
+        self.memory, self.seats, self.pages = {}, {}, {}
+
+    def slot(self, seat, position):
+        return self.pages[seat][position // self.limits.page_size], position % self.limits.page_size
+
+    def execute(self, step):
+        assert sum(step.counts) <= self.limits.max_step_tokens
+        assert len(set(step.seats)) == len(step.seats) <= self.limits.max_sequences
+        for seating in step.seated:
+            self.seats[seating.seat], self.pages[seating.seat] = seating, []
+        for seat, pages in step.new_pages.items():
+            assert all(1 <= page <= self.limits.num_pages for page in pages)
+            self.pages[seat] += pages
+        result = StepResult([[] for _ in step.seats])
+        for row, (seat, count) in enumerate(zip(step.seats, step.counts, strict=True)):
+            self.write(row, seat, count, result)
+        for seat in step.seats:  # as in attention, every write comes before any read
+            state = self.seats[seat]
+            for position in range(state.cached_len):
+                assert self.memory[self.slot(seat, position)] == state.token_ids[: position + 1]
+        return result
+
+    def write(self, row, seat, count, result):
+        state = self.seats[seat]
+        tokens, start = state.token_ids, state.cached_len
+        assert start + count <= self.limits.max_model_len
+        drafts = max(0, start + count - len(tokens))
+        accepted = self.rng.randint(0, drafts)
+        if start + count >= len(tokens):
+            for _ in range(accepted + 1):
+                tokens.append(next_token(tokens))
+                result.token_ids[row].append(tokens[-1])
+        state.cached_len += count - (drafts - accepted)
+        for position in range(start, start + count):
+            self.memory[self.slot(seat, position)] = tokens[: position + 1] if position < state.cached_len else "draft"
+        scored = range(max(start + 1, state.scored_len), min(start + count + 1, state.prompt_len))
+        if scored:
+            result.prompt_scores[row] = [TokenScore(0, position, [], []) for position in scored]
+
+
+def random_request(rng, number, limits, earlier):
+    stem = rng.choice(earlier)[: rng.randint(0, 40)] if earlier else []
+    prompt = (stem + rng.choices(range(1, 4), k=rng.randint(1, 12)))[: limits.max_model_len - 1]
+    sampling = Sampling(
+        max_tokens=rng.randint(0, limits.max_model_len - len(prompt)),
+        stop_token_ids=frozenset([STOP]),
+        prompt_logprobs=rng.choice([None, None, 0]),
+    )
+    request = SequenceRequest(str(number), prompt, sampling)
+    earlier.append(prompt + expected_reply(request))
+    return request
+
+
+def simulate(seed):
+    rng = random.Random(seed)
+    page_size, length, seats = rng.choice([1, 4, 7]), rng.randint(8, 48), rng.randint(1, 6)
+    pages = -(-length // page_size) + rng.choice([0, 2, 10, 200])
+    limits = Limits(length, seats, rng.randint(seats, 30), pages, page_size, max_yield=rng.choice([1, 1, 4]))
+    scheduler, rank = Scheduler(limits, prefix_caching=rng.random() < 0.8), SimulatedRank(limits, rng)
+    earlier = []
+    arrivals = deque(random_request(rng, number, limits, earlier) for number in range(25))
+    live, replies, scored, steps = {}, {}, {}, deque()
+    while arrivals or live or steps:
+        while arrivals and rng.random() < 0.4:
+            request = arrivals.popleft()
+            live[request.id], replies[request.id], scored[request.id] = request, [], []
+            scheduler.add(request)
+        if live and rng.random() < 0.03:
+            scheduler.abort(live.pop(rng.choice(list(live))).id)
+        while len(steps) < 2 and (step := scheduler.plan()):
+            steps.append(step)
+        assert steps or not live, "work is waiting, but nothing runs"
+        for update in scheduler.complete(rank.execute(steps.popleft())) if steps else []:
+            request = live[update.id]
+            replies[update.id] += update.token_ids
+            scored[update.id] += [score.rank for score in update.prompt_scores or []]
+            if update.finish_reason:
+                assert replies[update.id] == expected_reply(live.pop(update.id))
+                assert (update.finish_reason == "stop") == (STOP in replies[update.id])
+                if request.sampling.prompt_logprobs is not None:
+                    assert scored[update.id] == list(range(1, len(request.prompt)))
+    stats = scheduler.take_stats()
+    assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
+    return stats
+
+
+def test_every_reply_is_right_and_nothing_leaks():
+    runs = [simulate(seed) for seed in range(400)]
+    assert sum(run.preemptions > 0 for run in runs) > 50
+    assert sum(run.prefix_hits > 0 for run in runs) > 200
+
+
+@pytest.fixture
+def scheduler():
+    return Scheduler(Limits(64, 4, 10, 100, 4), prefix_caching=True)
+
+
+def request(name, prompt, salt=""):
+    return SequenceRequest(name, prompt, Sampling(max_tokens=9), cache_salt=salt)
+
+
+def test_the_next_step_is_planned_before_a_result_and_mixes_decodes_with_prefill(scheduler):
+    scheduler.add(request("short", [1, 2]))
+    scheduler.add(request("long", list(range(30))))
+    assert [scheduler.plan().counts for _ in range(2)] == [[2, 8], [1, 9]]
+
+
+def test_a_decode_step_carries_only_what_changed(scheduler):
+    scheduler.add(request("a", [1, 2, 3]))
+    _, second, third = (scheduler.plan() for _ in range(3))
+    assert (second.seated, second.new_pages) == ([], {})
+    assert (third.seated, third.new_pages) == ([], {0: [2]})
+
+
+def test_siblings_share_a_prompt_within_one_step_unless_their_salts_differ():
+    scheduler = Scheduler(Limits(64, 4, 100, 100, 4), prefix_caching=True)
+    for name, salt in (("a", ""), ("b", ""), ("c", "tenant")):
+        scheduler.add(request(name, list(range(9)), salt))
+    assert scheduler.plan().counts == [9, 1, 9]

@@ -1,0 +1,83 @@
+"""Teacher-forced parity with transformers in float32, on every path that a token can take."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support import checkpoints
+from tests.support.harness import Harness, assert_parity, logprob_gaps, reference_logprobs
+
+SCORED = {"max_tokens": 24, "temperature": 1.0, "logprobs": 5}
+TEXT = (
+    "The lighthouse keeper wrote in the log every night: the wind, the ships that passed, and how much oil was left. "
+    "In 1911 a storm took the roof, and for 40 days the entries were written in pencil, by the light of the lamp itself. "
+)
+
+
+@pytest.fixture(scope="module", params=[*(name for name in checkpoints.RECIPES if name != "chat"), "smol"])
+def folder(request, tiny, smol):
+    return smol if request.param == "smol" else tiny(request.param)
+
+
+@pytest.fixture(scope="module")
+def prompts(folder, smol):
+    if folder == smol:
+        from tokenizers import Tokenizer
+
+        stream = Tokenizer.from_file(str(smol / "tokenizer.json")).encode(TEXT * 5).ids
+    else:
+        stream = random.Random(0).choices(range(1000), k=300)
+    return [stream[start : start + length] for start, length in enumerate([1, 7, 16, 33, 150])]
+
+
+def test_alone_and_batched(folder, prompts):
+    engine = Harness(folder, enable_prefix_caching=False)
+    assert engine.info.backend == "cpu"
+    alone = [engine.generate([prompt], prompt_logprobs=5, **SCORED)[0] for prompt in prompts]
+    assert_parity(folder, alone)
+    assert engine.generate(prompts, prompt_logprobs=5, **SCORED) == alone  # to the last bit
+
+
+def test_chunked(folder, prompts):
+    engine = Harness(folder, max_num_batched_tokens=13, block_size=32)
+    assert_parity(folder, engine.generate(prompts, prompt_logprobs=5, **SCORED))
+
+
+def test_from_the_prefix_cache(folder, prompts):
+    engine, prompt = Harness(folder), prompts[-1]
+    [first] = engine.generate([prompt], **SCORED)
+    later = engine.generate([prompt, prompt[:70] + prompts[1], prompt + first.token_ids + prompts[1]], **SCORED)
+    assert [result.cached_tokens for result in [first, *later]] == [0, 144, 64, 160]
+    assert later[0].scores == first.scores
+    assert_parity(folder, later)
+
+
+@pytest.mark.parametrize("prefix_caching", [True, False])
+def test_after_preemption(folder, prompts, prefix_caching):
+    engine = Harness(folder, num_gpu_blocks_override=11, enable_prefix_caching=prefix_caching)
+    results = engine.generate(prompts[:4], prompt_logprobs=5, **SCORED | {"max_tokens": 50})
+    assert engine.preemptions > 0
+    assert_parity(folder, results)
+
+
+@pytest.mark.parametrize("settings", [{"device": "portable", "block_size": 5}, {"enforce_eager": True}], ids=str)
+def test_without_graphs(folder, prompts, settings):
+    engine = Harness(folder, max_num_batched_tokens=64, **settings)
+    assert engine.info.graph_sizes == []
+    assert_parity(folder, engine.generate(prompts, prompt_logprobs=5, **SCORED | {"max_tokens": 6}))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_runs_are_no_worse_than_transformers_own(folder, prompts, dtype):
+    [result] = Harness(folder, dtype=dtype).generate(prompts[3:4], prompt_logprobs=5, **SCORED)
+    tokens = result.prompt + result.token_ids
+    exact, rounded = (reference_logprobs(folder, tokens, kind) for kind in (torch.float32, getattr(torch, dtype)))
+    likeliest = exact.topk(5).indices
+    assert logprob_gaps(folder, result).mean() <= (exact - rounded).gather(1, likeliest).abs().mean()
+
+
+def test_the_comparison_notices_a_small_mistake(tiny):
+    engine = Harness(tiny("qwen3"), hf_overrides={"rope_theta": 10100})
+    with pytest.raises(AssertionError):
+        assert_parity(tiny("qwen3"), engine.generate([list(range(100))], **SCORED))

@@ -1,0 +1,88 @@
+"""The real scheduler and rank, driven in this process, and compared with transformers."""
+
+import functools
+from collections import deque
+from dataclasses import dataclass, field
+
+import torch
+
+from ascend_ray.config import EngineSettings
+from ascend_ray.engine.scheduler import Scheduler
+from ascend_ray.messages import Launch, Sampling, SequenceRequest
+from ascend_ray.rank.startup import start_rank
+
+TOLERANCE = 0.005
+
+
+@dataclass
+class Result:
+    prompt: list
+    token_ids: list = field(default_factory=list)
+    scores: list = field(default_factory=list)
+    prompt_scores: list = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: str | None = None
+
+
+class Harness:
+    def __init__(self, folder, **settings):
+        settings = EngineSettings(model=str(folder), **{"dtype": "float32", "max_num_seqs": 12} | settings)
+        self.runner, self.info = start_rank(Launch(settings, str(folder)))
+        self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.enable_prefix_caching)
+        self.preemptions = 0
+
+    def generate(self, prompts, samplings=None, **sampling):
+        samplings = samplings or [Sampling(**sampling)] * len(prompts)
+        results = [Result(prompt) for prompt in prompts]
+        for number, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
+            self.scheduler.add(SequenceRequest(str(number), prompt, own))
+        steps = deque()
+        while True:
+            while len(steps) < 2 and (step := self.scheduler.plan()):  # planned ahead, as in the step loop
+                steps.append(step)
+            if not steps:
+                break
+            for update in self.scheduler.complete(self.runner.execute(steps.popleft())):
+                result = results[int(update.id)]
+                result.token_ids += update.token_ids
+                result.scores += update.scores or []
+                result.prompt_scores += update.prompt_scores or []
+                result.finish_reason = update.finish_reason
+                if update.admission:
+                    result.cached_tokens = update.admission.cached_tokens
+        stats = self.scheduler.take_stats()
+        assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
+        self.preemptions += stats.preemptions
+        return results
+
+
+@functools.lru_cache(maxsize=2)
+def reference_model(folder, dtype=torch.float32):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+
+
+def reference_logprobs(folder, token_ids, dtype=torch.float32):
+    with torch.no_grad():
+        return reference_model(folder, dtype)(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
+
+
+def logprob_gaps(folder, result, reference=reference_logprobs):
+    """Teacher-forced: transformers reads our tokens, and every log-probability that we reported is compared."""
+    tokens = result.prompt + result.token_ids
+    expected = reference(folder, tokens)
+    assert len(result.scores) == len(result.token_ids)
+    assert len(result.prompt_scores) in (0, len(result.prompt) - 1)
+    scored = [*enumerate(result.prompt_scores, 1), *enumerate(result.scores, len(result.prompt))]
+    gaps = []
+    for position, score in scored:
+        row = expected[position - 1]
+        gaps += [abs(row[token].item() - logprob) for token, logprob, _ in score.ranked(tokens[position])]
+        gaps.append(abs(row.max().item() - score.top_logprobs[0]))
+    return torch.tensor(gaps)
+
+
+def assert_parity(folder, results, reference=reference_logprobs):
+    for result in results:
+        assert logprob_gaps(folder, result, reference).max() < TOLERANCE
