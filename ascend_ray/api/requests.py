@@ -83,7 +83,7 @@ class RequestReader:
         given = {
             name: value for name in schemas.SamplingFields.model_fields if (value := getattr(body, name)) is not None
         }
-        defaults = {"max_tokens": max_tokens} | self._gateway.text.sampling_defaults
+        defaults: dict[str, Any] = {"max_tokens": max_tokens} | self._gateway.text.sampling_defaults
         if defaults["max_tokens"] is not None:
             defaults["max_tokens"] = max(defaults["max_tokens"], body.min_tokens or 0)
         return SamplingParams(**defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs})

@@ -65,7 +65,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
                 name, value = name.removeprefix("no_"), not value
             if name in values:
                 raise UserError(f"{path}, line {key.start_mark.line + 1}: {name!r} is set twice")
-            values[name] = value
+            values[name] = [] if name == "api_key" and value is None else value  # a blank key must not mean "no key"
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key

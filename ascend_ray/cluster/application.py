@@ -1,5 +1,7 @@
 """The Serve application: one gateway in front of the engine replicas."""
 
+from typing import Any
+
 import msgspec
 from ray import serve
 
@@ -17,7 +19,7 @@ _RAY_CPUS = 0.01  # a token amount: replicas share the cores, whatever their num
 
 def build_application(settings: ServerSettings, folders: ModelFolders) -> serve.Application:
     replicas, engine_settings = settings.data_parallel_size, settings.for_engine()
-    common = {
+    common: dict[str, Any] = {
         "max_ongoing_requests": _ONGOING_REQUESTS,
         "max_constructor_retry_count": 1,
         "ray_actor_options": {"num_cpus": _RAY_CPUS},

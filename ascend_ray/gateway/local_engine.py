@@ -49,7 +49,9 @@ class LocalEngine:
             raise EngineError(self._describe_exit()) from None
         with stopwatch.phase("tokenizer"):
             self._text = ModelText(self._settings, folders)
-        outcome = next(wire.receive(self._socket, EngineInfo | Failure), None) or Failure(self._describe_exit())
+        outcome: EngineInfo | Failure | None = next(wire.receive(self._socket, EngineInfo | Failure), None)
+        if outcome is None:
+            raise EngineError(self._describe_exit())
         if isinstance(outcome, Failure):
             raise outcome.as_error()
         self._info: EngineInfo = outcome

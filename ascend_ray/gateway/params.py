@@ -92,7 +92,7 @@ class ModelRules:
 
     def check_token_ids(self, token_ids: Any, param: str) -> list[int]:
         for token in token_ids:
-            if not (type(token) is int or isinstance(token, numbers.Integral)) or not 0 <= token < self.vocab_size:
+            if not (type(token) is int or isinstance(token, numbers.Integral)) or not 0 <= int(token) < self.vocab_size:
                 raise RequestError(f"{param}: token id {token!r:.40} is not in 0 to {self.vocab_size - 1}", param)
         return [int(token) for token in token_ids]
 
@@ -103,7 +103,7 @@ class ModelRules:
             # Clients look for this opening, which is OpenAI's, to tell an overflow from other errors.
             raise RequestError(
                 f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {length} "
-                f"tokens and the reply needs {reply_tokens}. Shorten the prompt or lower max_tokens.",
+                f"tokens and the reply needs {reply_tokens}. Shorten the prompt, or lower max_tokens or min_tokens.",
                 "prompt",
             )
 

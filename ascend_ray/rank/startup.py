@@ -9,6 +9,7 @@ import torch
 from ascend_ray import host
 from ascend_ray.backends import create_backend
 from ascend_ray.backends.base import Backend
+from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.loader import load_random_weights, load_weights
 from ascend_ray.checkpoint.model_config import parse_config, read_config
 from ascend_ray.config import EngineSettings
@@ -48,12 +49,14 @@ def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     if page_size % backend.page_size_multiple:
         raise UserError(f"--block-size must be a multiple of {backend.page_size_multiple} on {backend.name}")
 
+    outline = Scope(PortableBackend(dtype, "meta"))
+    model_type(outline, config, 1)
+    needed, free = outline.declared.weight_bytes, backend.free_memory()
+    if needed > free:
+        raise UserError(f"the weights need {format_bytes(needed)}, but only {format_bytes(free)} is free")
     scope = Scope(backend)
     model = model_type(scope, config, wanted_len)
     declared = scope.declared
-    free = backend.free_memory()
-    if declared.weight_bytes > free:
-        raise UserError(f"the weights need {format_bytes(declared.weight_bytes)}; {format_bytes(free)} is free")
     spare = max(0, free // launch.replicas_on_host - declared.weight_bytes)
     page_bytes = backend.page_bytes(declared.paged_caches, page_size)
     affordable_pages = int(spare * settings.gpu_memory_utilization) // page_bytes

@@ -11,7 +11,7 @@ from tests.support.harness import Harness, assert_parity, logprob_gaps, referenc
 SCORED = {"max_tokens": 24, "temperature": 1.0, "logprobs": 5}
 TEXT = (
     "The lighthouse keeper wrote in the log every night: the wind, the ships that passed, and how much oil was left. "
-    "In 1911 a storm took the roof, and for 40 days the entries were written in pencil, by the light of the lamp itself. "
+    "In 1911 a storm took the roof, and for 40 days the entries were in pencil, by the light of the lamp. "
 )
 
 
