@@ -86,7 +86,8 @@ class RequestReader:
         defaults: dict[str, Any] = {"max_tokens": max_tokens} | self._gateway.text.sampling_defaults
         if defaults["max_tokens"] is not None:
             defaults["max_tokens"] = max(defaults["max_tokens"], body.min_tokens or 0)
-        return SamplingParams(**defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs})
+        fields: dict[str, Any] = defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
+        return SamplingParams(**fields)
 
     def _start(self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams) -> Generation:
         rules = self._gateway.rules

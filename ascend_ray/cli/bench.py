@@ -13,6 +13,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from ascend_ray.cli.arguments import parse_arguments
 from ascend_ray.console import log, progress
 from ascend_ray.errors import UserError
 
@@ -58,10 +59,7 @@ _DEFAULT_NUM_PROMPTS = 1000
 def run(argv: list[str]) -> int:
     if argv[:1] not in (["serve"], ["-h"], ["--help"]):
         raise UserError("name the benchmark first: `ascend-ray bench serve [options]`")
-    args, unknown = _parser().parse_known_args(argv[1:] if argv[0] == "serve" else argv)
-    if unknown:  # only flags are quoted, since the value of a misspelt --api-key is a secret
-        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        raise UserError(f"unrecognised arguments {' '.join(flags)}".strip() + "; see `ascend-ray bench serve --help`")
+    args = parse_arguments(_parser(), argv[1:] if argv[0] == "serve" else argv)
     result_path = _result_path(args)
 
     import uvloop

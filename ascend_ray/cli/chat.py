@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from ascend_ray.cli.arguments import parse_arguments
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -27,10 +28,7 @@ def run(argv: list[str]) -> int:
     parser.add_argument("--api-key", metavar="KEY", help="default: $OPENAI_API_KEY")
     parser.add_argument("--system-prompt", metavar="TEXT", help="opens the conversation")
     parser.add_argument("-q", "--quick", metavar="MESSAGE", help="send this message, print the reply and leave")
-    args, unknown = parser.parse_known_args(argv)
-    if unknown:  # only flags are quoted, since the value of a misspelt --api-key is a secret
-        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        raise UserError(f"unrecognised arguments {' '.join(flags)}".strip() + "; see `ascend-ray chat --help`")
+    args = parse_arguments(parser, argv)
 
     from ascend_ray.measure.client import Client
 

@@ -32,4 +32,5 @@ def build_application(settings: ServerSettings, folders: ModelFolders) -> serve.
     digests = [digest_key(key) for key in settings.api_key or []]
     launch = GatewayLaunch(engine_settings, folders, settings.model_names, digests, replicas)
     gateway = serve.deployment(serve.ingress()(GatewayReplica), name="gateway", **common)
-    return gateway.bind(msgspec.msgpack.encode(launch), engines)
+    application: serve.Application = gateway.bind(msgspec.msgpack.encode(launch), engines)
+    return application
