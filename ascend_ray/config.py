@@ -70,6 +70,10 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _help("Give the cache exactly this many pages.")] = None
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
+    state_snapshot_share: Annotated[
+        Annotated[float, Meta(gt=0, le=0.5)],
+        _help("For models with recurrent state, the most of the cache's memory that copies of it may take."),
+    ] = 0.2
 
     max_logprobs: Annotated[
         Annotated[int, Meta(ge=0)], _help("Most alternatives that a request may ask log-probabilities for.")
@@ -107,3 +111,17 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     @property
     def model_names(self) -> list[str]:
         return self.served_model_name or [self.model]
+
+
+class PlanSettings(ServerSettings, kw_only=True, frozen=True):
+    """What `ascend-ray plan` adds to serve's flags."""
+
+    device: Annotated[
+        Literal["auto", "cpu", "portable", "a2", "a3", "310p"],
+        _help("This host's CPU, or one Atlas A2 card, A3 die or 310P chip."),
+    ] = "auto"  # type: ignore[assignment]
+    device_memory_gb: Annotated[
+        Annotated[float, Meta(gt=0, le=2**20)] | None,
+        _help("The device's memory in GiB. By default 64 for an A2 or A3, 48 for a 310P, and what is free for a CPU."),
+    ] = None
+    json: Annotated[bool, _help("Print the plan as JSON, and nothing else on standard output.")] = False

@@ -66,6 +66,7 @@ class Launch(Struct, tag=True):
     settings: EngineSettings
     folder: str
     replicas_on_host: int = 1
+    free_bytes: int | None = None  # on the host before any replica began to load; by default, what is free now
 
 
 # Engine to gateway
@@ -80,6 +81,7 @@ class Limits(Struct, frozen=True):
     num_pages: int  # numbered from 1; page 0 takes the writes of padding rows
     page_size: int
     max_yield: int = 1  # most tokens that one step can give a sequence
+    num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
 
 
 class EngineInfo(Struct, tag=True):
@@ -91,6 +93,7 @@ class EngineInfo(Struct, tag=True):
     graph_sizes: list[int]
     weight_bytes: int
     cache_bytes: int
+    state_bytes: int  # of the running sequences' recurrent states and their snapshots
     phase_seconds: dict[str, float]
     notices: list[str]
 
@@ -152,6 +155,7 @@ class Seating(Struct):
     scored_len: int  # prompt tokens that need no log-probability, or have had theirs
     sampling: Sampling
     choice: int
+    snapshot: int | None = None  # holds the recurrent state after `cached_len` tokens
 
 
 class Step(Struct):
@@ -161,6 +165,7 @@ class Step(Struct):
     counts: list[int]
     seated: list[Seating]
     new_pages: dict[int, list[int]]  # by seat
+    snapshots: dict[int, int] = {}  # by seat: where to copy its recurrent state after the step, in this order
 
 
 class StepResult(Struct):

@@ -3,6 +3,8 @@
 // Within a page, each head's tokens come in panels of 16. A key panel is [head size][16 tokens] and a value panel
 // [16 tokens][head size], so both products run along whole vectors and neither needs a sum across lanes.
 #include "kernels.h"
+#include "rows.h"
+#include "sequences.h"
 #include "tile.h"
 
 namespace ascend_ray {
@@ -24,17 +26,6 @@ void require_caches(Arg keys, Arg values, Index head_size) {
 template <class T>
 T* panel_at(Arg cache, Index page, Index head, Index token_in_page) {
   return cache.at<T>(page, head) + token_in_page / kPanel * kPanel * cache.shape[3];
-}
-
-void rotate(float* out, const float* x, const float* cos_sin, Index half, Index size) {
-  const float *cos = cos_sin, *sin = cos_sin + half;
-  for (Index i = 0; i < half; i += kLanes) {
-    const Index left = half - i;
-    const Vec low = load(x + i, left), high = load(x + half + i, left), c = load(cos + i, left), s = load(sin + i, left);
-    store(out + i, multiply_add(low, c, -high * s), left);
-    store(out + half + i, multiply_add(high, c, low * s), left);
-  }
-  std::copy(x + 2 * half, x + size, out + 2 * half);
 }
 
 // The panels of one chunk of a sequence, for one head. Entries past its end repeat the last panel.
@@ -191,10 +182,8 @@ void rotary_and_cache(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, 
               cache_slots.is(DType::i32, {tokens}),
           "rotary_and_cache: mismatched arguments");
   const int32_t *position = positions.at<int32_t>(), *slot = cache_slots.at<int32_t>();
-  for (Index i = 0; i < tokens; ++i) {
-    require(0 <= position[i] && position[i] < cos_sin.shape[0], "rotary_and_cache: position out of range");
-    require(0 <= slot[i] && slot[i] < key_cache.shape[0] * page_size, "rotary_and_cache: slot out of range");
-  }
+  require_indices(position, tokens, cos_sin.shape[0], "rotary_and_cache: position out of range");
+  require_indices(slot, tokens, key_cache.shape[0] * page_size, "rotary_and_cache: slot out of range");
 
   with_float_type(key_cache.dtype, [&](auto type) {
     using T = decltype(type);
@@ -217,28 +206,20 @@ void rotary_and_cache(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, 
 
 void attention(ThreadPool& pool, Arg out, Arg query, Arg key_cache, Arg value_cache, Arg query_starts, Arg lengths,
                Arg page_table, float scale) {
-  const Index tokens = query.shape[0], heads = query.shape[1], sequences = lengths.shape[0];
-  const Index key_heads = key_cache.shape[1], page_size = key_cache.shape[2];
+  const Index tokens = query.shape[0], heads = query.shape[1], key_heads = key_cache.shape[1];
   require_caches(key_cache, value_cache, query.shape[2]);
   require(query.is(DType::f32, {kAny, kAny, kAny}) && out.is(DType::f32, {tokens, heads, query.shape[2]}) &&
-              heads % key_heads == 0 && lengths.is(DType::i32, {kAny}) &&
-              query_starts.is(DType::i32, {sequences + 1}) && page_table.is(DType::i32, {sequences, kAny}),
+              heads % key_heads == 0,
           "attention: mismatched arguments");
+  const std::vector<Sequence> sequences = read_sequences(query_starts, lengths, tokens);
+  require_pages(page_table, sequences, key_cache.shape[0], key_cache.shape[2]);
 
   const Index tokens_per_block = std::max<Index>(1, kRowsPerTask / (heads / key_heads));
   std::vector<QueryBlock> blocks;
-  for (Index sequence = 0; sequence < sequences; ++sequence) {
-    const Index begin = *query_starts.at<int32_t>(sequence), end = *query_starts.at<int32_t>(sequence + 1);
-    const Index length = *lengths.at<int32_t>(sequence), used_pages = ceil_div(length, page_size);
-    const int32_t* pages = page_table.at<int32_t>(sequence);
-    require(0 <= begin && end <= tokens && end - begin <= length && used_pages <= page_table.shape[1],
-            "attention: lengths out of range");
-    for (Index i = 0; i < used_pages; ++i) {
-      require(0 <= pages[i] && pages[i] < key_cache.shape[0], "attention: page out of range");
-    }
-    for (Index first = begin; first < end; first += tokens_per_block) {
-      const Index last = std::min(end, first + tokens_per_block);
-      blocks.push_back({pages, first, last - first, length - (end - last)});
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    for (Index first = sequences[i].begin; first < sequences[i].end; first += tokens_per_block) {
+      const Index last = std::min(sequences[i].end, first + tokens_per_block);
+      blocks.push_back({page_table.at<int32_t>(i), first, last - first, sequences[i].position(last)});
     }
   }
 

@@ -9,21 +9,47 @@ namespace ascend_ray {
 
 using Arg = const Tensor&;
 
-// A packed [rows, depth] matrix has the shape [rows rounded up to 64, depth rounded up to 2].
+// A packed [rows, depth] matrix has the shape [rows rounded up to 64, depth rounded up to 2]. A stack of them has
+// one more dimension in front.
 // pack_rows leaves the pool alone, so that loader threads may call it side by side.
 void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row);
 void embed(ThreadPool&, Arg out, Arg packed, Arg token_ids);
 void linear(ThreadPool&, Arg out, Arg x, Arg packed, Arg optional_bias);
+void head_linear(ThreadPool&, Arg out, Arg x, Arg stack);
 
 void rms_norm(ThreadPool&, Arg out, Arg x, Arg weight, float eps);
 void add_rms_norm(ThreadPool&, Arg out, Arg sum, Arg x, Arg residual, Arg weight, float eps);
 void swiglu(ThreadPool&, Arg out, Arg gate_up);
+void gated_rms_norm(ThreadPool&, Arg out, Arg x, Arg gate, Arg weight, float eps);
+void layer_norm(ThreadPool&, Arg out, Arg x, Arg weight, Arg bias, float eps);
+void scale(ThreadPool&, Arg out, Arg x, float factor);
+void sigmoid_gate(ThreadPool&, Arg out, Arg x, Arg gate);
+void rotary(ThreadPool&, Arg out, Arg x, Arg cos_sin, Arg positions);
 
 // Both caches have the shape [pages, heads, page size, head size rounded up to 16].
 void rotary_and_cache(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg cos_sin, Arg positions,
                       Arg cache_slots, Arg key_cache, Arg value_cache);
 void attention(ThreadPool&, Arg out, Arg query, Arg key_cache, Arg value_cache, Arg query_starts, Arg lengths,
                Arg page_table, float scale);
+
+// A cache of rows has the shape [pages, page size, row size rounded up to 16].
+void cache_rows(ThreadPool&, Arg cache, Arg rows, Index first_column, Arg cache_slots);
+void latent_attention(ThreadPool&, Arg out, Arg query, Arg rotary_query, Arg cache, Arg optional_selected,
+                      Arg query_starts, Arg lengths, Arg page_table, float scale);
+void select_tokens(ThreadPool&, Arg out, Arg query, Arg head_weights, Arg cache, Arg query_starts, Arg lengths,
+                   Arg page_table);
+
+// States are float32, with their last dimension rounded up to 32. Slot 0 belongs to padding rows, and is not written.
+void causal_conv(ThreadPool&, Arg out, Arg x, Arg taps, Arg states, Arg query_starts, Arg lengths, Arg state_slots);
+void delta_rule(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg strength, Arg time_step, Arg time_bias,
+                Arg decay_rate, Arg states, Arg query_starts, Arg lengths, Arg state_slots);
+
+void route(ThreadPool&, Arg expert_ids, Arg weights, Arg logits, Arg optional_bias, Arg optional_gains,
+           Index use_sigmoid, Index groups, Index kept_groups, Index judged_by, Index one_per_group, Index renormalise,
+           float scale);
+// `results` is working memory: one row for each choice of each token.
+void experts(ThreadPool&, Arg out, Arg results, Arg x, Arg expert_ids, Arg weights, Arg gate_up, Arg down, Index width,
+             Arg optional_addend);
 
 void sample(ThreadPool&, Arg out, Arg logits, Arg temperature, Arg top_k, Arg top_p, Arg min_p, Arg seeds,
             Arg positions);
@@ -33,11 +59,24 @@ void for_each_kernel(Visit&& visit) {
   visit("pack_rows", pack_rows);
   visit("embed", embed);
   visit("linear", linear);
+  visit("head_linear", head_linear);
   visit("rms_norm", rms_norm);
   visit("add_rms_norm", add_rms_norm);
   visit("swiglu", swiglu);
+  visit("gated_rms_norm", gated_rms_norm);
+  visit("layer_norm", layer_norm);
+  visit("scale", scale);
+  visit("sigmoid_gate", sigmoid_gate);
+  visit("rotary", rotary);
   visit("rotary_and_cache", rotary_and_cache);
   visit("attention", attention);
+  visit("cache_rows", cache_rows);
+  visit("latent_attention", latent_attention);
+  visit("select_tokens", select_tokens);
+  visit("causal_conv", causal_conv);
+  visit("delta_rule", delta_rule);
+  visit("route", route);
+  visit("experts", experts);
   visit("sample", sample);
 }
 

@@ -1,13 +1,11 @@
 // Packed weight matrices, and the kernels that read them.
 #include "kernels.h"
-#include "tile.h"
+#include "matmul.h"
 
 namespace ascend_ray {
 namespace {
 
 constexpr Index kAny = Tensor::kAny;
-constexpr Index kStrip = kMaxTilePanels * kPanel;  // output columns of one task
-constexpr Index kRowsPerTask = 96;                 // their inputs and the strip fit the L2 cache together
 constexpr Index kCacheLine = 64;
 
 // A panel holds 16 rows of the weight matrix, two steps of depth at a time. bfloat16 keeps a row's two values in
@@ -19,6 +17,8 @@ struct Packed {
   Index depth;
 
   explicit Packed(Arg tensor) : data(tensor.at<T>()), depth(tensor.shape[1]) {}
+  explicit Packed(const Product& product)
+      : data(static_cast<T*>(const_cast<void*>(product.weights))), depth(round_up(product.depth, 2)) {}
 
   T* panel(Index row) const { return data + row / kPanel * kPanel * depth; }
 
@@ -37,11 +37,6 @@ struct Packed {
   }
 };
 
-bool holds(Arg packed, Index rows, Index depth) {
-  return packed.is(packed.dtype, {kAny, round_up(depth, 2)}) && packed.stride[0] == packed.shape[1] &&
-         packed.shape[0] % kStrip == 0 && rows <= packed.shape[0];
-}
-
 // A stretch of memory to pull into the cache, a little with each step of a tile.
 struct Lookahead {
   const char* next;
@@ -49,10 +44,10 @@ struct Lookahead {
 };
 
 template <int Rows, class T>
-__attribute__((noinline)) void multiply_tile(Arg out, Arg x, const Packed<T>& weights, const float* bias, Index row,
-                                             Index column, Lookahead& lookahead) {
-  const Index depth = x.shape[1], x_stride = x.stride[0], panel_size = kPanel * weights.depth;
-  const float* input = x.at(row);
+__attribute__((noinline)) void multiply_tile(const Product& product, Index row, Index column, Lookahead& lookahead) {
+  const Packed<T> weights(product);
+  const Index depth = product.depth, x_stride = product.x_stride, panel_size = kPanel * weights.depth;
+  const float *input = product.x + row * x_stride, *bias = product.bias;
   const T* pair = weights.panel(column);
   Lookahead ahead = lookahead;
   Tile<Rows, tile_panels(Rows)> tile;
@@ -72,8 +67,8 @@ __attribute__((noinline)) void multiply_tile(Arg out, Arg x, const Packed<T>& we
   if (depth & 1) tile.add(input, x_stride, even);
   lookahead = ahead;
 
-  float* const output = out.at(row) + column;
-  const Index columns = out.shape[1] - column, out_stride = out.stride[0];
+  const Index columns = product.columns - column, out_stride = product.out_stride;
+  float* const output = product.out + row * out_stride + column;
   constexpr int kWidth = tile_panels(Rows) * kPanel;
   if (!bias && columns >= kWidth) {
     return tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(output + r * out_stride + c, sum); });
@@ -88,33 +83,35 @@ __attribute__((noinline)) void multiply_tile(Arg out, Arg x, const Packed<T>& we
 }
 
 template <class T>
-void multiply(ThreadPool& pool, Arg out, Arg x, const Packed<T>& weights, const float* bias) {
-  const Index rows = x.shape[0], columns = out.shape[1], strips = ceil_div(columns, kStrip);
-  const Index blocks = ceil_div(rows, kRowsPerTask);
-  pool.for_each(blocks * strips, [&](Index task) {
-    const Index block = task / strips, strip = task % strips * kStrip;
-    const Index first_row = rows * block / blocks, height = rows * (block + 1) / blocks - first_row;
+void multiply_strip(const Product& product, Index first_row, Index height, Index strip) {
+  // With several passes over this strip, memory would idle after the first: fetch the next strip meanwhile.
+  const Index passes = ceil_div(height, kMaxTileRows) * (kMaxTilePanels / tile_panels(kMaxTileRows));
+  const Index step = std::min<Index>(kCacheLine, 2 * kStrip * sizeof(T) / passes);
+  const bool fetch = height > kMaxTileRows && strip + kStrip < product.columns;
+  const T* fetched = Packed<T>(product).panel(fetch ? strip + kStrip : strip);
+  Lookahead ahead{reinterpret_cast<const char*>(fetched), fetch ? step : 0};
 
-    // With several passes over this strip, memory would idle after the first: fetch the next strip meanwhile.
-    const Index passes = ceil_div(height, kMaxTileRows) * (kMaxTilePanels / tile_panels(kMaxTileRows));
-    const Index step = std::min<Index>(kCacheLine, 2 * kStrip * sizeof(T) / passes);
-    const bool fetch = height > kMaxTileRows && strip + kStrip < columns;
-    Lookahead ahead{reinterpret_cast<const char*>(weights.panel(fetch ? strip + kStrip : strip)), fetch ? step : 0};
-
-    for_each_row_tile(height, [&](Index row, auto tile_rows) {
-      constexpr int kRows = decltype(tile_rows)::value;
-      for (Index column = strip; column < std::min(strip + kStrip, columns); column += tile_panels(kRows) * kPanel) {
-        multiply_tile<kRows>(out, x, weights, bias, first_row + row, column, ahead);
-      }
-    });
+  const Index end = std::min(strip + kStrip, product.columns);
+  for_each_row_tile(height, [&](Index row, auto tile_rows) {
+    constexpr int kRows = decltype(tile_rows)::value;
+    for (Index column = strip; column < end; column += tile_panels(kRows) * kPanel) {
+      multiply_tile<kRows, T>(product, first_row + row, column, ahead);
+    }
   });
 }
 
 }  // namespace
 
+void multiply_piece(const Product& product, Index piece) {
+  const Index block = piece / product.strips(), strip = piece % product.strips() * kStrip;
+  const Index first_row = product.rows * block / product.blocks(), end = product.rows * (block + 1) / product.blocks();
+  with_float_type(product.dtype,
+                  [&](auto type) { multiply_strip<decltype(type)>(product, first_row, end - first_row, strip); });
+}
+
 void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row) {
   require(rows.is(packed.dtype, {kAny, kAny}) && first_row >= 0 &&
-              holds(packed, first_row + rows.shape[0], rows.shape[1]),
+              holds(packed, 2, first_row + rows.shape[0], rows.shape[1]),
           "pack_rows: the rows do not fit the packed matrix");
   with_float_type(packed.dtype, [&](auto type) {
     using T = decltype(type);
@@ -130,7 +127,7 @@ void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row) {
 
 void embed(ThreadPool& pool, Arg out, Arg packed, Arg token_ids) {
   const Index tokens = out.shape[0], depth = out.shape[1];
-  require(out.is(DType::f32, {kAny, kAny}) && token_ids.is(DType::i32, {tokens}) && holds(packed, 0, depth),
+  require(out.is(DType::f32, {kAny, kAny}) && token_ids.is(DType::i32, {tokens}) && holds(packed, 2, 0, depth),
           "embed: mismatched arguments");
   const int32_t* ids = token_ids.at<int32_t>();
   for (Index i = 0; i < tokens; ++i) require(0 <= ids[i] && ids[i] < packed.shape[0], "embed: token id out of range");
@@ -145,12 +142,25 @@ void embed(ThreadPool& pool, Arg out, Arg packed, Arg token_ids) {
 
 void linear(ThreadPool& pool, Arg out, Arg x, Arg packed, Arg optional_bias) {
   require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {x.shape[0], kAny}) &&
-              holds(packed, out.shape[1], x.shape[1]) &&
+              holds(packed, 2, out.shape[1], x.shape[1]) &&
               (!optional_bias.data || optional_bias.is(DType::f32, {out.shape[1]})),
           "linear: mismatched arguments");
-  with_float_type(packed.dtype, [&](auto type) {
-    multiply(pool, out, x, Packed<decltype(type)>(packed), static_cast<const float*>(optional_bias.data));
-  });
+  const Product product{out.at(), out.stride[0], x.at(), x.stride[0], x.shape[0], out.shape[1], x.shape[1],
+                        packed.dtype, packed.data, optional_bias.at()};
+  pool.for_each(product.pieces(), [&](Index piece) { multiply_piece(product, piece); });
+}
+
+void head_linear(ThreadPool& pool, Arg out, Arg x, Arg stack) {
+  const Index tokens = x.shape[0], heads = x.shape[1];
+  require(x.is(DType::f32, {kAny, kAny, kAny}) && out.is(DType::f32, {tokens, heads, kAny}) &&
+              holds(stack, 3, out.shape[2], x.shape[2]) && stack.shape[0] == heads,
+          "head_linear: mismatched arguments");
+  const auto product = [&](Index head) {
+    return Product{out.at(0, head), out.stride[0], x.at(0, head), x.stride[0], tokens, out.shape[2], x.shape[2],
+                   stack.dtype, matrix_of_stack(stack, head)};
+  };
+  const Index pieces = product(0).pieces();
+  pool.for_each(heads * pieces, [&](Index task) { multiply_piece(product(task / pieces), task % pieces); });
 }
 
 }  // namespace ascend_ray

@@ -1,6 +1,7 @@
 // Norms and activations: one pass or two over each token's row.
 #include "kernels.h"
-#include "simd.h"
+#include "rows.h"
+#include "sequences.h"
 
 namespace ascend_ray {
 namespace {
@@ -8,12 +9,7 @@ namespace {
 constexpr Index kAny = Tensor::kAny;
 
 void normalise(float* out, const float* x, const float* weight, Index size, float eps) {
-  Vec squares{};
-  for (Index i = 0; i < size; i += kLanes) {
-    const Vec value = load(x + i, size - i);
-    squares = multiply_add(value, value, squares);
-  }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / size + eps);
+  const float scale = 1 / std::sqrt(sum_of_squares(x, size) / size + eps);
   for (Index i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
 }
 
@@ -46,13 +42,76 @@ void swiglu(ThreadPool& pool, Arg out, Arg gate_up) {
   const Index tokens = out.shape[0], size = out.shape[1];
   require(out.is(DType::f32, {kAny, kAny}) && gate_up.is(DType::f32, {tokens, 2 * size}),
           "swiglu: mismatched arguments");
-  pool.for_each_row(tokens, 2 * size, [&](Index token) {
-    const float *gates = gate_up.at(token), *ups = gates + size;
-    float* const target = out.at(token);
-    for (Index i = 0; i < size; i += kLanes) {
-      const Vec gate = load(gates + i, size - i);
-      store(target + i, gate / (1.f + exp(-gate)) * load(ups + i, size - i), size - i);
+  pool.for_each_row(tokens, 2 * size, [&](Index token) { swiglu_row(out.at(token), gate_up.at(token), size); });
+}
+
+void gated_rms_norm(ThreadPool& pool, Arg out, Arg x, Arg gate, Arg weight, float eps) {
+  const Index tokens = x.shape[0], heads = x.shape[1], size = x.shape[2];
+  for (const Tensor* rows : {&out, &x, &gate}) {
+    require(rows->is(DType::f32, {tokens, heads, size}) && weight.is(DType::f32, {size}),
+            "gated_rms_norm: mismatched arguments");
+  }
+  pool.for_each_row(tokens, 2 * heads * size, [&](Index token) {
+    for (Index head = 0; head < heads; ++head) {
+      float* const target = out.at(token, head);
+      const float* gates = gate.at(token, head);
+      normalise(target, x.at(token, head), weight.at(), size, eps);
+      for (Index i = 0; i < size; i += kLanes) {
+        store(target + i, load(target + i, size - i) * silu(load(gates + i, size - i)), size - i);
+      }
     }
+  });
+}
+
+void layer_norm(ThreadPool& pool, Arg out, Arg x, Arg weight, Arg bias, float eps) {
+  const Index tokens = x.shape[0], size = x.shape[1];
+  require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, size}) && weight.is(DType::f32, {size}) &&
+              bias.is(DType::f32, {size}),
+          "layer_norm: mismatched arguments");
+  pool.for_each_row(tokens, size, [&](Index token) {
+    const float* source = x.at(token);
+    float* const target = out.at(token);
+    Vec sums{};
+    for (Index i = 0; i < size; i += kLanes) sums += load(source + i, size - i);
+    const float mean = sum_lanes(sums) / size;
+    for (Index i = 0; i < size; ++i) target[i] = source[i] - mean;
+    normalise(target, target, weight.at(), size, eps);
+    for (Index i = 0; i < size; ++i) target[i] += bias.at()[i];
+  });
+}
+
+void scale(ThreadPool& pool, Arg out, Arg x, float factor) {
+  const Index tokens = x.shape[0], size = x.shape[1];
+  require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, size}), "scale: mismatched arguments");
+  pool.for_each_row(tokens, size, [&](Index token) {
+    std::transform(x.at(token), x.at(token) + size, out.at(token), [factor](float value) { return value * factor; });
+  });
+}
+
+void sigmoid_gate(ThreadPool& pool, Arg out, Arg x, Arg gate) {
+  const Index tokens = x.shape[0], size = x.shape[1];
+  const bool one_gate = gate.is(DType::f32, {tokens, 1});
+  require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, size}) &&
+              (one_gate || gate.is(DType::f32, {tokens, size})),
+          "sigmoid_gate: mismatched arguments");
+  pool.for_each_row(tokens, size, [&](Index token) {
+    const Vec common = sigmoid(splat(*gate.at(token)));
+    for (Index i = 0; i < size; i += kLanes) {
+      const Vec factor = one_gate ? common : sigmoid(load(gate.at(token) + i, size - i));
+      store(out.at(token) + i, load(x.at(token) + i, size - i) * factor, size - i);
+    }
+  });
+}
+
+void rotary(ThreadPool& pool, Arg out, Arg x, Arg cos_sin, Arg positions) {
+  const Index tokens = x.shape[0], heads = x.shape[1], size = x.shape[2], half = cos_sin.shape[1] / 2;
+  require(x.is(DType::f32, {kAny, kAny, kAny}) && out.is(DType::f32, {tokens, heads, size}) &&
+              cos_sin.is(DType::f32, {kAny, 2 * half}) && 2 * half <= size && positions.is(DType::i32, {tokens}),
+          "rotary: mismatched arguments");
+  require_indices(positions.at<int32_t>(), tokens, cos_sin.shape[0], "rotary: position out of range");
+  pool.for_each_row(tokens, heads * size, [&](Index token) {
+    const float* angles = cos_sin.at(*positions.at<int32_t>(token));
+    for (Index head = 0; head < heads; ++head) rotate(out.at(token, head), x.at(token, head), angles, half, size);
   });
 }
 

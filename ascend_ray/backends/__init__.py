@@ -12,15 +12,18 @@ from ascend_ray.errors import UserError
 _NO_KERNELS = "the native kernels were not built; install a C++ compiler and Python's headers, then reinstall"
 
 
-def create_backend(device: str, dtype: torch.dtype, threads: int, notices: list[str]) -> Backend:
+def create_backend(device: str, dtype: torch.dtype, threads: int, notices: list[str], *, meta: bool = False) -> Backend:
+    """With `meta`, it has the real layouts and sizes, but no memory."""
+    place = "meta" if meta else "cpu"
     if device == "auto" and Path("/dev/davinci_manager").exists():
         notices.append("this host has Ascend devices, but this release has no back end for them: running on the CPU")
+    isas = [] if device == "portable" else cpu.available_isas()
+    if not meta:
+        torch.set_num_threads(1 if isas else threads)  # torch's own threads would spin against ours
+    if isas:
+        return cpu.CpuBackend(dtype, threads, isas[0], place)
+    if device == "cpu":
+        raise UserError(f"the cpu back end is not available: {_NO_KERNELS}")
     if device != "portable":
-        if isas := cpu.available_isas():
-            torch.set_num_threads(1)  # torch's own threads would spin against ours
-            return cpu.CpuBackend(dtype, threads, isas[0])
-        if device == "cpu":
-            raise UserError(f"the cpu back end is not available: {_NO_KERNELS}")
         notices.append(f"using the slow portable back end, because {_NO_KERNELS}")
-    torch.set_num_threads(threads)
-    return PortableBackend(dtype)
+    return PortableBackend(dtype, place)

@@ -6,77 +6,25 @@ arguments alone, except for caches. T counts a step's tokens and B its sequences
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
+from ascend_ray.backends.operands import (
+    Batch,
+    DeltaGates,
+    Experts,
+    KeyValueCache,
+    Matrix,
+    PagedCache,
+    Router,
+    RowCache,
+    SamplingBatch,
+    StateCache,
+)
+
 NOT_FINITE = -1  # what `sample` gives for a row that has a NaN or no finite maximum
-
-
-@dataclass(frozen=True, slots=True)
-class Matrix:
-    """A [rows, columns] weight. Only the back end that made it knows the layout of `data`."""
-
-    data: Tensor
-    rows: int
-    columns: int
-
-
-@dataclass(eq=False, slots=True)
-class PagedCache:
-    """What one layer keeps for each token. `allocate_pages` gives it storage, in the back end's own layout."""
-
-    heads: int
-    head_size: int
-    keys: Tensor = field(init=False)
-    values: Tensor = field(init=False)
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """One step's inputs, all int32. A captured step reads the same buffers at every replay."""
-
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    cache_slots: Tensor  # [T] page * page size + place in the page
-    query_starts: Tensor  # [B + 1] where each sequence's tokens begin
-    lengths: Tensor  # [B] tokens in the cache, this step's included
-    page_table: Tensor  # [B, pages] entries past a sequence's end are valid pages with arbitrary contents
-    # Copies for operators that take lengths on the host. A graph that uses them must read them again at each replay.
-    host_query_starts: NDArray[np.int32]
-    host_lengths: NDArray[np.int32]
-
-    @property
-    def is_decode(self) -> bool:
-        """Every sequence has exactly one token in this step."""
-        return self.token_ids.shape[0] == self.lengths.shape[0]
-
-
-@dataclass(frozen=True, slots=True)
-class SamplingBatch:
-    temperature: Tensor  # [B] float32; 0 is greedy
-    top_p: Tensor  # [B] float32
-    min_p: Tensor  # [B] float32
-    top_k: Tensor  # [B] int32; 0 keeps every token
-    seeds: Tensor  # [2, B] int32
-    positions: Tensor  # [B] int32, of the token being chosen
-
-
-class Staging:
-    """An int32 buffer that the host fills and the device reads."""
-
-    def __init__(self, size: int, device: torch.device) -> None:
-        self._host = torch.zeros(size, dtype=torch.int32)
-        self.host: NDArray[np.int32] = self._host.numpy()
-        self.device = self._host.to(device)
-
-    def upload(self, size: int) -> None:
-        if self.device is not self._host:
-            self.device[:size].copy_(self._host[:size])
 
 
 class Graph(Protocol):
@@ -99,10 +47,8 @@ class Backend(ABC):
     # Memory
 
     @abstractmethod
-    def free_memory(self) -> int: ...
-
-    @abstractmethod
-    def new_matrix(self, rows: int, columns: int) -> Matrix: ...
+    def new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
+        """With a `count`, a stack of that many."""
 
     @abstractmethod
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
@@ -114,6 +60,14 @@ class Backend(ABC):
 
     @abstractmethod
     def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None: ...
+
+    @abstractmethod
+    def state_bytes(self, caches: Sequence[StateCache]) -> int:
+        """Memory that one sequence's state takes, over all of `caches`."""
+
+    @abstractmethod
+    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> Tensor:
+        """Return the pool. Its row i is all of slot i, so that a snapshot is one copy."""
 
     # Graphs
 
@@ -136,6 +90,10 @@ class Backend(ABC):
         """[T, columns] -> [T, rows]"""
 
     @abstractmethod
+    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        """[T, heads, columns] -> [T, heads, rows], with a matrix of the stack for each head."""
+
+    @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last dimension of [T, size] or [T, heads, size]."""
 
@@ -144,12 +102,26 @@ class Backend(ABC):
         """Return the normalised sum, and the sum."""
 
     @abstractmethod
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """rms_norm(x) * silu(gate), both [T, heads, size]"""
+
+    @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor: ...
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """[T, size] times the sigmoid of [T, size] or [T, 1]."""
+
+    @abstractmethod
     def swiglu(self, gate_up: Tensor) -> Tensor:
         """silu(first half) * second half"""
 
     @abstractmethod
     def rotary_and_cache(
-        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: PagedCache, batch: Batch
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KeyValueCache, batch: Batch
     ) -> Tensor:
         """Rotate query and key, all [T, heads, size]; store key and value; return the query.
 
@@ -157,8 +129,53 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attention(self, query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
         """Causal attention of [T, heads, size] over the cache, for any mix of prefills and decodes."""
+
+    @abstractmethod
+    def rotary(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        """Only the rotation of `rotary_and_cache`."""
+
+    @abstractmethod
+    def cache_rows(self, parts: Sequence[Tensor], cache: RowCache, batch: Batch) -> None:
+        """Store each token's `parts`, all [T, size], side by side."""
+
+    @abstractmethod
+    def latent_attention(
+        self, query: Tensor, rotary_query: Tensor, cache: RowCache, batch: Batch, scale: float, selected: Tensor | None
+    ) -> Tensor:
+        """Causal attention in which a cached row is every head's key, and its first part their value.
+
+        `query` and the result are [T, heads, first part], and `rotary_query` is [T, heads, the rest]. With `selected`,
+        from `select_tokens`, a token attends only to those positions.
+        """
+
+    @abstractmethod
+    def select_tokens(self, query: Tensor, head_weights: Tensor, cache: RowCache, batch: Batch, count: int) -> Tensor:
+        """int32 [T, count]: the visible positions with the largest weighted sum over heads of relu(query . row).
+
+        They are in ascending order, followed by -1 where a token sees fewer. Of equals, the earlier is taken.
+        """
+
+    @abstractmethod
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+        """silu of [T, channels] convolved with [taps, channels]. The state holds the last taps - 1 inputs."""
+
+    @abstractmethod
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        """[T, key heads, key size] twice and [T, heads, size] -> [T, heads, size]. See `portable/delta_net.py`."""
+
+    @abstractmethod
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        """Each token's experts, int32 [T, top_k], and their float32 weights. The ids are valid even if x is NaN."""
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
+    ) -> Tensor:
+        """The weighted sum of each token's experts, plus `addend`."""
 
     @abstractmethod
     def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:

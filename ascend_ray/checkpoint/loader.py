@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from ascend_ray.checkpoint.tensors import index_tensors
+from ascend_ray.checkpoint.catalogue import Entry
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
 
@@ -20,45 +20,64 @@ _THREADS = 8
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A checkpoint tensor that the model needs. `write(first_row, rows)` puts some of it in its final place."""
+    """Rows of a checkpoint tensor that the model needs. `write(first_row, values)` puts some in their final place."""
 
     name: str
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # of the whole tensor
+    rows: range
     write: Callable[[int, torch.Tensor], None]
+    first_row: int = 0
+    whole: bool = False  # must be written in one call
 
 
-def load_weights(weights: Sequence[Weight], folder: Path, skipped: Iterable[str]) -> None:
-    """`skipped` holds patterns for tensors that may be left unread. Any other leftover means a different model."""
-    stored = index_tensors(folder)
-    if missing := [weight.name for weight in weights if weight.name not in stored]:
+def match_tensors(
+    weights: Sequence[Weight], entries: dict[str, Entry], skippable: Iterable[str], folder: Path
+) -> list[str]:
+    """Check that the checkpoint is this model's, and return the names that it does not read.
+
+    `skippable` holds patterns for those. Any other leftover means a different model.
+    """
+    shapes = {weight.name: weight.shape for weight in weights}
+    if missing := [name for name in shapes if name not in entries]:
         raise UserError(f"{folder} lacks {_some_of(missing)}")
-    for weight in weights:
-        if (shape := stored[weight.name].shape) != weight.shape:
-            raise UserError(f"{weight.name} has the shape {list(shape)}, but config.json implies {list(weight.shape)}")
-    is_skipped = re.compile("|".join(skipped)).fullmatch
-    if unused := sorted(name for name in stored.keys() - {weight.name for weight in weights} if not is_skipped(name)):
-        raise UserError(f"{folder} holds {_some_of(unused)}, for which the model in config.json has no place")
-    _fill(weights, lambda weight, start, stop: stored[weight.name].read_rows(start, stop))
+    for name, shape in shapes.items():
+        if (stored := entries[name].shape) != shape:
+            raise UserError(f"{name} has the shape {list(stored)}, but config.json implies {list(shape)}")
+        entries[name].check()
+    unread, is_skippable = sorted(entries.keys() - shapes.keys()), re.compile("|".join(skippable)).fullmatch
+    if unknown := [name for name in unread if not is_skippable(name)]:
+        raise UserError(f"{folder} holds {_some_of(unknown)}, for which the model in config.json has no place")
+    return unread
+
+
+def describe_skipped(names: list[str]) -> str:
+    stems = sorted({re.sub(r"^((?:model\.layers\.|model\.)?\w+)\..*", r"\1.*", name) for name in names})
+    more = ", ..." if len(stems) > 3 else ""
+    return f"skipping {len(names)} stored tensor(s) that the model does not use: {', '.join(stems[:3])}{more}"
+
+
+def load_weights(weights: Sequence[Weight], entries: dict[str, Entry]) -> None:
+    _fill(weights, lambda weight, rows: entries[weight.name].read_rows(rows))
 
 
 def load_random_weights(weights: Sequence[Weight]) -> None:
-    def invent(weight: Weight, start: int, stop: int) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(zlib.crc32(weight.name.encode(), start))
-        noise = torch.empty(stop - start, *weight.shape[1:]).uniform_(-0.02, 0.02, generator=generator)
+    def invent(weight: Weight, rows: range) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(weight.name.encode(), rows.start))
+        noise = torch.empty(len(rows), *weight.shape[1:]).uniform_(-0.02, 0.02, generator=generator)
         return noise + 1 if weight.name.endswith("norm.weight") else noise
 
     _fill(weights, invent)
 
 
-def _fill(weights: Sequence[Weight], read: Callable[[Weight, int, int], torch.Tensor]) -> None:
+def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tensor]) -> None:
     pieces = []
     for weight in weights:
-        rows = max(1, _PIECE_ELEMENTS // math.prod(weight.shape[1:]))
-        pieces += [(weight, start, min(start + rows, weight.shape[0])) for start in range(0, weight.shape[0], rows)]
+        count = len(weight.rows) if weight.whole else max(1, _PIECE_ELEMENTS // math.prod(weight.shape[1:]))
+        pieces += [(weight, start, start + count) for start in range(0, len(weight.rows), count)]
 
     def fill_piece(piece: tuple[Weight, int, int]) -> None:
         weight, start, stop = piece
-        weight.write(start, read(weight, start, stop))
+        weight.write(weight.first_row + start, read(weight, weight.rows[start:stop]))
 
     with progress("Loading weights", len(pieces)) as advance, ThreadPoolExecutor(_THREADS) as threads:
         for _ in threads.map(fill_piece, pieces):

@@ -2,13 +2,16 @@
 
 import json
 from pathlib import Path
-from typing import Any, TypeVar
+from types import NoneType
+from typing import Any, TypeVar, get_args
 
 import msgspec
 
 from ascend_ray.errors import UserError
 
 Config = TypeVar("Config", bound=msgspec.Struct)
+
+_MODELSLIM = "quant_model_description.json"
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -23,13 +26,23 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     config = _modernise(read_json_object(folder / "config.json")) | _modernise(overrides or {})
-    if config.get("quantization_config") or (folder / "quant_model_description.json").exists():
-        raise UserError(f"{folder} holds a quantised model, which is not supported; use its 16-bit release")
+    if (config.get("quantization_config") and not fp8_block(config)) or (folder / _MODELSLIM).exists():
+        raise UserError(f"{folder} is quantised in a format that is not supported; use its 16-bit or block-FP8 release")
     return config
 
 
+def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the checkpoint is in block-FP8."""
+    match config.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
+            return rows, columns
+    return None
+
+
 def parse_config(config: dict[str, Any], config_type: type[Config]) -> Config:
-    present = {key: value for key, value in config.items() if value is not None}
+    """A null stands for the default, unless the field gives it a meaning."""
+    nullable = {field.name for field in msgspec.structs.fields(config_type) if NoneType in get_args(field.type)}
+    present = {key: value for key, value in config.items() if value is not None or key in nullable}
     try:
         return msgspec.convert(present, config_type, strict=False)
     except msgspec.ValidationError as error:
@@ -39,6 +52,8 @@ def parse_config(config: dict[str, Any], config_type: type[Config]) -> Config:
 def _modernise(config: dict[str, Any]) -> dict[str, Any]:
     """Give each value one name, so that an override replaces it however either side spells it."""
     config = dict(config)
+    if isinstance(text := config.pop("text_config", None), dict):  # the language half of a multimodal model
+        config = _modernise(text) | {key: value for key, value in config.items() if value is not None}
     if "torch_dtype" in config:
         config.setdefault("dtype", config.pop("torch_dtype"))
     if "rope_scaling" in config:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ascend_ray.checkpoint.hubs import HuggingFace, LocalFolder, ModelScope, Repository
+from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -37,6 +38,21 @@ class ModelSource:
     ) -> None:
         self._name, self._revision, self._modelscope = name, revision, modelscope
         self._cache = _absolute(download_dir) if download_dir else None
+
+    @classmethod
+    def from_settings(cls, settings: EngineSettings, other_name: str | None = None) -> "ModelSource":
+        """The model, or another repository on the same hub."""
+        return cls(
+            other_name or settings.model,
+            revision=None if other_name else settings.revision,
+            download_dir=settings.download_dir,
+            modelscope=settings.use_modelscope,
+        )
+
+    @property
+    def needs_download(self) -> bool:
+        """Whether the repository has weights that are not on this machine yet."""
+        return any(not (self._repository.folder / name).exists() for name in self._matching("model*.safetensors"))
 
     def fetch_config(self) -> Path:
         if _CONFIG not in self._repository.files:

@@ -5,7 +5,7 @@ The safetensors library either maps a whole file or reads a whole tensor, and bo
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,14 @@ import torch
 from ascend_ray.checkpoint.model_config import read_json_object
 from ascend_ray.errors import UserError
 
-_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -42,6 +49,13 @@ class StoredTensor:
         if math.prod(self.shape) * dtype.itemsize != self.nbytes:
             raise UserError(f"{self.path} is damaged: the size of {self.name} does not match its shape")
         return dtype
+
+    def member(self, index: int) -> "StoredTensor":
+        """`tensor[index]`"""
+        if not 0 <= index < self.shape[0]:
+            raise UserError(f"{self.name} has the shape {list(self.shape)}, which is too small")
+        nbytes = self.nbytes // self.shape[0]
+        return replace(self, offset=self.offset + index * nbytes, nbytes=nbytes, shape=self.shape[1:])
 
     def read_rows(self, start: int, stop: int) -> torch.Tensor:
         rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)

@@ -10,6 +10,7 @@ from ascend_ray.errors import EngineError, UserError
 
 COMMANDS = {
     "serve": "serve a model over the OpenAI API",
+    "plan": "see whether a model fits a device, from its config.json alone",
     "chat": "talk to a running server from the terminal",
     "bench": "measure the throughput and latency of any OpenAI-compatible server",
 }

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from ray import serve
 
+from ascend_ray import host
 from ascend_ray.api.guards import digest_key
 from ascend_ray.cluster.engine_replica import EngineReplica
 from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica
@@ -28,7 +29,7 @@ def build_application(settings: ServerSettings, folders: ModelFolders) -> serve.
     }
     engines = serve.deployment(
         EngineReplica, name="engine", num_replicas=replicas, health_check_period_s=2, **common
-    ).bind(msgspec.msgpack.encode(Launch(engine_settings, folders.model, replicas)))
+    ).bind(msgspec.msgpack.encode(Launch(engine_settings, folders.model, replicas, host.free_memory_bytes())))
     digests = [digest_key(key) for key in settings.api_key or []]
     launch = GatewayLaunch(engine_settings, folders, settings.model_names, digests, replicas)
     gateway = serve.deployment(serve.ingress()(GatewayReplica), name="gateway", **common)

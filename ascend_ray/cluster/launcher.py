@@ -26,7 +26,7 @@ _CALL_TIMEOUT_S = 5.0
 def serve_on_ray(settings: ServerSettings, stopwatch: Stopwatch, on_ready: Callable[[], None]) -> None:
     reservation = reserve_port(settings)
     with stopwatch.phase("download"):
-        folders = fetch_model(settings)
+        folders = fetch_model(settings, settings.data_parallel_size)
     if settings.ssl_certfile:
         log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
     log.info("Starting Ray and %d replicas", settings.data_parallel_size)
@@ -57,7 +57,9 @@ def _deploy(settings: ServerSettings, folders: ModelFolders) -> Any:
         return serve.run(build_application(settings, folders), name="ascend-ray")
     except RuntimeError as error:
         # Serve passes on only the text of a replica's traceback.
-        if ours := re.findall(r"ascend_ray\.errors\.(\w+): (.*)", str(error)):
+        applications = serve.status().applications.values()
+        reports = [deployment.message for each in applications for deployment in each.deployments.values()]
+        if ours := re.findall(r"ascend_ray\.errors\.(\w+): (.*)", "\n".join([str(error), *reports])):
             kind, message = ours[-1]
             raise (EngineError if kind == "EngineError" else UserError)(message) from None
         raise

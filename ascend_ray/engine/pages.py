@@ -3,7 +3,7 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 def hash_page(previous: bytes, token_ids: list[int]) -> bytes:
@@ -14,8 +14,9 @@ def hash_page(previous: bytes, token_ids: list[int]) -> bytes:
 class PagePool:
     """Pages are numbered from 1. An unused page that has a hash keeps its contents until the space is needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, on_evict: Callable[[bytes], None] = lambda page_hash: None) -> None:
         self.size = size
+        self._on_evict = on_evict
         self._users: dict[int, int] = {}
         self._blank: list[int] = []
         self._touched = 0  # higher pages were never used, and cost no memory yet
@@ -50,9 +51,16 @@ class PagePool:
         return pages
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        if page_hash not in self._page_by_hash:
-            self._page_by_hash[page_hash] = page
-            self._hash_by_page[page] = page_hash
+        older = self._page_by_hash.get(page_hash)
+        if (
+            older is not None and older in self._idle
+        ):  # a recomputed page takes over, so that it ages along with those that follow it
+            del self._idle[older], self._hash_by_page[older]
+            self._blank.append(older)
+        elif older is not None:
+            return
+        self._page_by_hash[page_hash] = page
+        self._hash_by_page[page] = page_hash
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # so that a prefix is evicted from its end
@@ -71,5 +79,7 @@ class PagePool:
             self._touched += 1
             return self._touched
         page, _ = self._idle.popitem(last=False)
-        del self._page_by_hash[self._hash_by_page.pop(page)]
+        page_hash = self._hash_by_page.pop(page)
+        del self._page_by_hash[page_hash]
+        self._on_evict(page_hash)
         return page

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ascend_ray.engine.pages import PagePool
 from ascend_ray.engine.sequence import Sequence
+from ascend_ray.engine.snapshots import Snapshots
 from ascend_ray.messages import Admission, EngineStats, Limits, Seating, SequenceRequest, Step, StepResult, Update
 
 
@@ -23,8 +24,12 @@ class Scheduler:
 
     def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
         self._limits = limits
-        self._prefix_caching = prefix_caching
+        self._prefix_caching = prefix_caching and limits.num_snapshots != 0
+        self._snapshots = None
         self._pages = PagePool(limits.num_pages)
+        if self._prefix_caching and limits.num_snapshots:
+            self._snapshots = Snapshots(limits.num_snapshots, limits.page_size)
+            self._pages = PagePool(limits.num_pages, on_evict=self._snapshots.evict)
         self._free_seats = list(reversed(range(limits.max_sequences)))
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # oldest first
@@ -63,7 +68,7 @@ class Scheduler:
             rows.append(self._add_row(step, sequence, count))
         budget = self._limits.max_step_tokens - sum(step.counts)
         while budget and not preempted and (admitted := self._admit_next(step)):
-            count = min(budget, admitted.prefill_len - admitted.planned_len)
+            count = min(budget, self._prefill_chunk(admitted))
             rows.append(self._add_row(step, admitted, count))
             budget -= count
         if not rows:
@@ -99,7 +104,7 @@ class Scheduler:
         limits, budget, chunks = self._limits, self._limits.max_step_tokens, []
         for sequence in self._running.values():
             if sequence.planned_len < sequence.prefill_len:
-                wanted = sequence.prefill_len - sequence.planned_len
+                wanted = self._prefill_chunk(sequence)
             elif sequence.generated_len + sequence.tokens_due < sequence.sampling.max_tokens:
                 wanted = min(limits.max_yield, limits.max_model_len - sequence.planned_len)
             else:
@@ -108,6 +113,10 @@ class Scheduler:
                 chunks.append((sequence, count))
                 budget -= count
         return chunks
+
+    def _prefill_chunk(self, sequence: Sequence) -> int:
+        count = sequence.prefill_len - sequence.planned_len
+        return self._snapshots.cut(sequence, count) if self._snapshots else count
 
     def _pages_short(self, sequence: Sequence, count: int) -> int:
         return max(0, -(-(sequence.planned_len + count) // self._limits.page_size) - len(sequence.pages))
@@ -122,6 +131,8 @@ class Scheduler:
         sequence.planned_len += count
         most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
         sequence.tokens_due += bool(most_yield)
+        if self._snapshots and (slot := self._snapshots.take(sequence)):
+            step.snapshots[sequence.seat] = slot
         self._publish_pages(sequence)
         return _Row(sequence, most_yield)
 
@@ -131,7 +142,13 @@ class Scheduler:
             return None
         sequence, page_size = next(iter(self._waiting.values())), self._limits.page_size
         length = len(sequence.token_ids)
-        cached = self._cached_pages(sequence)
+        cached = known = self._cached_pages(sequence)
+        snapshot = None
+        if self._snapshots:
+            usable, snapshot = self._snapshots.find(sequence, len(known))
+            if snapshot in step.snapshots.values():
+                return None  # it is written at the end of this step, so wait for the next
+            cached = known[:usable]
         missing = -(-length // page_size) - len(cached)
         headroom = len(self._running)  # a page for each to grow into, or the newcomer would soon be preempted
         if missing + self._pages.count_idle(cached) + headroom > self._pages.available:
@@ -143,6 +160,8 @@ class Scheduler:
         sequence.published_pages = len(cached)
         sequence.seat = self._free_seats.pop()
         sequence.prefill_len, sequence.planned_len = length, len(cached) * page_size
+        if self._snapshots:
+            self._snapshots.begin(sequence, len(known))
         step.new_pages[sequence.seat] = list(sequence.pages)
         step.seated.append(
             Seating(
@@ -153,6 +172,7 @@ class Scheduler:
                 scored_len=sequence.scored_len,
                 sampling=sequence.sampling,
                 choice=sequence.choice,
+                snapshot=snapshot,
             )
         )
         if not sequence.was_admitted:
@@ -176,6 +196,8 @@ class Scheduler:
         while self._prefix_caching and (number := sequence.published_pages) < full_pages:
             self._pages.publish(sequence.pages[number], sequence.page_hash(number, page_size))
             sequence.published_pages += 1
+        if self._snapshots:
+            self._snapshots.publish(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._unseat(sequence)
@@ -192,3 +214,5 @@ class Scheduler:
         self._free_seats.append(sequence.seat)
         self._pages.release(sequence.pages)
         sequence.pages = []
+        if self._snapshots:
+            self._snapshots.end(sequence)

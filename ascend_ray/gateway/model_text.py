@@ -25,19 +25,28 @@ class ModelFolders:
     tokenizer: str
 
 
-def fetch_model(settings: EngineSettings) -> ModelFolders:
-    def source(name: str, revision: str | None) -> ModelSource:
-        modelscope = settings.use_modelscope
-        return ModelSource(name, revision=revision, download_dir=settings.download_dir, modelscope=modelscope)
-
-    model = source(settings.model, settings.revision)
+def fetch_model(settings: EngineSettings, replicas: int = 1) -> ModelFolders:
+    """What can be refused from config.json is refused before gigabytes are downloaded."""
+    model = ModelSource.from_settings(settings)
     folder = model.fetch_config()
-    find_architecture(read_config(folder, settings.hf_overrides))  # before gigabytes are downloaded
-    tokenizer = model if settings.tokenizer in (None, settings.model) else source(settings.tokenizer or "", None)
+    find_architecture(read_config(folder, settings.hf_overrides))
+    is_same = settings.tokenizer in (None, settings.model)
+    tokenizer = model if is_same else ModelSource.from_settings(settings, settings.tokenizer)
     tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
     if settings.load_format != "dummy":
+        if model.needs_download:
+            _check_fit(folder, settings, replicas)
         model.fetch_weights()
     return ModelFolders(str(folder), str(tokenizer_folder))
+
+
+def _check_fit(folder: Path, settings: EngineSettings, replicas: int) -> None:
+    # These import torch, which only a download is worth waiting for.
+    from ascend_ray.rank.blueprint import Blueprint
+    from ascend_ray.rank.budget import budget_for_host
+
+    if problem := budget_for_host(Blueprint.read(folder, settings), settings, replicas).problem:
+        raise UserError(problem)
 
 
 class ModelText:

@@ -14,7 +14,10 @@ def log_summary(info: EngineInfo, stopwatch: Stopwatch, replicas: int = 1) -> No
     log.info("Device:   %s%s", info.device, each)
     log.info("Back end: %s, %s", info.backend, info.dtype)
     log.info("Graphs:   %s", graphs)
-    log.info("Memory:   weights %s, cache up to %s", format_bytes(info.weight_bytes), format_bytes(info.cache_bytes))
+    memory = f"weights {format_bytes(info.weight_bytes)}, cache up to {format_bytes(info.cache_bytes)}"
+    if info.state_bytes:
+        memory += f", recurrent state up to {format_bytes(info.state_bytes)} with {limits.num_snapshots} snapshots"
+    log.info("Memory:   %s", memory)
     log.info(
         "Cache:    %s tokens in pages of %d; context %d, up to %d sequences at once",
         f"{limits.num_pages * limits.page_size:,}",

@@ -33,10 +33,14 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool) -> "Tokenizer":
-        from transformers import AutoTokenizer
+        from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
+        try:  # left to itself, AutoTokenizer would also run the model's configuration code
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        except Exception:
+            config = PreTrainedConfig()
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code))
+            return cls(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code))
         except Exception as error:
             if not trust_remote_code and "trust_remote_code" in str(error):
                 raise UserError(f"{folder} has its own tokenizer code; allow it with --trust-remote-code") from None

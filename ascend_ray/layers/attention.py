@@ -1,11 +1,12 @@
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_ray.backends.base import Batch
+from ascend_ray.backends.operands import Batch, KeyValueCache
 from ascend_ray.layers.linear import Linear
 from ascend_ray.layers.norm import RMSNorm
-from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.scope import Rows, Scope
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,10 @@ class AttentionShape:
 
 
 class Attention:
-    """Grouped-query attention with rotary positions, over a paged cache."""
+    """Grouped-query attention with rotary positions, over a paged cache.
+
+    If `gated`, each head of q_proj has a second half, whose sigmoid multiplies that head's output.
+    """
 
     def __init__(
         self,
@@ -27,26 +31,32 @@ class Attention:
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
-        qk_norm_eps: float | None = None,
+        qk_norm: Callable[[Scope, int], RMSNorm] | None = None,
+        gated: bool = False,
+        scale: float | None = None,
     ) -> None:
         self.backend = scope.backend
-        self.shape = shape
         self.cos_sin = cos_sin
-        self.scale = shape.head_size**-0.5
-        query_size, kv_size = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        projections = {"q_proj": query_size, "k_proj": kv_size, "v_proj": kv_size}
-        self.qkv = Linear(scope, shape.hidden_size, projections, bias=qkv_bias)
-        self.output = Linear(scope, query_size, {"o_proj": shape.hidden_size}, bias=output_bias)
-        self.qk_norms = None
-        if qk_norm_eps is not None:
-            self.qk_norms = [RMSNorm(scope / name, shape.head_size, qk_norm_eps) for name in ("q_norm", "k_norm")]
-        self.cache = scope.paged_cache(shape.kv_heads, shape.head_size)
+        heads, kv_heads, size = shape.heads, shape.kv_heads, shape.head_size
+        self.head_size = size
+        self.head_counts = [heads, kv_heads, kv_heads, heads] if gated else [heads, kv_heads, kv_heads]
+        self.scale = size**-0.5 if scale is None else scale
+
+        queries, gates = [Rows.all("q_proj", heads * size)], []
+        if gated:
+            queries = Rows.of_each_head("q_proj", heads, 2 * size, range(size))
+            gates = Rows.of_each_head("q_proj", heads, 2 * size, range(size, 2 * size))
+        parts = [*queries, Rows.all("k_proj", kv_heads * size), Rows.all("v_proj", kv_heads * size), *gates]
+        self.qkv = Linear(scope, shape.hidden_size, parts, bias=qkv_bias)
+        self.output = Linear(scope, heads * size, [Rows.all("o_proj", shape.hidden_size)], bias=output_bias)
+        self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
+        self.cache = scope.paged_cache(KeyValueCache(kv_heads, size))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        tokens, shape = x.shape[0], self.shape
-        heads = self.qkv(x).view(tokens, -1, shape.head_size)
-        query, key, value = heads.split_with_sizes([shape.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        tokens = x.shape[0]
+        query, key, value, *gate = self.qkv(x).view(tokens, -1, self.head_size).split_with_sizes(self.head_counts, 1)
         if self.qk_norms:
             query, key = self.qk_norms[0](query), self.qk_norms[1](key)
         query = self.backend.rotary_and_cache(query, key, value, self.cos_sin, self.cache, batch)
-        return self.output(self.backend.attention(query, self.cache, batch, self.scale).view(tokens, -1))
+        mixed = self.backend.attention(query, self.cache, batch, self.scale).view(tokens, -1)
+        return self.output(self.backend.sigmoid_gate(mixed, gate[0].view(tokens, -1)) if gate else mixed)

@@ -4,9 +4,10 @@ from ascend_ray.layers.scope import Scope
 
 
 class RMSNorm:
-    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+    def __init__(self, scope: Scope, size: int, eps: float, offset: float = 0.0) -> None:
+        """`offset` is added to the stored weight. In 16 bits, the sum would lose most of that weight's digits."""
         self.backend = scope.backend
-        self.weight = scope.vector({"weight": size})
+        self.weight = scope.tensor("weight", size, convert=lambda weight: weight + offset, exact=bool(offset))
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:

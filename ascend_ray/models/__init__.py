@@ -4,12 +4,23 @@ from typing import Any
 
 from ascend_ray.errors import UserError
 
-# The name under `architectures` in config.json, and the class that runs it.
-ARCHITECTURES = {
-    "LlamaForCausalLM": "ascend_ray.models.llama:Llama",
-    "Qwen2ForCausalLM": "ascend_ray.models.qwen2:Qwen2",
-    "Qwen3ForCausalLM": "ascend_ray.models.qwen3:Qwen3",
-}
+# The class that runs a model, its `model_type` in config.json, and its names under `architectures`.
+_MODELS = [
+    ("llama:Llama", "llama", ["LlamaForCausalLM"]),
+    ("qwen2:Qwen2", "qwen2", ["Qwen2ForCausalLM"]),
+    ("qwen3:Qwen3", "qwen3", ["Qwen3ForCausalLM"]),
+    ("qwen3_moe:Qwen3Moe", "qwen3_moe", ["Qwen3MoeForCausalLM"]),
+    ("qwen3_next:Qwen3Next", "qwen3_next", ["Qwen3NextForCausalLM"]),
+    ("qwen3_5:Qwen35", "qwen3_5", ["Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration"]),
+    ("qwen3_5:Qwen35Moe", "qwen3_5_moe", ["Qwen3_5MoeForCausalLM", "Qwen3_5MoeForConditionalGeneration"]),
+    ("granite_moe:GraniteMoe", "granitemoe", ["GraniteMoeForCausalLM"]),
+    ("pangu_moe:PanguMoe", "PanguProMoE", ["PanguProMoEForCausalLM"]),
+    ("deepseek:DeepseekV2", "deepseek_v2", ["DeepseekV2ForCausalLM"]),
+    ("deepseek:DeepseekV3", "deepseek_v3", ["DeepseekV3ForCausalLM"]),
+    ("deepseek:DeepseekV32", "deepseek_v32", ["DeepseekV32ForCausalLM"]),
+]
+ARCHITECTURES = {name: f"{__name__}.{path}" for path, _, names in _MODELS for name in names}
+_MODEL_TYPES = {model_type: f"{__name__}.{path}" for path, model_type, _ in _MODELS}
 
 
 def find_architecture(config: dict[str, Any]) -> str:
@@ -19,5 +30,8 @@ def find_architecture(config: dict[str, Any]) -> str:
     for name in names:
         if name in ARCHITECTURES:
             return ARCHITECTURES[name]
+    # A config that was saved without its model has no architectures.
+    if not names and (path := _MODEL_TYPES.get(str(config.get("model_type")).removesuffix("_text"))):
+        return path
     problem = f"the architecture {', '.join(names)} is not supported" if names else "config.json has no architectures"
     raise UserError(f"{problem}; supported are {', '.join(ARCHITECTURES)}")

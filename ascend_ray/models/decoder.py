@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Annotated, Generic, Literal, TypeVar
+from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
 from torch import Tensor
 
-from ascend_ray.backends.base import Batch
+from ascend_ray.backends.operands import Batch
+from ascend_ray.checkpoint.catalogue import Renames
 from ascend_ray.layers.attention import AttentionShape
 from ascend_ray.layers.linear import Vocabulary
 from ascend_ray.layers.norm import RMSNorm
@@ -15,12 +16,13 @@ from ascend_ray.layers.rotary import Positive, RopeScaling, rotary_table
 from ascend_ray.layers.scope import Scope
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
-Mixer = Callable[[Tensor, Batch], Tensor]
-FeedForward = Callable[[Tensor], Tensor]
+Block = Callable[[Tensor, Batch], Tensor]
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
     """The keys of config.json that decoders share. Defaults are transformers'."""
+
+    norm_offset: ClassVar[float] = 0.0
 
     vocab_size: Size
     hidden_size: Size
@@ -54,28 +56,33 @@ class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
     def context_length(self) -> int:
         return self.rope_parameters.context_length(self.max_position_embeddings)
 
+    def norm(self, scope: Scope, size: int) -> RMSNorm:
+        return RMSNorm(scope, size, self.rms_norm_eps, self.norm_offset)
+
 
 Config = TypeVar("Config", bound=DecoderConfig)
 
 
 class DecoderLayer:
-    def __init__(self, scope: Scope, config: DecoderConfig, mixer: Mixer, feed_forward: FeedForward) -> None:
-        self.mixer_norm = RMSNorm(scope / "input_layernorm", config.hidden_size, config.rms_norm_eps)
+    def __init__(self, scope: Scope, config: DecoderConfig, mixer: Block, feed_forward: Block) -> None:
+        self.mixer_norm = config.norm(scope / "input_layernorm", config.hidden_size)
         self.mixer = mixer
-        self.feed_forward_norm = RMSNorm(scope / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.feed_forward_norm = config.norm(scope / "post_attention_layernorm", config.hidden_size)
         self.feed_forward = feed_forward
 
     def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each block's output joins the residual stream inside the next block's norm."""
         x, residual = self.mixer_norm.add(x, residual)
         x, residual = self.feed_forward_norm.add(self.mixer(x, batch), residual)
-        return self.feed_forward(x), residual
+        return self.feed_forward(x, batch), residual
 
 
 class Decoder(ABC, Generic[Config]):
     config_type: type[Config]
+    renames: Renames = ()  # from the names in checkpoints to those that the layers declare
 
     def __init__(self, scope: Scope, config: Config, max_model_len: int) -> None:
+        self.backend = scope.backend
         self.config = config
         self.cos_sin = rotary_table(
             config.rotary_size, config.rope_theta, config.rope_parameters, config.max_position_embeddings, max_model_len
@@ -85,7 +92,7 @@ class Decoder(ABC, Generic[Config]):
             scope, config.vocab_size, config.hidden_size, embedding="model.embed_tokens", head=head
         )
         self.layers = [self.build_layer(scope / "model.layers" / i, i) for i in range(config.num_hidden_layers)]
-        self.norm = RMSNorm(scope / "model.norm", config.hidden_size, config.rms_norm_eps)
+        self.norm = config.norm(scope / "model.norm", config.hidden_size)
 
     @abstractmethod
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
@@ -93,15 +100,19 @@ class Decoder(ABC, Generic[Config]):
     def skipped_tensors(self) -> list[str]:
         """Patterns for tensors that checkpoints may hold and the model does not read."""
         patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight"]  # a stored table; a copy of the tied embedding
-        later_layers = range(len(self.layers), len(self.layers) + 256)  # left over when an override shortens the model
+        # DeepSeek's draft layer, and what is left over when an override shortens the model.
+        later_layers = range(len(self.layers), len(self.layers) + 256)
         return [*patterns, rf"model\.layers\.({'|'.join(map(str, later_layers))})\..*"]
 
     def __call__(self, batch: Batch) -> Tensor:
         """The final hidden state of every token in the step."""
-        x, residual = self.vocabulary.embed(batch.token_ids), None
+        x, residual = self.embed(batch.token_ids), None
         for layer in self.layers:
             x, residual = layer(x, residual, batch)
         return self.norm.add(x, residual)[0]
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.vocabulary.embed(token_ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.logits(hidden)

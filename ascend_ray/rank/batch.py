@@ -3,7 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ascend_ray.backends.base import Backend, Batch, Staging
+from ascend_ray.backends.base import Backend
+from ascend_ray.backends.operands import Batch, Staging
 from ascend_ray.messages import Limits
 from ascend_ray.rank.seats import Seats
 
@@ -17,24 +18,25 @@ class BatchBuffers:
         tokens, sequences = limits.max_step_tokens, limits.max_sequences
         self._page_size = limits.page_size
         self.max_pages = -(-limits.max_model_len // limits.page_size)
-        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences * self.max_pages]
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, sequences * self.max_pages]
         self._table_offset = sum(sizes[:-1])
         self._staging = Staging(sum(sizes), backend.device)
         self._device = self._staging.device.split(sizes)
-        self._token_ids, self._positions, self._cache_slots, self._query_starts, self._lengths, table = np.split(
-            self._staging.host, np.cumsum(sizes[:-1])
-        )
+        host = np.split(self._staging.host, np.cumsum(sizes[:-1]))
+        self._token_ids, self._positions, self._cache_slots = host[:3]
+        self._query_starts, self._lengths, self._state_slots, table = host[3:]
         self._page_table = table.reshape(sequences, self.max_pages)
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
     def view(self, tokens: int, sequences: int, pages: int) -> Batch:
-        token_ids, positions, cache_slots, query_starts, lengths, page_table = self._device
+        token_ids, positions, cache_slots, query_starts, lengths, state_slots, page_table = self._device
         return Batch(
             token_ids[:tokens],
             positions[:tokens],
             cache_slots[:tokens],
             query_starts[: sequences + 1],
             lengths[:sequences],
+            state_slots[:sequences],
             page_table.view(-1, self.max_pages)[:sequences, :pages],
             self._query_starts[: sequences + 1],
             self._lengths[:sequences],
@@ -55,6 +57,7 @@ class BatchBuffers:
         self._positions[:tokens] = positions
         self._cache_slots[:tokens] = state.pages[owners, page_numbers] * self._page_size + places
         self._lengths[:sequences] = cached + counts
+        self._state_slots[:sequences] = seats + 1
         pages = int(page_numbers.max(initial=0)) + 1
         self._page_table[:sequences, :pages] = state.pages[seats, :pages]
         if padded_size > sequences:
@@ -63,8 +66,8 @@ class BatchBuffers:
         return tokens, sequences, pages
 
     def _pad(self, start: int, stop: int) -> None:
-        """A padding row is a one-token sequence that lives in page 0."""
+        """A padding row is a one-token sequence that lives in page 0 and state slot 0."""
         self._token_ids[start:stop] = self._positions[start:stop] = self._cache_slots[start:stop] = 0
         self._query_starts[start : stop + 1] = self._counting[start : stop + 1]
         self._lengths[start:stop] = 1
-        self._page_table[start:stop, 0] = 0
+        self._page_table[start:stop, 0] = self._state_slots[start:stop] = 0

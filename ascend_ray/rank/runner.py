@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.base import NOT_FINITE, Backend, Batch, Graph
+from ascend_ray.backends.base import NOT_FINITE, Backend, Graph
+from ascend_ray.backends.operands import Batch
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.decoder import Decoder
 from ascend_ray.rank.batch import BatchBuffers, Ints
@@ -29,8 +30,10 @@ class _PromptScoring(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: Backend, model: Decoder[Any], limits: Limits) -> None:
+    def __init__(self, backend: Backend, model: Decoder[Any], limits: Limits, states: Tensor) -> None:
+        """`states` has a row for padding, one for each seat, and one for each snapshot."""
         self._backend = backend
+        self._seat_states, self._snapshots = states[1:], states[limits.max_sequences :]
         self._model = model
         self._limits = limits
         self._seats = Seats(limits)
@@ -73,6 +76,8 @@ class Runner:
         seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
 
         hidden, logits = self._forward(seats, counts)
+        for seat, snapshot in step.snapshots.items():
+            self._snapshots[snapshot] = self._seat_states[seat]
 
         result = StepResult([[] for _ in step.seats])
         if self._scoring:
@@ -88,6 +93,8 @@ class Runner:
     def _take_seat(self, seating: Seating) -> None:
         self._seats.take(seating)
         self._sampler.take_seat(seating)
+        if seating.snapshot:
+            self._seat_states[seating.seat] = self._snapshots[seating.snapshot]
         self._scoring.pop(seating.seat, None)
         if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
             scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)

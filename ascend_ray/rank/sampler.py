@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.base import NOT_FINITE, Backend, SamplingBatch, Staging
+from ascend_ray.backends.base import NOT_FINITE, Backend
+from ascend_ray.backends.operands import SamplingBatch, Staging
 from ascend_ray.messages import Seating, TokenScore
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.logit_edits import LogitEdits, apply_edits

@@ -26,6 +26,11 @@ DRIVERS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 class DriverStream:
     """Stands in for the extension module's Stream, and sends each call to kernel_driver.cpp."""
 

@@ -2,9 +2,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ascend_ray.backends.base import PagedCache
 from ascend_ray.backends.cpu import CpuBackend, available_isas
+from ascend_ray.backends.operands import KeyValueCache
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.config import EngineSettings
+from ascend_ray.messages import Limits
+from ascend_ray.rank.batch import BatchBuffers
+from ascend_ray.rank.blueprint import Blueprint
 from tests.backends.test_kernels import ints, make_batch, matrix, sampling_batch
 
 
@@ -43,7 +47,7 @@ def test_a_host_read_fails_the_capture(backend, read):
 
 
 def test_portable_decode_and_sampling_can_be_captured(backend):
-    portable, cache = PortableBackend(torch.float32), PagedCache(1, 8)
+    portable, cache = PortableBackend(torch.float32), KeyValueCache(1, 8)
     portable.allocate_pages([cache], 2, 16)
     cache.keys.normal_()
     cache.values.normal_()
@@ -64,3 +68,19 @@ def test_graph_sizes_cover_every_batch_with_little_padding(backend):
         sizes = backend.graph_sizes(limit)
         assert sizes[-1] == limit
         assert all(min(size for size in sizes if size >= batch) <= batch * 1.125 for batch in range(1, limit + 1))
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "granite-moe", "pangu", "deepseek-v3.2"])
+def test_a_whole_decode_step_is_native_and_its_portable_form_is_static(backend, tiny, name):
+    """The meta device has no values, so a host read or a shape that depends on data would raise."""
+    blueprint = Blueprint.read(tiny(name), EngineSettings(model=name))
+
+    def decode_step(backend):
+        model, declared = blueprint.build(backend, 64)
+        backend.allocate_pages(declared.paged_caches, 5, 16)
+        backend.allocate_states(declared.state_caches, 4)
+        batch = BatchBuffers(backend, Limits(64, 3, 3, 4, 16)).view(3, 3, 4)
+        return lambda: (model.logits(model(batch)),)
+
+    assert decode_step(PortableBackend(torch.float32, "meta"))()[0].shape == (3, 1003)
+    assert backend.capture(decode_step(backend))._recorder._commands_run == 0  # no callback to Python

@@ -7,18 +7,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ascend_ray.backends.base import NOT_FINITE, Batch, PagedCache, SamplingBatch
+from ascend_ray.backends.base import NOT_FINITE
 from ascend_ray.backends.cpu import available_isas
+from ascend_ray.backends.operands import Batch, KeyValueCache, SamplingBatch
 from ascend_ray.backends.portable import PortableBackend
 
 portable = PortableBackend(torch.float32)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 CLOSE = {"atol": 2e-5, "rtol": 2e-5}
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
 
 
 def ints(values):
@@ -31,6 +27,13 @@ def matrix(backend, values):
     for first, rows in ((cut, values[cut:]), (0, values[:cut])):
         if len(rows):
             backend.write_rows(stored, first, rows)
+    return stored
+
+
+def stack(backend, values):
+    stored = backend.new_matrix(*values.shape[1:], len(values))
+    for index, rows in enumerate(values):
+        backend.write_rows(stored[index], 0, rows)
     return stored
 
 
@@ -85,6 +88,22 @@ def test_swiglu(native, shape, spread):
     assert_close(native().swiglu(x), portable.swiglu(x), **CLOSE)
 
 
+@pytest.mark.parametrize("size", [1, 17, 130])
+def test_gates_and_small_operators(native, size):
+    x, gate = (5 * torch.randn(70, 3, 2 * size) + 1).chunk(2, dim=2)
+    (weight, bias), batch = torch.randn(2, size), make_batch([(5, 70)], ints([[0]]), 80)
+    calls = [
+        ("gated_rms_norm", x, gate, weight, 0.1),
+        ("layer_norm", x[:, 0], weight, bias, 0.1),
+        ("scale", x[:, 0], 0.22),
+        ("sigmoid_gate", x[:, 0], gate[:, 0]),
+        ("sigmoid_gate", x[:, 0], gate[:, 0, :1]),
+        *([("rotary", x, torch.randn(80, size // 4 * 2), batch)] if size > 1 else []),
+    ]
+    for name, *args in calls:
+        assert_close(getattr(native(), name)(*args), getattr(portable, name)(*args), **CLOSE)
+
+
 def make_batch(spans, page_table, page_size):
     """`spans` holds (cached, new) token counts, one for each row of `page_table`."""
     positions = [(row, p) for row, (cached, new) in enumerate(spans) for p in range(cached, cached + new)]
@@ -92,12 +111,13 @@ def make_batch(spans, page_table, page_size):
     starts = np.cumsum([0, *(new for _, new in spans)], dtype=np.int32)
     lengths = np.array([sum(span) for span in spans], np.int32)
     positions = ints([p for _, p in positions])
-    return Batch(positions, positions, ints(slots), ints(starts), ints(lengths), page_table, starts, lengths)
+    states = len(spans) - torch.arange(len(spans)).int()
+    return Batch(positions, positions, ints(slots), ints(starts), ints(lengths), states, page_table, starts, lengths)
 
 
 def poisoned_cache(backend, heads, size, pages, page_size):
-    cache = PagedCache(heads, size)
-    backend.allocate_pages([PagedCache(1, 8), cache], pages, page_size)
+    cache = KeyValueCache(heads, size)
+    backend.allocate_pages([KeyValueCache(1, 8), cache], pages, page_size)
     cache.keys.fill_(torch.nan)
     cache.values.fill_(torch.nan)
     return cache

@@ -2,22 +2,13 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from ascend_ray.checkpoint import loader
 from ascend_ray.errors import UserError
-from tests.support.checkpoints import copy_with
+from tests.support.checkpoints import copy_with, with_tensors
 from tests.support.harness import Harness, assert_parity
 
 PROMPT = list(range(3, 140))
-
-
-def with_tensors(source, target, edit):
-    """A single-file copy whose tensors `edit` has changed."""
-    tensors = {name: tensor for file in source.glob("*.safetensors") for name, tensor in load_file(file).items()}
-    edit(tensors)
-    save_file(tensors, copy_with(source, target) / "model.safetensors")
-    return target
 
 
 def as_transformers_4(config):

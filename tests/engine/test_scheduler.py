@@ -31,6 +31,7 @@ class SimulatedRank:
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
         self.memory, self.seats, self.pages = {}, {}, {}
+        self.states, self.snapshots = {}, {}  # a recurrent state is simulated by the tokens that went into it
 
     def slot(self, seat, position):
         return self.pages[seat][position // self.limits.page_size], position % self.limits.page_size
@@ -40,6 +41,7 @@ class SimulatedRank:
         assert len(set(step.seats)) == len(step.seats) <= self.limits.max_sequences
         for seating in step.seated:
             self.seats[seating.seat], self.pages[seating.seat] = seating, []
+            self.states[seating.seat] = self.snapshots[seating.snapshot] if seating.snapshot else []
         for seat, pages in step.new_pages.items():
             assert all(1 <= page <= self.limits.num_pages for page in pages)
             self.pages[seat] += pages
@@ -50,12 +52,18 @@ class SimulatedRank:
             state = self.seats[seat]
             for position in range(state.cached_len):
                 assert self.memory[self.slot(seat, position)] == state.token_ids[: position + 1]
+        for seat, snapshot in step.snapshots.items():
+            assert 1 <= snapshot <= self.limits.num_snapshots
+            self.snapshots[snapshot] = self.states[seat]
         return result
 
     def write(self, row, seat, count, result):
         state = self.seats[seat]
         tokens, start = state.token_ids, state.cached_len
         assert start + count <= self.limits.max_model_len
+        if self.limits.num_snapshots is not None:
+            assert self.states[seat] == tokens[:start]
+            self.states[seat] = tokens[: start + count]
         drafts = max(0, start + count - len(tokens))
         accepted = self.rng.randint(0, drafts)
         if start + count >= len(tokens):
@@ -83,11 +91,12 @@ def random_request(rng, number, limits, earlier):
     return request
 
 
-def simulate(seed):
+def simulate(seed, has_state):
     rng = random.Random(seed)
     page_size, length, seats = rng.choice([1, 4, 7]), rng.randint(8, 48), rng.randint(1, 6)
     pages = -(-length // page_size) + rng.choice([0, 2, 10, 200])
-    limits = Limits(length, seats, rng.randint(seats, 30), pages, page_size, max_yield=rng.choice([1, 1, 4]))
+    kind = {"num_snapshots": rng.choice([0, 1, 3, 50, 50])} if has_state else {"max_yield": rng.choice([1, 1, 4])}
+    limits = Limits(length, seats, rng.randint(seats, 30), pages, page_size, **kind)
     scheduler, rank = Scheduler(limits, prefix_caching=rng.random() < 0.8), SimulatedRank(limits, rng)
     earlier = []
     arrivals = deque(random_request(rng, number, limits, earlier) for number in range(25))
@@ -113,11 +122,15 @@ def simulate(seed):
                     assert scored[update.id] == list(range(1, len(request.prompt)))
     stats = scheduler.take_stats()
     assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
+    if snapshots := scheduler._snapshots:
+        assert sorted([*snapshots._free, *snapshots._slots.values()]) == list(range(1, limits.num_snapshots + 1))
+        assert snapshots._slots.keys() <= scheduler._pages._page_by_hash.keys()
     return stats
 
 
-def test_every_reply_is_right_and_nothing_leaks():
-    runs = [simulate(seed) for seed in range(400)]
+@pytest.mark.parametrize("has_state", [False, True])
+def test_every_reply_is_right_and_nothing_leaks(has_state):
+    runs = [simulate(seed, has_state) for seed in range(400)]
     assert sum(run.preemptions > 0 for run in runs) > 50
     assert sum(run.prefix_hits > 0 for run in runs) > 200
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from tests.support.harness import Harness, assert_parity, logprob_gaps, reference_logprobs
+from tests.support.harness import Harness, assert_parity, assert_rounds_no_worse
 
 SCORED = {"max_tokens": 24, "temperature": 1.0, "logprobs": 5}
 TEXT = (
@@ -15,7 +15,7 @@ TEXT = (
 )
 
 
-@pytest.fixture(scope="module", params=[*(name for name in checkpoints.RECIPES if name != "chat"), "smol"])
+@pytest.fixture(scope="module", params=[*(name for name in checkpoints.RECIPES if "chat" not in name), "pangu", "smol"])
 def folder(request, tiny, smol):
     return smol if request.param == "smol" else tiny(request.param)
 
@@ -48,9 +48,12 @@ def test_from_the_prefix_cache(folder, prompts):
     engine, prompt = Harness(folder), prompts[-1]
     [first] = engine.generate([prompt], **SCORED)
     later = engine.generate([prompt, prompt[:70] + prompts[1], prompt + first.token_ids + prompts[1]], **SCORED)
-    assert [result.cached_tokens for result in [first, *later]] == [0, 144, 64, 160]
+    has_state = engine.info.state_bytes > 0  # which was kept only near the ends of the first prompt and its reply
+    assert [result.cached_tokens for result in later] == ([128, 0, 160] if has_state else [144, 64, 160])
     assert later[0].scores == first.scores
-    assert_parity(folder, later)
+    [third] = engine.generate([prompt[:70] + prompts[2]], **SCORED)
+    assert third.cached_tokens == 64
+    assert_parity(folder, [*later, third])
 
 
 @pytest.mark.parametrize("prefix_caching", [True, False])
@@ -70,11 +73,10 @@ def test_without_graphs(folder, prompts, settings):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_runs_are_no_worse_than_transformers_own(folder, prompts, dtype):
+    if folder.name.startswith("pangu"):
+        pytest.skip("transformers has no Pangu")
     [result] = Harness(folder, dtype=dtype).generate(prompts[3:4], prompt_logprobs=5, **SCORED)
-    tokens = result.prompt + result.token_ids
-    exact, rounded = (reference_logprobs(folder, tokens, kind) for kind in (torch.float32, getattr(torch, dtype)))
-    likeliest = exact.topk(5).indices
-    assert logprob_gaps(folder, result).mean() <= (exact - rounded).gather(1, likeliest).abs().mean()
+    assert_rounds_no_worse(folder, result, getattr(torch, dtype))
 
 
 def test_the_comparison_notices_a_small_mistake(tiny):

@@ -1,9 +1,13 @@
 """Small random checkpoints that are able to fail: every norm weight and bias matters, and sizes are odd."""
 
+import copy
 import json
 import shutil
 
 import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import pangu
 
 COMMON = {
     "vocab_size": 1003,
@@ -20,6 +24,38 @@ COMMON = {
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5000.0}
 
+EXPERTS = {"num_experts": 13, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 40,
+    "linear_num_key_heads": 4,
+    "linear_key_head_dim": 10,
+    "linear_num_value_heads": 8,
+    "linear_value_head_dim": 35,
+}
+SHARED = {"shared_expert_intermediate_size": 53}
+MROPE = {"rope_type": "default", "rope_theta": 900.0, "mrope_section": [2, 2, 1], "mrope_interleaved": True}
+LATENT = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 29,
+    "kv_lora_rank": 37,
+    "qk_nope_head_dim": 11,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 13,
+    "n_routed_experts": 20,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 22,
+    "routed_scaling_factor": 1.7,
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+}
+EVEN = {"kv_lora_rank": 38, "qk_nope_head_dim": 10}  # for transformers' V2, which views pairs as complex numbers
+GROUPS = {"n_group": 5, "topk_group": 2}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.8}
+WITH_TEXT = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192}
+
 # Name: transformers' model type, and what differs from COMMON.
 RECIPES = {
     "llama": ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64, "rope_theta": 500.0}}),
@@ -31,29 +67,61 @@ RECIPES = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN, "num_key_value_heads": 6}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-yarn": ("qwen3", {"head_dim": 128, "rope_parameters": YARN, "tie_word_embeddings": True}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "norm_topk_prob": True}),
+    "qwen3-next": ("qwen3_next", HYBRID | EXPERTS | SHARED | {"mlp_only_layers": [1], "attention_bias": True}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"linear_conv_kernel_dim": 3, "tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe", HYBRID | EXPERTS | SHARED | {"rope_parameters": MROPE}),
+    "granite-moe": ("granitemoe", GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3}),
+    "deepseek-v2": ("deepseek_v2", LATENT | EVEN | GROUPS | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v2-lite": ("deepseek_v2", LATENT | EVEN | {"q_lora_rank": None, "attention_bias": True}),
+    "deepseek-v3": ("deepseek_v3", LATENT | GROUPS),
+    # With few indexer heads, many scores would be exactly 0, and transformers breaks ties arbitrarily.
+    "deepseek-v3.2": ("deepseek_v32", LATENT | GROUPS | {"index_n_heads": 35, "index_head_dim": 14, "index_topk": 20}),
     # With the real tokenizer's vocabulary, for tests that send text.
-    "chat": ("llama", {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192}),
+    "chat": ("llama", WITH_TEXT),
+    "hybrid-chat": ("qwen3_next", HYBRID | EXPERTS | SHARED | WITH_TEXT),
 }
+VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
 
 
 def save(name, folder, tokenizer_from):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
+    if name == "pangu":
+        return pangu.save(folder)
     model_type, changes = RECIPES[name]
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **COMMON | changes), dtype=torch.float32)
-    with torch.no_grad():
-        for parameter_name, parameter in model.named_parameters():
-            if parameter.dim() > 1:
-                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
-            elif "norm" in parameter_name:
-                parameter += 0.3 * torch.randn_like(parameter)
-            else:
-                parameter.normal_(0, 0.3)
-    model.save_pretrained(folder, max_shard_size="200KB")
+    random_model(model_type, COMMON | changes).save_pretrained(folder, max_shard_size="200KB")
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer_from / file, folder / file)
     return folder
+
+
+def random_model(model_type, settings):
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    loader = AutoModelForCausalLM
+    if model_type == "qwen3_5_moe":  # as published, with a vision tower
+        loader, settings = AutoModelForImageTextToText, {"text_config": settings, "vision_config": VISION}
+    torch.manual_seed(0)
+    model = loader.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(settings)), dtype=torch.float32)
+    with torch.no_grad():
+        for name, parameter in model.state_dict().items():
+            if name.endswith("A_log"):
+                parameter.uniform_(-6, -1)  # slow decay, so that state matters from one chunk to the next
+            elif parameter.dim() > 1:
+                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+            elif "norm" in name:
+                parameter += 0.3 * torch.randn_like(parameter)
+            else:
+                parameter.normal_(0, 0.3)
+    return model
+
+
+def with_tensors(source, target, edit, **files):
+    """A single-file copy whose tensors `edit` has changed."""
+    tensors = {name: tensor for file in source.glob("*.safetensors") for name, tensor in load_file(file).items()}
+    edit(tensors)
+    (copy_with(source, target, **files) / "model.safetensors").unlink(missing_ok=True)
+    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
+    return target
 
 
 def copy_with(source, target, **files):

@@ -10,6 +10,7 @@ from ascend_ray.config import EngineSettings
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Launch, Sampling, SequenceRequest
 from ascend_ray.rank.startup import start_rank
+from tests.support import pangu
 
 TOLERANCE = 0.005
 
@@ -60,18 +61,22 @@ class Harness:
 def reference_model(folder, dtype=torch.float32):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
+    # Its default form of the experts takes no odd sizes.
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager").eval()
 
 
 def reference_logprobs(folder, token_ids, dtype=torch.float32):
+    """transformers' result, or for Pangu, which it lacks, that of a naive version."""
+    if "PanguProMoE" in (folder / "config.json").read_text():
+        return pangu.reference_logprobs(folder, token_ids)
     with torch.no_grad():
         return reference_model(folder, dtype)(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
 
 
-def logprob_gaps(folder, result, reference=reference_logprobs):
+def logprob_gaps(folder, result):
     """Teacher-forced: transformers reads our tokens, and every log-probability that we reported is compared."""
     tokens = result.prompt + result.token_ids
-    expected = reference(folder, tokens)
+    expected = reference_logprobs(folder, tokens)
     assert len(result.scores) == len(result.token_ids)
     assert len(result.prompt_scores) in (0, len(result.prompt) - 1)
     scored = [*enumerate(result.prompt_scores, 1), *enumerate(result.scores, len(result.prompt))]
@@ -83,6 +88,19 @@ def logprob_gaps(folder, result, reference=reference_logprobs):
     return torch.tensor(gaps)
 
 
-def assert_parity(folder, results, reference=reference_logprobs):
+def assert_parity(folder, results):
     for result in results:
-        assert logprob_gaps(folder, result, reference).max() < TOLERANCE
+        assert logprob_gaps(folder, result).max() < TOLERANCE
+
+
+def assert_rounds_no_worse(folder, result, dtype):
+    """A 16-bit run of ours is on average as close to float32 as transformers' own.
+
+    Any rounding can send a token to another expert, and one such token outweighs all others in a mean. So sparse models
+    are judged by the median.
+    """
+    average = torch.median if "num_experts_per_tok" in (folder / "config.json").read_text() else torch.mean
+    tokens = result.prompt + result.token_ids
+    exact, rounded = (reference_logprobs(folder, tokens, kind) for kind in (torch.float32, dtype))
+    likeliest = exact.topk(5).indices
+    assert average(logprob_gaps(folder, result)) <= average((exact - rounded).gather(1, likeliest).abs())

@@ -1,4 +1,5 @@
 import importlib
+import math
 from collections.abc import Callable, Sequence
 from types import ModuleType
 
@@ -6,14 +7,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.base import Batch, Graph, Matrix, PagedCache, SamplingBatch
+from ascend_ray.backends.base import Graph
 from ascend_ray.backends.cpu.graph import CpuGraph
 from ascend_ray.backends.cpu.memory import Arena, BufferPool
+from ascend_ray.backends.operands import (
+    Batch,
+    DeltaGates,
+    Experts,
+    KeyValueCache,
+    Matrix,
+    PagedCache,
+    Router,
+    RowCache,
+    SamplingBatch,
+    StateCache,
+)
 from ascend_ray.backends.portable import PortableBackend
 
 # Padding that the layouts in kernels/kernels.h ask for.
 _STRIP = 64
 _PANEL = 16
+_STATE_COLUMNS = 32
 _OS_PAGE = 4096
 
 
@@ -37,8 +51,8 @@ class CpuBackend(PortableBackend):
     name = "cpu"
     page_size_multiple = _PANEL
 
-    def __init__(self, dtype: torch.dtype, threads: int, isa: str) -> None:
-        super().__init__(dtype)
+    def __init__(self, dtype: torch.dtype, threads: int, isa: str, device: str = "cpu") -> None:
+        super().__init__(dtype, device)
         self.activation_dtype = torch.float32
         self._description = f"cpu ({isa}), {threads} thread{'s' if threads > 1 else ''}"
         self._module = _kernels(isa)
@@ -51,25 +65,39 @@ class CpuBackend(PortableBackend):
     def describe_device(self) -> str:
         return self._description
 
-    def new_matrix(self, rows: int, columns: int) -> Matrix:
-        return Matrix(self._arena.take((_round_up(rows, _STRIP), _round_up(columns, 2)), self.dtype), rows, columns)
-
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         self.stream.pack_rows(matrix.data, rows.to(self.dtype).contiguous(), first_row)
 
     def page_bytes(self, caches: Sequence[PagedCache], page_size: int) -> int:
-        elements = sum(2 * cache.heads * page_size * _round_up(cache.head_size, _PANEL) for cache in caches)
         # An odd number of OS pages, or a sequence's pages would all compete for the same sets of the CPU's cache.
-        return (-(-elements * self.dtype.itemsize // _OS_PAGE) | 1) * _OS_PAGE
+        return (-(-super().page_bytes(caches, page_size) // _OS_PAGE) | 1) * _OS_PAGE
 
     def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None:
         # All layers of a page lie together, so memory is committed in step with the pages in use.
-        rest = self._arena.take((num_pages, self.page_bytes(caches, page_size) // self.dtype.itemsize), self.dtype)
+        rest = self._allocate((num_pages, self.page_bytes(caches, page_size) // self.dtype.itemsize), self.dtype)
         for cache in caches:
-            width = _round_up(cache.head_size, _PANEL)
-            size = 2 * cache.heads * page_size * width
-            cache.keys, cache.values = rest[:, :size].unflatten(1, (2, cache.heads, page_size, width)).unbind(1)
-            rest = rest[:, size:]
+            shape = self._page_shape(cache, page_size)
+            own, rest = rest[:, : math.prod(shape)].unflatten(1, shape), rest[:, math.prod(shape) :]
+            if isinstance(cache, RowCache):
+                cache.rows = own
+            else:
+                cache.keys, cache.values = own.unbind(1)
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.device.type == "meta" or 0 in shape:
+            return super()._allocate(shape, dtype)
+        return self._arena.take(shape, dtype)
+
+    def _matrix_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return _round_up(rows, _STRIP), _round_up(columns, 2)
+
+    def _page_shape(self, cache: PagedCache, page_size: int) -> tuple[int, ...]:
+        if isinstance(cache, RowCache):
+            return page_size, _round_up(cache.size, _PANEL)
+        return 2, cache.heads, page_size, _round_up(cache.head_size, _PANEL)
+
+    def _state_shape(self, cache: StateCache) -> tuple[int, ...]:
+        return *cache.shape[:-1], _round_up(cache.shape[-1], _STATE_COLUMNS)
 
     def graph_sizes(self, max_sequences: int) -> list[int]:
         # A padding row costs a CPU as much as a real one, so sizes are at most an eighth apart.
@@ -95,17 +123,32 @@ class CpuBackend(PortableBackend):
         self.stream.linear(out, x, weight.data, bias)
         return out
 
+    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        out = self._buffers.take(*x.shape[:2], weights.rows)
+        self.stream.head_linear(out, x, weights.data)
+        return out
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if x.dim() == 2:
             return self.rms_norm(x.unsqueeze(1), weight, eps).squeeze(1)
-        out = self._buffers.take(*x.shape)
-        self.stream.rms_norm(out, x, weight, eps)
-        return out
+        return self._like(self.stream.rms_norm, x, weight, eps)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         out, total = self._buffers.take(*x.shape), self._buffers.take(*x.shape)
         self.stream.add_rms_norm(out, total, x, residual, weight, eps)
         return out, total
+
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._like(self.stream.gated_rms_norm, x, gate, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._like(self.stream.layer_norm, x, weight, bias, eps)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return self._like(self.stream.scale, x, float(factor))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return self._like(self.stream.sigmoid_gate, x, gate)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         tokens, size = gate_up.shape
@@ -114,19 +157,59 @@ class CpuBackend(PortableBackend):
         return out
 
     def rotary_and_cache(
-        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: PagedCache, batch: Batch
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KeyValueCache, batch: Batch
     ) -> Tensor:
-        out = self._buffers.take(*query.shape)
-        self.stream.rotary_and_cache(
-            out, query, key, value, cos_sin, batch.positions, batch.cache_slots, cache.keys, cache.values
-        )
+        places = batch.positions, batch.cache_slots
+        return self._like(self.stream.rotary_and_cache, query, key, value, cos_sin, *places, cache.keys, cache.values)
+
+    def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
+        return self._like(self.stream.attention, query, cache.keys, cache.values, *_pages_of(batch), scale)
+
+    def rotary(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        return self._like(self.stream.rotary, x, cos_sin, batch.positions)
+
+    def cache_rows(self, parts: Sequence[Tensor], cache: RowCache, batch: Batch) -> None:
+        column = 0
+        for part in parts:
+            self.stream.cache_rows(cache.rows, part, column, batch.cache_slots)
+            column += part.shape[1]
+
+    def latent_attention(
+        self, query: Tensor, rotary_query: Tensor, cache: RowCache, batch: Batch, scale: float, selected: Tensor | None
+    ) -> Tensor:
+        kernel = self.stream.latent_attention
+        return self._like(kernel, query, rotary_query, cache.rows, selected, *_pages_of(batch), scale)
+
+    def select_tokens(self, query: Tensor, head_weights: Tensor, cache: RowCache, batch: Batch, count: int) -> Tensor:
+        out = self._buffers.take(query.shape[0], count, dtype=np.int32)
+        self.stream.select_tokens(out, query, head_weights, cache.rows, *_pages_of(batch))
         return out
 
-    def attention(self, query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
-        out = self._buffers.take(*query.shape)
-        self.stream.attention(
-            out, query, cache.keys, cache.values, batch.query_starts, batch.lengths, batch.page_table, scale
-        )
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+        return self._like(self.stream.causal_conv, x, taps, cache.slots, *_states_of(batch))
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        out = self._buffers.take(*value.shape)
+        controls = gates.strength, gates.time_step, gates.time_bias, gates.decay_rate
+        self.stream.delta_rule(out, query, key, value, *controls, cache.slots, *_states_of(batch))
+        return out
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        rule, shape = router.rule, (x.shape[0], router.rule.top_k)
+        logits = self.linear(x, router.matrix, None)
+        ids, weights = self._buffers.take(*shape, dtype=np.int32), self._buffers.take(*shape)
+        options = rule.sigmoid, rule.groups, rule.kept_groups, rule.judged_by, rule.one_per_group, rule.renormalise
+        self.stream.route(ids, weights, logits, router.bias, router.gains, *map(int, options), float(rule.scale))
+        return ids, weights
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
+    ) -> Tensor:
+        out, results = self._buffers.take(*x.shape), self._buffers.take(ids.numel(), x.shape[1])
+        gate_up, down = experts.gate_up, experts.down
+        self.stream.experts(out, results, x, ids, weights, gate_up.data, down.data, down.columns, addend)
         return out
 
     def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
@@ -135,3 +218,17 @@ class CpuBackend(PortableBackend):
             out, logits, params.temperature, params.top_k, params.top_p, params.min_p, params.seeds, params.positions
         )
         return out
+
+    def _like(self, kernel: Callable[..., None], x: Tensor, *args: object) -> Tensor:
+        """Run a kernel whose result has the shape of its first input."""
+        out = self._buffers.take(*x.shape)
+        kernel(out, x, *args)
+        return out
+
+
+def _pages_of(batch: Batch) -> tuple[Tensor, ...]:
+    return batch.query_starts, batch.lengths, batch.page_table
+
+
+def _states_of(batch: Batch) -> tuple[Tensor, ...]:
+    return batch.query_starts, batch.lengths, batch.state_slots

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.base import Batch, PagedCache
+from ascend_ray.backends.operands import Batch, KeyValueCache
 
-_GATHER_ELEMENTS = 1 << 25  # bounds the copy of the cache that a decode step makes
+GATHER_ELEMENTS = 1 << 25  # bounds the copies of caches and weights that operators make
 
 
 def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
@@ -16,17 +16,16 @@ def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
 
-def write_cache(cache: PagedCache, key: Tensor, value: Tensor, batch: Batch) -> None:
+def write_cache(cache: KeyValueCache, key: Tensor, value: Tensor, batch: Batch) -> None:
     cache.keys.flatten(0, 1)[batch.cache_slots] = key.to(cache.keys.dtype)
     cache.values.flatten(0, 1)[batch.cache_slots] = value.to(cache.values.dtype)
 
 
-def prefill(query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
+def prefill(query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
     page_size = cache.keys.shape[1]
-    starts = batch.host_query_starts.tolist()
     outputs = []
-    for row, length in enumerate(batch.host_lengths.tolist()):
-        queries = query[starts[row] : starts[row + 1]]
+    for row, (span, length) in enumerate(zip(batch.spans(), batch.host_lengths.tolist(), strict=True)):
+        queries = query[span]
         pages = batch.page_table[row, : -(-length // page_size)]
         keys, values = (stored[pages].flatten(0, 1)[None, :length] for stored in (cache.keys, cache.values))
         visible = torch.ones(len(queries), length, dtype=torch.bool, device=query.device).tril(length - len(queries))
@@ -34,11 +33,11 @@ def prefill(query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Ten
     return torch.cat(outputs)
 
 
-def decode(query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
+def decode(query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
     """Has static shapes and never reads the device, so it can be part of a graph."""
     width = batch.page_table.shape[1] * cache.keys.shape[1]
     visible = torch.arange(width, device=query.device) < batch.lengths[:, None]
-    rows = max(1, _GATHER_ELEMENTS // (width * cache.heads * cache.head_size))
+    rows = max(1, GATHER_ELEMENTS // (width * cache.heads * cache.head_size))
     outputs = []
     for queries, pages, mask in zip(query.split(rows), batch.page_table.split(rows), visible.split(rows), strict=True):
         # Unused places may hold NaN, which even a weight of zero would spread.

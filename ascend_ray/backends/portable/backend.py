@@ -1,12 +1,24 @@
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray import host
-from ascend_ray.backends.base import Backend, Batch, Matrix, PagedCache, SamplingBatch
-from ascend_ray.backends.portable import attention, sampling
+from ascend_ray.backends.base import Backend
+from ascend_ray.backends.operands import (
+    Batch,
+    DeltaGates,
+    Experts,
+    KeyValueCache,
+    Matrix,
+    PagedCache,
+    Router,
+    RowCache,
+    SamplingBatch,
+    StateCache,
+)
+from ascend_ray.backends.portable import attention, delta_net, latent, mixture, sampling
 
 
 class PortableBackend(Backend):
@@ -22,22 +34,46 @@ class PortableBackend(Backend):
     def describe_device(self) -> str:
         return f"{self.device}, {torch.get_num_threads()} threads"
 
-    def free_memory(self) -> int:
-        return host.free_memory_bytes()
-
-    def new_matrix(self, rows: int, columns: int) -> Matrix:
-        return Matrix(torch.empty(rows, columns, dtype=self.dtype, device=self.device), rows, columns)
+    def new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
+        shape = self._matrix_shape(rows, columns)
+        return Matrix(self._allocate((count, *shape) if count else shape, self.dtype), rows, columns)
 
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         matrix.data[first_row : first_row + len(rows)] = rows
 
     def page_bytes(self, caches: Sequence[PagedCache], page_size: int) -> int:
-        return sum(2 * cache.heads * cache.head_size for cache in caches) * page_size * self.dtype.itemsize
+        return sum(math.prod(self._page_shape(cache, page_size)) for cache in caches) * self.dtype.itemsize
 
     def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None:
         for cache in caches:
-            shape = (2, num_pages, page_size, cache.heads, cache.head_size)
-            cache.keys, cache.values = torch.empty(shape, dtype=self.dtype, device=self.device)
+            shape = self._page_shape(cache, page_size)
+            if isinstance(cache, RowCache):
+                cache.rows = self._allocate((num_pages, *shape), self.dtype)
+            else:
+                cache.keys, cache.values = self._allocate((2, num_pages, *shape[1:]), self.dtype)
+
+    def state_bytes(self, caches: Sequence[StateCache]) -> int:
+        return sum(math.prod(self._state_shape(cache)) for cache in caches) * torch.float32.itemsize
+
+    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> Tensor:
+        shapes = [self._state_shape(cache) for cache in caches]
+        sizes = [math.prod(shape) for shape in shapes]
+        pool = self._allocate((num_slots, sum(sizes)), torch.float32)
+        for cache, shape, part in zip(caches, shapes, pool.split_with_sizes(sizes, 1), strict=True):
+            cache.slots = part.unflatten(1, shape)
+        return pool
+
+    def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def _matrix_shape(self, rows: int, columns: int) -> tuple[int, int]:
+        return rows, columns
+
+    def _page_shape(self, cache: PagedCache, page_size: int) -> tuple[int, ...]:
+        return (page_size, cache.size) if isinstance(cache, RowCache) else (2, page_size, cache.heads, cache.head_size)
+
+    def _state_shape(self, cache: StateCache) -> tuple[int, ...]:
+        return cache.shape
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
         return functional.embedding(token_ids, table.data)
@@ -45,27 +81,73 @@ class PortableBackend(Backend):
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight.data, bias)
 
+    def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        return (x.transpose(0, 1) @ weights.data.mT).transpose(0, 1).contiguous()
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
 
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         total = x + residual
         return self.rms_norm(total, weight, eps), total
 
+    def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return (self.rms_norm(x.float(), weight, eps) * functional.silu(gate.float())).to(x.dtype)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * gate.sigmoid()
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return mixture.swiglu(gate_up)
 
     def rotary_and_cache(
-        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: PagedCache, batch: Batch
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KeyValueCache, batch: Batch
     ) -> Tensor:
         angles = cos_sin[batch.positions]
         attention.write_cache(cache, attention.rotate(key, angles), value, batch)
         return attention.rotate(query, angles)
 
-    def attention(self, query: Tensor, cache: PagedCache, batch: Batch, scale: float) -> Tensor:
+    def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
         return (attention.decode if batch.is_decode else attention.prefill)(query, cache, batch, scale)
+
+    def rotary(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        return attention.rotate(x, cos_sin[batch.positions])
+
+    def cache_rows(self, parts: Sequence[Tensor], cache: RowCache, batch: Batch) -> None:
+        cache.rows.flatten(0, 1)[batch.cache_slots] = torch.cat(list(parts), dim=1).to(self.dtype)
+
+    def latent_attention(
+        self, query: Tensor, rotary_query: Tensor, cache: RowCache, batch: Batch, scale: float, selected: Tensor | None
+    ) -> Tensor:
+        return latent.attend(query, rotary_query, cache, batch, scale, selected)
+
+    def select_tokens(self, query: Tensor, head_weights: Tensor, cache: RowCache, batch: Batch, count: int) -> Tensor:
+        return latent.select_tokens(query, head_weights, cache, batch, count)
+
+    def causal_conv(self, x: Tensor, taps: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+        return delta_net.causal_conv(x, taps, cache, batch)
+
+    def delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        return delta_net.delta_rule(query, key, value, gates, cache, batch)
+
+    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+        return mixture.route(functional.linear(x.float(), router.matrix.data.float()), router)
+
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
+    ) -> Tensor:
+        results = (mixture.gathered if batch.is_decode else mixture.grouped)(x, ids, experts)
+        total = (results * weights[..., None]).sum(dim=1)
+        return (total if addend is None else total + addend).to(x.dtype)
 
     def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
         return sampling.sample(logits, params)

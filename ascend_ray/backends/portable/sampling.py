@@ -7,7 +7,8 @@ another replica. Filters apply in the order min-p, top-k, top-p, and each keeps 
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.base import NOT_FINITE, SamplingBatch
+from ascend_ray.backends.base import NOT_FINITE
+from ascend_ray.backends.operands import SamplingBatch
 
 _WORD = 0xFFFFFFFF
 

@@ -1,0 +1,150 @@
+"""What operators work on. T counts a step's tokens and B its sequences."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_ray.errors import UserError
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A [rows, columns] weight, or a stack of them. Only the back end that made it knows the layout of each."""
+
+    data: Tensor
+    rows: int
+    columns: int
+
+    def __getitem__(self, index: int) -> "Matrix":
+        return Matrix(self.data[index], self.rows, self.columns)
+
+
+@dataclass(eq=False, slots=True)
+class KeyValueCache:
+    """A key and a value for each token and head. `allocate_pages` gives it storage, in the back end's own layout."""
+
+    heads: int
+    head_size: int
+    keys: Tensor = field(init=False)
+    values: Tensor = field(init=False)
+
+
+@dataclass(eq=False, slots=True)
+class RowCache:
+    """One row for each token, shared by all heads: a latent with its rotary key, or an indexer's key."""
+
+    size: int
+    rows: Tensor = field(init=False)
+
+
+PagedCache = KeyValueCache | RowCache
+
+
+@dataclass(eq=False, slots=True)
+class StateCache:
+    """A float32 state for each sequence. Operators take it as zero in the step that holds a sequence's first token."""
+
+    shape: tuple[int, ...]
+    slots: Tensor = field(init=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """One step's inputs, all int32. A captured step reads the same buffers at every replay."""
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    cache_slots: Tensor  # [T] page * page size + place in the page
+    query_starts: Tensor  # [B + 1] where each sequence's tokens begin
+    lengths: Tensor  # [B] tokens in the cache, this step's included
+    state_slots: Tensor  # [B] 0 for padding rows, whose results mean nothing
+    page_table: Tensor  # [B, pages] entries past a sequence's end are valid pages with arbitrary contents
+    # Copies for operators that take lengths on the host. A graph that uses them must read them again at each replay.
+    host_query_starts: NDArray[np.int32]
+    host_lengths: NDArray[np.int32]
+
+    @property
+    def is_decode(self) -> bool:
+        """Every sequence has exactly one token in this step."""
+        return self.token_ids.shape[0] == self.lengths.shape[0]
+
+    def spans(self) -> list[slice]:
+        """Each sequence's tokens. Not for a captured step."""
+        starts = self.host_query_starts.tolist()
+        return list(map(slice, starts, starts[1:]))
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class RoutingRule:
+    """Each expert has a score, and a token takes the `top_k` whose score plus bias is highest."""
+
+    experts: int
+    top_k: int
+    sigmoid: bool = False  # otherwise scores are a softmax over all experts
+    groups: int = 1  # of consecutive experts
+    kept_groups: int = 1  # only experts in the best groups can be taken
+    judged_by: int = 1  # a group is as good as the sum of this many of its best
+    one_per_group: bool = False
+    renormalise: bool = False  # the weights, which are the chosen scores, then add up to `scale`
+    scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        group_size, uneven = divmod(self.experts, self.groups)
+        if uneven or self.kept_groups > self.groups or group_size < self.judged_by:
+            raise UserError(
+                f"cannot split {self.experts} experts into {self.groups} groups and keep {self.kept_groups}"
+            )
+        if self.top_k > self.kept_groups * group_size:
+            raise UserError(f"a token cannot take {self.top_k} of {self.kept_groups * group_size} experts")
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    rule: RoutingRule
+    matrix: Matrix
+    bias: Tensor | None = None  # float32 [experts]; changes the choice, but not the weights
+    gains: Tensor | None = None  # float32 [experts]; multiply the weights
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    """Two stacks, with one gated MLP for each expert."""
+
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaGates:
+    """A token keeps exp(-decay_rate * softplus(time_step + time_bias)) of the state, and writes sigmoid(strength)."""
+
+    strength: Tensor  # [T, heads]
+    time_step: Tensor  # [T, heads]
+    time_bias: Tensor  # float32 [heads]
+    decay_rate: Tensor  # float32 [heads]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingBatch:
+    temperature: Tensor  # [B] float32; 0 is greedy
+    top_p: Tensor  # [B] float32
+    min_p: Tensor  # [B] float32
+    top_k: Tensor  # [B] int32; 0 keeps every token
+    seeds: Tensor  # [2, B] int32
+    positions: Tensor  # [B] int32, of the token being chosen
+
+
+class Staging:
+    """An int32 buffer that the host fills and the device reads."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._host = torch.zeros(size, dtype=torch.int32)
+        self.host: NDArray[np.int32] = self._host.numpy()
+        self.device = self._host.to(device)
+
+    def upload(self, size: int) -> None:
+        if self.device is not self._host:
+            self.device[:size].copy_(self._host[:size])

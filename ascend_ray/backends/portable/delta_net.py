@@ -1,0 +1,80 @@
+"""The causal convolution and the gated delta rule, in float32.
+
+For each token and head, with k and q of unit length:
+    S = decay * S;   S += k (strength * (v - S^T k))^T;   output = S^T q / sqrt(key size)
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_ray.backends.operands import Batch, DeltaGates, StateCache
+
+_CHUNK = 64
+
+
+def causal_conv(x: Tensor, taps: Tensor, cache: StateCache, batch: Batch) -> Tensor:
+    def convolve(window: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        history, count = torch.cat([window, tokens], dim=1), tokens.shape[1]
+        total = torch.stack([history[:, tap : tap + count] * taps[tap] for tap in range(len(taps))]).sum(dim=0)
+        return functional.silu(total), history[:, count:]
+
+    return _scan(convolve, cache, batch, x.float()).to(x.dtype)
+
+
+def delta_rule(query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, cache: StateCache, batch: Batch) -> Tensor:
+    group = value.shape[1] // key.shape[1]
+    query, key = (_unit(x.float())[:, :, None].expand(-1, -1, group, -1).flatten(1, 2) for x in (query, key))
+    log_decay = -gates.decay_rate * functional.softplus(gates.time_step.float() + gates.time_bias)
+    inputs = query * key.shape[2] ** -0.5, key, value.float(), gates.strength.float().sigmoid(), log_decay
+    return _scan(_recurrent if batch.is_decode else _chunked, cache, batch, *inputs).to(value.dtype)
+
+
+def _scan(advance: Callable[..., tuple[Tensor, Tensor]], cache: StateCache, batch: Batch, *inputs: Tensor) -> Tensor:
+    """Run `advance(states, *inputs)`, whose inputs and first result are [sequences, tokens, ...], and store its states.
+
+    A decode step has static shapes and never reads the device.
+    """
+    states = cache.slots[batch.state_slots]
+    is_new = batch.lengths == batch.query_starts[1:] - batch.query_starts[:-1]
+    states = states.masked_fill(is_new.view(-1, *[1] * len(cache.shape)), 0)
+    if batch.is_decode:
+        parts = [advance(states, *(x[:, None] for x in inputs))]
+    else:
+        parts = [advance(states[i, None], *(x[None, span] for x in inputs)) for i, span in enumerate(batch.spans())]
+    cache.slots[batch.state_slots] = torch.cat([state for _, state in parts])
+    return torch.cat([output.flatten(0, 1) for output, _ in parts])
+
+
+def _unit(x: Tensor) -> Tensor:
+    return x * torch.rsqrt(x.square().sum(dim=-1, keepdim=True) + 1e-6)
+
+
+def _recurrent(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    query, key, value, strength, log_decay = _heads_first(inputs)
+    state = state * log_decay.exp()
+    state = state + key.mT * (strength * (value - key @ state))
+    return (query @ state).transpose(1, 2), state
+
+
+def _chunked(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Within a chunk, each token's change to the state depends linearly on the earlier ones: one triangular solve."""
+    outputs = []
+    chunks = (x.split(_CHUNK, dim=2) for x in _heads_first(inputs))
+    for query, key, value, strength, log_decay in zip(*chunks, strict=True):
+        # Summed for each pair of tokens, because a difference of running sums loses weak decays next to strong ones.
+        between = log_decay.expand(-1, -1, -1, key.shape[2]).tril(-1).cumsum(dim=2).exp().tril()
+        since_start = log_decay.cumsum(dim=2).exp()
+        surprise = strength * (value - since_start * (key @ state))
+        overlap = strength * (key @ key.mT) * between
+        changes = torch.linalg.solve_triangular(overlap, surprise, upper=False, unitriangular=True)
+        outputs.append(since_start * (query @ state) + (query @ key.mT * between) @ changes)
+        state = since_start[:, :, -1:] * state + (key.mT * between[:, :, -1:]) @ changes
+    return torch.cat(outputs, dim=2).transpose(1, 2), state
+
+
+def _heads_first(inputs: tuple[Tensor, ...]) -> list[Tensor]:
+    """To [sequences, heads, tokens, size], where a gate has the size 1."""
+    return [(x if x.dim() == 4 else x[..., None]).transpose(1, 2) for x in inputs]

@@ -1,0 +1,56 @@
+"""Routing, and the experts of a sparse layer."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_ray.backends.operands import Experts, Router, RoutingRule
+from ascend_ray.backends.portable.attention import GATHER_ELEMENTS
+
+
+def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    rule = router.rule
+    scores = logits.sigmoid() if rule.sigmoid else logits.softmax(dim=-1)
+    ids = _choose(scores if router.bias is None else scores + router.bias, rule)
+    weights = scores.gather(1, ids)
+    if rule.renormalise:
+        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
+    if router.gains is not None:
+        weights = weights * router.gains[ids]
+    return ids.int(), weights * rule.scale
+
+
+def _choose(merits: Tensor, rule: RoutingRule) -> Tensor:
+    grouped = merits.view(len(merits), rule.groups, -1)
+    if rule.one_per_group:
+        return grouped.argmax(dim=-1) + torch.arange(0, rule.experts, grouped.shape[2], device=merits.device)
+    if rule.kept_groups < rule.groups:
+        group_merits = grouped.topk(rule.judged_by).values.sum(dim=-1)
+        kept = group_merits.topk(rule.kept_groups).indices
+        dropped = torch.ones_like(group_merits, dtype=torch.bool).scatter(1, kept, False)
+        merits = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    return merits.topk(rule.top_k).indices
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return functional.silu(gate) * up
+
+
+def grouped(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+    """[T, top_k, hidden]: each expert's result for each token that chose it."""
+    results = x.new_empty(*ids.shape, x.shape[1])
+    for expert in ids.unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        results[tokens, choices] = swiglu(x[tokens] @ experts.gate_up.data[expert].T) @ experts.down.data[expert].T
+    return results
+
+
+def gathered(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
+    """The same, with static shapes and no read of the device, at the price of copying the chosen weights."""
+    rows = max(1, GATHER_ELEMENTS // (ids.shape[1] * experts.gate_up.data[0].numel()))
+    results = []
+    for tokens, chosen in zip(x.split(rows), ids.split(rows), strict=True):
+        activated = swiglu((experts.gate_up.data[chosen] @ tokens[:, None, :, None]).squeeze(-1))
+        results.append((experts.down.data[chosen] @ activated[..., None]).squeeze(-1))
+    return torch.cat(results)

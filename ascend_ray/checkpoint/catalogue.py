@@ -1,0 +1,71 @@
+"""A checkpoint's tensors as models see them: renamed, with fused experts apart and block-FP8 dequantised."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from ascend_ray.checkpoint.tensors import StoredTensor
+from ascend_ray.errors import UserError
+
+Renames = Sequence[tuple[str, str]]  # arguments of re.sub
+
+_SCALES = "_scale_inv"
+_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?")
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    stored: StoredTensor
+    shape: tuple[int, ...]
+    scales: StoredTensor | None  # one factor for each block of an FP8 matrix
+    block: tuple[int, int]
+    first_row: int = 0
+
+    def read_rows(self, rows: range) -> torch.Tensor:
+        start, stop = self.first_row + rows[0], self.first_row + rows[-1] + 1
+        values = self.stored.read_rows(start, stop)
+        if self.scales:
+            height, width = self.block
+            factors = self.scales.read_rows(start // height, (stop - 1) // height + 1).float()
+            factors = factors[torch.arange(start, stop) // height - start // height]
+            values = values.float() * factors.repeat_interleave(width, dim=1)[:, : self.shape[1]]
+        return values[:: rows.step]
+
+    def check(self) -> None:
+        """Not done for every entry, so that a tensor which the model skips may be of any kind."""
+        name, shape = self.stored.name, self.stored.shape
+        is_fp8 = self.stored.dtype.itemsize == 1
+        if is_fp8 and not self.scales:
+            raise UserError(f"{name} is in FP8, but {name}{_SCALES} is missing")
+        if self.scales and not is_fp8:
+            raise UserError(f"{name} is not in FP8, but comes with {name}{_SCALES}")
+        blocks = tuple(-(-size // block) for size, block in zip(shape, self.block, strict=False))
+        if self.scales and self.scales.shape != blocks:
+            raise UserError(f"{self.scales.name} has the shape {list(self.scales.shape)}, not {list(blocks)}")
+
+
+def catalogue(stored: dict[str, StoredTensor], renames: Renames, block: tuple[int, int]) -> dict[str, Entry]:
+    entries: dict[str, Entry] = {}
+    for name, tensor in stored.items():
+        if not (name.endswith(_SCALES) and name.removesuffix(_SCALES) in stored):
+            entry = Entry(tensor, tensor.shape, stored.get(name + _SCALES), block)
+            for pattern, replacement in renames:
+                name = re.sub(pattern, replacement, name)
+            entries.update(_split_experts(name, entry))
+    return entries
+
+
+def _split_experts(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+    if not (fused := _FUSED_EXPERTS.fullmatch(name)) or len(entry.shape) != 3:
+        yield name, entry
+        return
+    projections = ["gate_proj", "up_proj"] if fused[2] == "gate_up_proj" else ["down_proj"]
+    experts, total_rows, columns = entry.shape
+    rows = total_rows // len(projections)
+    for expert in range(experts):
+        scales = entry.scales.member(expert) if entry.scales else None
+        member = Entry(entry.stored.member(expert), (rows, columns), scales, entry.block)
+        for number, projection in enumerate(projections):
+            yield f"{fused[1]}.{expert}.{projection}.weight", replace(member, first_row=number * rows)

@@ -1,0 +1,51 @@
+"""`ascend-ray plan`: whether a model fits a device, before anything is downloaded or allocated."""
+
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ascend_ray.cli.flags import parse_settings
+from ascend_ray.config import PlanSettings
+from ascend_ray.console import format_bytes, log
+
+if TYPE_CHECKING:
+    from ascend_ray.rank.plan import Plan
+
+
+def run(argv: list[str]) -> int:
+    summary = (
+        "Work out a model's memory from its config.json. Takes serve's flags, and exits with 1 if it does not fit."
+    )
+    settings = parse_settings(PlanSettings, argv, "ascend-ray plan", summary)
+
+    from ascend_ray.checkpoint.source import ModelSource
+    from ascend_ray.rank.plan import make_plan
+
+    plan = make_plan(ModelSource.from_settings(settings).fetch_config(), settings)
+    for notice in plan.notices:
+        log.warning("%s", notice)
+    print(msgspec.json.format(msgspec.json.encode(plan)).decode() if settings.json else _describe(plan))
+    return 0 if plan.fits else 1
+
+
+def _describe(plan: "Plan") -> str:
+    state = "none"
+    if plan.state_bytes_per_sequence:
+        state = (
+            f"{format_bytes(plan.state_bytes_per_rank)}: {plan.max_num_seqs} sequences and {plan.state_snapshots} "
+            f"snapshots of {format_bytes(plan.state_bytes_per_sequence)}"
+        )
+    rows = {
+        "Device": f"{plan.device}, {format_bytes(plan.device_memory_bytes)}",
+        "Weights": f"{format_bytes(plan.weight_bytes_per_rank)} in {plan.dtype}",
+        "Workspace": f"{format_bytes(plan.workspace_bytes_per_rank)} (an estimate)",
+        "State": state,
+        "KV cache": f"{format_bytes(plan.kv_cache_bytes_per_rank)}: {plan.kv_cache_tokens:,} tokens",
+        "Concurrency": f"{plan.concurrency_at_full_length} at the full {plan.max_model_len:,} tokens",
+        "Floor": (
+            f"{plan.estimated_floor_ms_per_token:.1f} ms a token (an estimate: "
+            f"{format_bytes(plan.read_bytes_per_token)} read at an assumed {plan.assumed_bandwidth_gb_per_s} GB/s)"
+        ),
+        "Fits": "yes" if plan.fits else f"no: {plan.problem}",
+    }
+    return "\n".join(f"{name + ':':<13}{value}" for name, value in rows.items())

@@ -1,0 +1,105 @@
+"""DeepSeek's attention, which caches one small latent for each token instead of every head's key and value."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ascend_ray.backends.operands import Batch, RowCache
+from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.norm import RMSNorm
+from ascend_ray.layers.scope import Rows, Scope
+
+_EPS = 1e-6  # of the norms in here, whatever rms_norm_eps says
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    hidden_size: int
+    heads: int
+    query_rank: int | None  # None if queries are not compressed
+    rank: int
+    plain_size: int  # the part of a query or key that is not rotated
+    rotary_size: int
+    value_size: int
+    interleaved: bool  # the checkpoint rotates neighbours, not halves
+
+    def rotary_rows(self, start: int) -> list[range]:
+        """Taking even rows and then odd ones, in queries and keys alike, turns neighbours into halves."""
+        stop = start + self.rotary_size
+        return [range(start, stop, 2), range(start + 1, stop, 2)] if self.interleaved else [range(start, stop)]
+
+
+class Indexer:
+    """A cheap attention that only chooses which `top_k` tokens the real one looks at."""
+
+    def __init__(
+        self, scope: Scope, hidden_size: int, query_rank: int, heads: int, head_size: int, top_k: int, cos_sin: Tensor
+    ) -> None:
+        self.backend = scope.backend
+        self.heads, self.head_size, self.top_k, self.cos_sin = heads, head_size, top_k, cos_sin
+        self.query = Linear(scope, query_rank, [Rows.all("wq_b", heads * head_size)])
+        self.key = Linear(scope, hidden_size, [Rows.all("wk", head_size)])
+        self.key_norm = scope.tensor("k_norm.weight", head_size), scope.tensor("k_norm.bias", head_size)
+        self.head_weights = Linear(scope, hidden_size, [Rows.all("weights_proj", heads)])
+        self.cache = scope.paged_cache(RowCache(head_size))
+
+    def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
+        """The published model also scales the scores, which cannot change their order."""
+        backend = self.backend
+        query = backend.rotary(self.query(query_latent).view(-1, self.heads, self.head_size), self.cos_sin, batch)
+        key = backend.layer_norm(self.key(x), *self.key_norm, _EPS)
+        backend.cache_rows([backend.rotary(key[:, None], self.cos_sin, batch)[:, 0]], self.cache, batch)
+        return backend.select_tokens(query, self.head_weights(x), self.cache, batch, self.top_k)
+
+
+class LatentAttention:
+    """Always in the absorbed form: kv_b_proj is applied to each query and each result, never to the cached tokens."""
+
+    def __init__(
+        self, scope: Scope, shape: LatentShape, cos_sin: Tensor, scale: float, *, bias: bool, indexer: Indexer | None
+    ) -> None:
+        self.backend = scope.backend
+        self.shape, self.cos_sin, self.scale, self.indexer = shape, cos_sin, scale, indexer
+        heads, plain, hidden_size = shape.heads, shape.plain_size, shape.hidden_size
+
+        self.query_down = None
+        if shape.query_rank:
+            self.query_down = Linear(scope, hidden_size, [Rows.all("q_a_proj", shape.query_rank)], bias=bias)
+            self.query_norm = RMSNorm(scope / "q_a_layernorm", shape.query_rank, _EPS)
+        name = "q_b_proj" if shape.query_rank else "q_proj"
+        queries = Rows.of_each_head(name, heads, plain + shape.rotary_size, range(plain), *shape.rotary_rows(plain))
+        self.query = Linear(scope, shape.query_rank or hidden_size, queries)
+
+        row_size = shape.rank + shape.rotary_size
+        row = Rows.of_each_head("kv_a_proj_with_mqa", 1, row_size, range(shape.rank), *shape.rotary_rows(shape.rank))
+        self.latent = Linear(scope, hidden_size, row, bias=bias)
+        self.latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, _EPS)
+        self.cache = scope.paged_cache(RowCache(row_size))
+
+        both = plain + shape.value_size
+        keys, values = (
+            Rows.of_each_head("kv_b_proj", heads, both, part) for part in (range(plain), range(plain, both))
+        )
+        self.into_latent = scope.stack([[head] for head in keys], shape.rank, transposed=True)
+        self.out_of_latent = scope.stack([[head] for head in values], shape.rank)
+        self.output = Linear(scope, heads * shape.value_size, [Rows.all("o_proj", hidden_size)], bias=bias)
+        scope.works_with(2 * heads * (row_size + both))
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        backend, shape, tokens = self.backend, self.shape, x.shape[0]
+        latent, rotary_key = self.latent(x).split_with_sizes([shape.rank, shape.rotary_size], 1)
+        rotary_key = backend.rotary(rotary_key[:, None], self.cos_sin, batch)[:, 0]
+        backend.cache_rows([self.latent_norm(latent), rotary_key], self.cache, batch)
+
+        query_latent = self.query_norm(self.query_down(x)) if self.query_down else x
+        query = self.query(query_latent).view(tokens, shape.heads, -1)
+        plain_query, rotary_query = query.split_with_sizes([shape.plain_size, shape.rotary_size], 2)
+        mixed = backend.latent_attention(
+            backend.head_linear(plain_query, self.into_latent),
+            backend.rotary(rotary_query, self.cos_sin, batch),
+            self.cache,
+            batch,
+            self.scale,
+            self.indexer(x, query_latent, batch) if self.indexer else None,
+        )
+        return self.output(backend.head_linear(mixed, self.out_of_latent).view(tokens, -1))

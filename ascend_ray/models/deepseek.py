@@ -1,0 +1,174 @@
+"""DeepSeek V2, V3 and R1, and V3.2: latent attention, and experts chosen from the best few groups."""
+
+from typing import Annotated, Literal, TypeVar
+
+from msgspec import Meta
+
+from ascend_ray.backends.operands import RoutingRule
+from ascend_ray.layers.experts import SparseMLP
+from ascend_ray.layers.latent_attention import Indexer, LatentAttention, LatentShape
+from ascend_ray.layers.mlp import GatedMLP
+from ascend_ray.layers.rotary import yarn_gain
+from ascend_ray.layers.scope import Scope
+from ascend_ray.models.decoder import Block, Decoder, DecoderConfig, DecoderLayer, Size
+
+
+class DeepseekConfig(DecoderConfig, kw_only=True, frozen=True):
+    q_lora_rank: Size | None = 1536
+    kv_lora_rank: Size = 512
+    qk_nope_head_dim: Size = 128
+    qk_rope_head_dim: Size = 64
+    v_head_dim: Size = 128
+    rope_interleave: bool = True
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    moe_intermediate_size: Size
+    n_routed_experts: Size
+    n_shared_experts: Annotated[int, Meta(ge=0)]
+    num_experts_per_tok: Size
+    n_group: Size = 1
+    topk_group: Size = 1
+    routed_scaling_factor: float = 1.0
+    first_k_dense_replace: int = 0
+    moe_layer_freq: Literal[1] = 1
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.mlp_layer_types and len(self.mlp_layer_types) < self.num_hidden_layers:
+            raise ValueError("mlp_layer_types has fewer entries than num_hidden_layers")
+
+    @property
+    def rotary_size(self) -> int:
+        return self.qk_rope_head_dim
+
+    @property
+    def latent_shape(self) -> LatentShape:
+        return LatentShape(
+            self.hidden_size,
+            self.num_attention_heads,
+            self.q_lora_rank,
+            self.kv_lora_rank,
+            self.qk_nope_head_dim,
+            self.qk_rope_head_dim,
+            self.v_head_dim,
+            self.rope_interleave,
+        )
+
+    @property
+    def attention_scale(self) -> float:
+        """YaRN sharpens the whole score here, and not only its rotated part."""
+        rope = self.rope_parameters
+        gain = yarn_gain(rope.factor or 1, rope.mscale_all_dim or 0) if rope.rope_type != "default" else 1.0
+        return float((self.qk_nope_head_dim + self.qk_rope_head_dim) ** -0.5 * gain**2)
+
+    @property
+    def routing(self) -> RoutingRule:
+        raise NotImplementedError
+
+    def is_sparse(self, layer: int) -> bool:
+        return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else layer >= self.first_k_dense_replace
+
+
+class DeepseekV2Config(DeepseekConfig, kw_only=True, frozen=True):
+    scoring_func: Literal["softmax"] = "softmax"
+    topk_method: Literal["greedy", "group_limited_greedy"] = "greedy"
+
+    @property
+    def routing(self) -> RoutingRule:
+        """Never renormalised, as in transformers and in every published V2."""
+        groups, kept = (1, 1) if self.topk_method == "greedy" else (self.n_group, self.topk_group)
+        return RoutingRule(
+            experts=self.n_routed_experts,
+            top_k=self.num_experts_per_tok,
+            groups=groups,
+            kept_groups=kept,
+            scale=self.routed_scaling_factor,
+        )
+
+
+class DeepseekV3Config(DeepseekConfig, kw_only=True, frozen=True):
+    max_position_embeddings: Size = 4096
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    n_group: Size = 8
+    topk_group: Size = 4
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 2.5
+    first_k_dense_replace: int = 3
+
+    @property
+    def routing(self) -> RoutingRule:
+        return RoutingRule(
+            experts=self.n_routed_experts,
+            top_k=self.num_experts_per_tok,
+            sigmoid=True,
+            groups=self.n_group,
+            kept_groups=self.topk_group,
+            judged_by=2,
+            renormalise=self.norm_topk_prob,
+            scale=self.routed_scaling_factor,
+        )
+
+
+class DeepseekV32Config(DeepseekV3Config, kw_only=True, frozen=True):
+    max_position_embeddings: Size = 163840
+    q_lora_rank: Size = 1536
+    index_n_heads: Size = 64
+    index_head_dim: Size = 128
+    index_topk: Size = 2048
+
+
+Config = TypeVar("Config", bound=DeepseekConfig)
+
+
+class Deepseek(Decoder[Config]):
+    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+        config = self.config
+        attention = LatentAttention(
+            scope / "self_attn",
+            config.latent_shape,
+            self.cos_sin,
+            config.attention_scale,
+            bias=config.attention_bias,
+            indexer=self.build_indexer(scope / "self_attn.indexer"),
+        )
+        return DecoderLayer(scope, config, attention, self._build_mlp(scope / "mlp", index))
+
+    def build_indexer(self, scope: Scope) -> Indexer | None:
+        return None
+
+    def _build_mlp(self, scope: Scope, index: int) -> Block:
+        config, hidden_size, width = self.config, self.config.hidden_size, self.config.moe_intermediate_size
+        if not config.is_sparse(index):
+            return GatedMLP(scope, hidden_size, config.intermediate_size, bias=config.mlp_bias)
+        rule, shared = config.routing, None
+        if config.n_shared_experts:
+            shared_width = width * config.n_shared_experts
+            shared = GatedMLP(scope / "shared_experts", hidden_size, shared_width, bias=config.mlp_bias)
+        bias = scope.tensor("gate.e_score_correction_bias", rule.experts, exact=True) if rule.sigmoid else None
+        return SparseMLP(scope, hidden_size, width, rule, bias=bias, shared=shared)
+
+
+class DeepseekV2(Deepseek[DeepseekV2Config]):
+    config_type = DeepseekV2Config
+
+
+class DeepseekV3(Deepseek[DeepseekV3Config]):
+    config_type = DeepseekV3Config
+
+
+class DeepseekV32(Deepseek[DeepseekV32Config]):
+    config_type = DeepseekV32Config
+
+    def build_indexer(self, scope: Scope) -> Indexer:
+        config = self.config
+        return Indexer(
+            scope,
+            config.hidden_size,
+            config.q_lora_rank,
+            config.index_n_heads,
+            config.index_head_dim,
+            config.index_topk,
+            self.cos_sin,
+        )

@@ -1,0 +1,45 @@
+"""The text half of Qwen3.5, dense or sparse: Qwen3-Next's layers, stored differently.
+
+Its rotary positions have three axes, which are all equal for text and so amount to the ordinary kind.
+"""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from ascend_ray.layers.delta_net import DeltaNetShape
+from ascend_ray.layers.scope import Rows
+from ascend_ray.models.decoder import Size
+from ascend_ray.models.qwen3_next import Qwen3Next, Qwen3NextConfig
+
+
+class Qwen35Config(Qwen3NextConfig, kw_only=True, frozen=True):
+    num_experts: Annotated[int, Meta(ge=0)] = 0
+    moe_intermediate_size: Size = 512
+
+
+class Qwen35MoeConfig(Qwen3NextConfig, kw_only=True, frozen=True):
+    intermediate_size: Size = 1  # no layer is dense
+    num_experts: Annotated[int, Meta(ge=0)] = 256
+    num_experts_per_tok: Size = 8
+
+
+class Qwen35(Qwen3Next):
+    config_type: type[Qwen3NextConfig] = Qwen35Config
+    renames = ((r"^model\.language_model\.", "model."),)
+
+    def delta_net_inputs(self, shape: DeltaNetShape) -> list[Rows]:
+        keys, values = shape.key_heads * shape.key_size, shape.value_heads * shape.value_size
+        return [
+            Rows.all("in_proj_qkv", 2 * keys + values),
+            Rows.all("in_proj_z", values),
+            Rows.all("in_proj_b", shape.value_heads),
+            Rows.all("in_proj_a", shape.value_heads),
+        ]
+
+    def skipped_tensors(self) -> list[str]:
+        return [*super().skipped_tensors(), r"model\.visual\..*"]
+
+
+class Qwen35Moe(Qwen35):
+    config_type = Qwen35MoeConfig

@@ -1,0 +1,99 @@
+"""Qwen3-Next: three Gated DeltaNet layers to each gated attention layer, and many small experts."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from ascend_ray.layers.delta_net import DeltaNetShape, GatedDeltaNet
+from ascend_ray.layers.experts import SparseMLP
+from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.mlp import GatedMLP
+from ascend_ray.layers.scope import Rows, Scope
+from ascend_ray.models.decoder import Block, Decoder, DecoderLayer, Size
+from ascend_ray.models.qwen3 import qwen3_attention
+from ascend_ray.models.qwen3_moe import Qwen3MoeConfig
+
+
+class Qwen3NextConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
+    norm_offset: ClassVar[float] = 1.0
+
+    head_dim: Size | None = 256
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 0.25
+    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    full_attention_interval: Size = 4
+    linear_num_key_heads: Size = 16
+    linear_key_head_dim: Size = 128
+    linear_num_value_heads: Size = 32
+    linear_value_head_dim: Size = 128
+    linear_conv_kernel_dim: Annotated[int, Meta(ge=2)] = 4
+    num_experts: Annotated[int, Meta(ge=0)] = 512
+    num_experts_per_tok: Size = 10
+    norm_topk_prob: bool = True
+    shared_expert_intermediate_size: Size = 512
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.linear_num_value_heads % self.linear_num_key_heads:
+            raise ValueError("linear_num_value_heads must be a multiple of linear_num_key_heads")
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("layer_types has fewer entries than num_hidden_layers")
+
+    @property
+    def rotary_size(self) -> int:
+        return int(self.attention_shape.head_size * self.partial_rotary_factor)
+
+    @property
+    def delta_net_shape(self) -> DeltaNetShape:
+        return DeltaNetShape(
+            self.hidden_size,
+            self.linear_num_key_heads,
+            self.linear_key_head_dim,
+            self.linear_num_value_heads,
+            self.linear_value_head_dim,
+            self.linear_conv_kernel_dim,
+        )
+
+    def has_full_attention(self, layer: int) -> bool:
+        if self.layer_types:
+            return self.layer_types[layer] == "full_attention"
+        return (layer + 1) % self.full_attention_interval == 0
+
+
+class Qwen3Next(Decoder[Qwen3NextConfig]):
+    config_type = Qwen3NextConfig
+
+    def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
+        config, shape = self.config, self.config.delta_net_shape
+        mixer: Block
+        if config.has_full_attention(index):
+            mixer = qwen3_attention(scope, config, self.cos_sin, gated=True)
+        else:
+            mixer = GatedDeltaNet(scope / "linear_attn", shape, self.delta_net_inputs(shape), config.rms_norm_eps)
+        return DecoderLayer(scope, config, mixer, self._build_mlp(scope / "mlp", index))
+
+    def delta_net_inputs(self, shape: DeltaNetShape) -> list[Rows]:
+        """The checkpoint keeps together all that belongs to one key head."""
+
+        def untangle(name: str, *sizes: int) -> list[Rows]:
+            parts = [range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
+            return [rows for part in parts for rows in Rows.of_each_head(name, shape.key_heads, sum(sizes), part)]
+
+        group = shape.value_heads // shape.key_heads
+        key, values = shape.key_size, group * shape.value_size
+        return untangle("in_proj_qkvz", key, key, values, values) + untangle("in_proj_ba", group, group)
+
+    def _build_mlp(self, scope: Scope, index: int) -> Block:
+        config, hidden_size = self.config, self.config.hidden_size
+        if not (rule := config.routing(index)):
+            return GatedMLP(scope, hidden_size, config.intermediate_size)
+        return SparseMLP(
+            scope,
+            hidden_size,
+            config.moe_intermediate_size,
+            rule,
+            shared=GatedMLP(scope / "shared_expert", hidden_size, config.shared_expert_intermediate_size),
+            shared_gate=Linear(scope, hidden_size, [Rows.all("shared_expert_gate", 1)]),
+        )
+
+    def skipped_tensors(self) -> list[str]:
+        return [*super().skipped_tensors(), r"mtp\..*"]

@@ -1,0 +1,143 @@
+"""Divides a device's memory between weights, working memory, recurrent states and pages."""
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+
+from ascend_ray import host
+from ascend_ray.backends import create_backend
+from ascend_ray.backends.base import Backend
+from ascend_ray.config import EngineSettings
+from ascend_ray.console import format_bytes
+from ascend_ray.errors import UserError
+from ascend_ray.messages import Limits
+from ascend_ray.rank.blueprint import Blueprint
+
+_WORKING_COPIES = 3  # allocators round sizes up, and keep the blocks of smaller steps
+_LOGIT_COPIES = 3  # the logits, their unedited copy and their log-probabilities
+_SNAPSHOTS_PER_SEAT = 4
+
+
+@dataclass(frozen=True)
+class Memory:
+    """On a card, the utilisation is a share of all its memory. On a host, it is a share of what the model leaves."""
+
+    size: int
+    utilisation: float
+    is_card: bool = False
+
+    def for_caches(self, model_bytes: int) -> int:
+        if self.is_card:
+            return int(self.size * self.utilisation) - model_bytes
+        return math.floor((self.size - model_bytes) * self.utilisation)
+
+    def size_for(self, model_bytes: int, cache_bytes: int) -> int:
+        if self.is_card:
+            return math.ceil((model_bytes + cache_bytes) / self.utilisation)
+        return model_bytes + math.ceil(cache_bytes / self.utilisation)
+
+
+@dataclass
+class Budget:
+    limits: Limits
+    dtype: torch.dtype
+    weight_bytes: int
+    workspace_bytes: int  # an estimate
+    page_bytes: int
+    sequence_state_bytes: int
+    read_bytes_per_token: int  # weights and state, for one sequence with a short context
+    notices: list[str] = field(default_factory=list)
+    problem: str | None = None  # why the model does not fit, and what would
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.limits.num_pages * self.page_bytes
+
+    @property
+    def state_slots(self) -> int:
+        return 1 + self.limits.max_sequences + (self.limits.num_snapshots or 0)
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state_slots * self.sequence_state_bytes
+
+
+def budget_for_host(
+    blueprint: Blueprint, settings: EngineSettings, replicas: int, free_bytes: int | None = None
+) -> Budget:
+    outline = create_backend(settings.device, blueprint.dtype, 1, [], meta=True)
+    size = host.free_memory_bytes() if free_bytes is None else free_bytes
+    return make_budget(blueprint, settings, outline, Memory(size // replicas, settings.gpu_memory_utilization))
+
+
+def make_budget(blueprint: Blueprint, settings: EngineSettings, outline: Backend, memory: Memory) -> Budget:
+    """Builds the real model on `outline`, a back end on the meta device."""
+    page_size = settings.block_size or outline.default_page_size
+    if page_size % outline.page_size_multiple:
+        raise UserError(f"--block-size must be a multiple of {outline.page_size_multiple} on {outline.name}")
+    _, declared = blueprint.build(outline, 1)
+    config, wanted_len = blueprint.config, blueprint.wanted_len
+    step_tokens = settings.max_num_batched_tokens or max(outline.default_step_tokens, settings.max_num_seqs)
+    wanted_seats = min(settings.max_num_seqs, step_tokens)  # each needs a token in every step
+
+    numbers = _WORKING_COPIES * step_tokens * declared.working_size + wanted_len * config.rotary_size
+    workspace = numbers * outline.activation_dtype.itemsize + _LOGIT_COPIES * wanted_seats * config.vocab_size * 4
+    page_bytes = max(1, outline.page_bytes(declared.paged_caches, page_size))
+    state = outline.state_bytes(declared.state_caches)
+    context_pages = -(-wanted_len // page_size)
+
+    room = memory.for_caches(declared.weight_bytes + workspace)
+    seats, snapshots = wanted_seats, None
+    if state:
+        seats, snapshots = _count_states(settings, seats, state, room, context_pages * page_bytes)
+    affordable = max(0, (room - (1 + seats + (snapshots or 0)) * state) // page_bytes)
+    pages = min(affordable, seats * context_pages, (2**31 - 1) // page_size - 1)
+    pages = settings.num_gpu_blocks_override or pages
+    capacity = pages * page_size
+    limits = Limits(min(wanted_len, capacity), seats, step_tokens, pages, page_size, num_snapshots=snapshots)
+    read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
+    budget = Budget(limits, outline.dtype, declared.weight_bytes, workspace, page_bytes, state, read_bytes)
+
+    if not affordable:
+        needed = memory.size_for(declared.weight_bytes + workspace, 2 * state + context_pages * page_bytes)
+        budget.problem = _explain_shortage(budget, memory, needed, wanted_len)
+    elif capacity < (settings.max_model_len or 1):
+        budget.problem = (
+            f"the cache holds {capacity} tokens, too few for one sequence of {wanted_len}; "
+            f"--max-model-len {capacity} would fit, or raise --gpu-memory-utilization"
+        )
+    else:
+        budget.notices = _describe_cuts(settings, limits, wanted_len, wanted_seats)
+    return budget
+
+
+def _count_states(settings: EngineSettings, seats: int, state: int, room: int, context_bytes: int) -> tuple[int, int]:
+    """Seats and snapshots. One sequence at full length comes first, and pages keep half of what snapshots leave."""
+    spare = max(0, room - 2 * state - context_bytes)
+    snapshots = min(int(room * settings.state_snapshot_share), spare // 2) // state
+    snapshots = max(0, min(snapshots, _SNAPSHOTS_PER_SEAT * seats)) if settings.enable_prefix_caching else 0
+    return min(seats, 1 + (spare - snapshots * state) // 2 // state), snapshots
+
+
+def _explain_shortage(budget: Budget, memory: Memory, needed: int, wanted_len: int) -> str:
+    remedies = [f"{math.ceil(needed / 2**30)} GiB would fit them and one sequence of {wanted_len} tokens"]
+    if budget.dtype == torch.float32:
+        remedies.append("--dtype bfloat16 would halve the weights")
+    if budget.weight_bytes < memory.size:
+        remedies.append("lower --max-num-seqs and --max-num-batched-tokens, or raise --gpu-memory-utilization")
+    return (
+        f"the weights need {format_bytes(budget.weight_bytes)} and a step {format_bytes(budget.workspace_bytes)}, "
+        f"which leaves no room for a cache in {format_bytes(memory.size)}; {'; or '.join(remedies)}"
+    )
+
+
+def _describe_cuts(settings: EngineSettings, limits: Limits, wanted_len: int, wanted_seats: int) -> list[str]:
+    notices = []
+    if limits.max_model_len < wanted_len:
+        notices.append(f"the context is cut from {wanted_len} to {limits.max_model_len} tokens to fit the cache")
+    if limits.max_sequences < wanted_seats:
+        notices.append(f"recurrent states fit for {limits.max_sequences} sequences at once, not {wanted_seats}")
+    if settings.enable_prefix_caching and limits.num_snapshots == 0:
+        notices.append("prefix caching is off, because no snapshot of the recurrent state fits")
+    return notices

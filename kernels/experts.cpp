@@ -1,0 +1,143 @@
+// The experts of a sparse layer. Tokens are grouped by expert, so each chosen expert is read once and no other at all.
+#include "kernels.h"
+#include "matmul.h"
+#include "rows.h"
+#include "sequences.h"
+
+namespace ascend_ray {
+namespace {
+
+constexpr Index kAny = Tensor::kAny;
+constexpr Index kBlocksPerThread = 4;  // with fewer, whole blocks would leave threads idle
+
+// Consecutive rows of the sorted order that share an expert.
+struct Block {
+  Index expert, first, rows;
+};
+
+// A pair is one choice of one token, numbered token * top_k + choice.
+struct SortedPairs {
+  std::vector<int32_t> row_of_pair, token_of_row;
+  std::vector<Block> blocks;
+
+  SortedPairs(Arg expert_ids, Index experts) {
+    const Index tokens = expert_ids.shape[0], top_k = expert_ids.shape[1];
+    std::vector<int32_t> next_row(experts);
+    for (Index token = 0; token < tokens; ++token) {
+      require_indices(expert_ids.at<int32_t>(token), top_k, experts, "experts: id out of range");
+      for (Index i = 0; i < top_k; ++i) ++next_row[expert_ids.at<int32_t>(token)[i]];
+    }
+    for (Index expert = 0, first = 0; expert < experts; ++expert) {
+      const Index rows = next_row[expert], count = ceil_div(rows, kBlockRows);
+      for (Index i = 0; i < count; ++i) {
+        blocks.push_back({expert, first + rows * i / count, rows * (i + 1) / count - rows * i / count});
+      }
+      next_row[expert] = int32_t(first);
+      first += rows;
+    }
+    row_of_pair.resize(tokens * top_k);
+    token_of_row.resize(tokens * top_k);
+    for (Index token = 0; token < tokens; ++token) {
+      for (Index i = 0; i < top_k; ++i) {
+        const int32_t row = row_of_pair[token * top_k + i] = next_row[expert_ids.at<int32_t>(token)[i]]++;
+        token_of_row[row] = int32_t(token);
+      }
+    }
+  }
+};
+
+// The stages of one block. In `memory`, each row has its input, its gate and up values, and their activation.
+struct Stages {
+  Arg x, gate_up, down, results;
+  const SortedPairs& sorted;
+  Index hidden, width;
+
+  // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
+  Index row_size() const { return (ceil_div(hidden + 3 * width, kPanel) | 1) * kPanel; }
+
+  void gather(const Block& block, float* memory) const {
+    for (Index row = 0; row < block.rows; ++row) {
+      std::copy_n(x.at(sorted.token_of_row[block.first + row]), hidden, memory + row * row_size());
+    }
+  }
+
+  Product widen(const Block& block, float* memory) const {
+    return {memory + hidden, row_size(), memory, row_size(), block.rows, 2 * width, hidden,
+            gate_up.dtype,   matrix_of_stack(gate_up, block.expert)};
+  }
+
+  void activate(const Block& block, float* memory) const {
+    for (Index row = 0; row < block.rows; ++row) {
+      float* const gates = memory + row * row_size() + hidden;
+      swiglu_row(gates + 2 * width, gates, width);
+    }
+  }
+
+  Product narrow(const Block& block, float* memory) const {
+    return {results.at(block.first), results.stride[0], memory + hidden + 2 * width, row_size(), block.rows, hidden,
+            width, down.dtype, matrix_of_stack(down, block.expert)};
+  }
+};
+
+// Each thread takes blocks from start to end, so their intermediate values never leave its cache.
+void run_whole_blocks(ThreadPool& pool, const Stages& stages) {
+  pool.for_each(stages.sorted.blocks.size(), [&](Index task) {
+    const Block& block = stages.sorted.blocks[task];
+    float* const memory = scratch(block.rows * stages.row_size());
+    const Product first = stages.widen(block, memory), second = stages.narrow(block, memory);
+    stages.gather(block, memory);
+    for (Index strip = 0; strip < first.strips(); ++strip) multiply_piece(first, strip);
+    stages.activate(block, memory);
+    for (Index strip = 0; strip < second.strips(); ++strip) multiply_piece(second, strip);
+  });
+}
+
+void run_stage_by_stage(ThreadPool& pool, const Stages& stages) {
+  const std::vector<Block>& blocks = stages.sorted.blocks;
+  float* const shared = scratch(stages.sorted.token_of_row.size() * stages.row_size());
+  const auto for_each_piece = [&](Index pieces, auto&& body) {
+    pool.for_each(blocks.size() * pieces, [&](Index task) {
+      const Block& block = blocks[task / pieces];
+      body(block, shared + block.first * stages.row_size(), task % pieces);
+    });
+  };
+  for_each_piece(1, [&](const Block& block, float* memory, Index) { stages.gather(block, memory); });
+  for_each_piece(ceil_div(2 * stages.width, kStrip), [&](const Block& block, float* memory, Index strip) {
+    multiply_piece(stages.widen(block, memory), strip);
+  });
+  for_each_piece(1, [&](const Block& block, float* memory, Index) { stages.activate(block, memory); });
+  for_each_piece(ceil_div(stages.hidden, kStrip), [&](const Block& block, float* memory, Index strip) {
+    multiply_piece(stages.narrow(block, memory), strip);
+  });
+}
+
+}  // namespace
+
+void experts(ThreadPool& pool, Arg out, Arg results, Arg x, Arg expert_ids, Arg weights, Arg gate_up, Arg down,
+             Index width, Arg optional_addend) {
+  const Index tokens = x.shape[0], hidden = x.shape[1], top_k = expert_ids.shape[1];
+  require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, hidden}) &&
+              expert_ids.is(DType::i32, {tokens, kAny}) && weights.is(DType::f32, {tokens, top_k}) &&
+              results.is(DType::f32, {tokens * top_k, hidden}) && width > 0 && holds(gate_up, 3, 2 * width, hidden) &&
+              holds(down, 3, hidden, width) && down.shape[0] == gate_up.shape[0] &&
+              (!optional_addend.data || optional_addend.is(DType::f32, {tokens, hidden})),
+          "experts: mismatched arguments");
+
+  const SortedPairs sorted(expert_ids, gate_up.shape[0]);
+  const Stages stages{x, gate_up, down, results, sorted, hidden, width};
+  (Index(sorted.blocks.size()) >= kBlocksPerThread * pool.size() ? run_whole_blocks : run_stage_by_stage)(pool, stages);
+
+  // Summed in the order of the token's own choices, so that its neighbours cannot change the result.
+  pool.for_each_row(tokens, top_k * hidden, [&](Index token) {
+    const int32_t* rows = &sorted.row_of_pair[token * top_k];
+    for (Index i = 0; i < hidden; i += kLanes) {
+      Vec sum = optional_addend.data ? load(optional_addend.at(token) + i, hidden - i) : Vec{};
+      for (Index choice = 0; choice < top_k; ++choice) {
+        sum = multiply_add(splat(weights.at(token)[choice]), load(results.at(rows[choice]) + i, hidden - i), sum);
+      }
+      store(out.at(token) + i, sum, hidden - i);
+    }
+  });
+}
+
+}  // namespace ascend_ray

@@ -1,0 +1,216 @@
+// Caches that hold one row for each token, shared by all heads: latent attention, and the indexer that thins it.
+//
+// Vectors run across 16 heads. So a row can stay as it was written, and a scattered choice of rows costs nothing more.
+#include <numeric>
+
+#include "kernels.h"
+#include "sequences.h"
+#include "tile.h"
+
+namespace ascend_ray {
+namespace {
+
+constexpr Index kAny = Tensor::kAny;
+constexpr int kHeight = std::min(12, kAccumulators / kPanelVecs);
+constexpr Index kChunk = 24;  // keys widened to float32 at a time
+static_assert(kChunk % kHeight == 0);
+
+bool is_row_cache(Arg cache, Index size) {
+  return cache.dtype != DType::i32 && cache.is(cache.dtype, {kAny, kAny, round_up(size, kPanel)});
+}
+
+// Puts heads `first` to `first + 16` of one token side by side: panel[d][head]. Missing heads are zero.
+void transpose_heads(float* panel, Arg query, Index token, Index first, float scale) {
+  for (Index lane = 0; lane < kPanel; ++lane) {
+    const float* source = first + lane < query.shape[1] ? query.at(token, first + lane) : nullptr;
+    for (Index d = 0; d < query.shape[2]; ++d) panel[d * kPanel + lane] = source ? source[d] * scale : 0.f;
+  }
+}
+
+// Widens the cached rows at `count` positions, and zeroes the rest of the chunk.
+void read_chunk(float* chunk, Arg cache, const int32_t* pages, const int32_t* positions, Index count) {
+  const Index width = cache.shape[2];
+  const uint32_t page_size = cache.shape[1];
+  with_float_type(cache.dtype, [&](auto type) {
+    for (Index i = 0; i < count; ++i) {
+      const auto* row = cache.at<decltype(type)>(pages[positions[i] / page_size], positions[i] % page_size);
+      for (Index d = 0; d < width; d += kLanes) store(chunk + i * width + d, load(row + d));
+    }
+  });
+  std::fill(chunk + count * width, chunk + kChunk * width, 0.f);
+}
+
+// scores[key][head]
+void score_chunk(float* scores, const float* chunk, Index width, const float* queries, Index size, Index count) {
+  for (Index first = 0; first < count; first += kHeight) {
+    Tile<kHeight, 1> tile;
+    tile.clear();
+    for (Index d = 0; d < size; ++d) {
+      tile.add(chunk + first * width + d, width,
+               [&](int, int lane) INLINE_LAMBDA { return load(queries + d * kPanel + lane); });
+    }
+    tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(scores + (first + r) * kPanel + c, sum); });
+  }
+}
+
+struct RunningSoftmax {
+  float peaks[kPanel], totals[kPanel] = {}, shrinks[kPanel];
+
+  RunningSoftmax() { std::fill_n(peaks, kPanel, -INFINITY); }
+
+  // Turns scores into weights, and leaves the factor for older sums in `shrinks`.
+  void update(float* scores, Index count) {
+    for (int lane = 0; lane < kPanel; lane += kLanes) {
+      Vec peak = load(peaks + lane);
+      for (Index key = 0; key < count; ++key) peak = maximum(load(scores + key * kPanel + lane), peak);
+      const Vec shrink = exp(load(peaks + lane) - peak);
+      Vec total = load(totals + lane) * shrink;
+      for (Index key = 0; key < count; ++key) {
+        const Vec weight = exp(load(scores + key * kPanel + lane) - peak);
+        store(scores + key * kPanel + lane, weight);
+        total += weight;
+      }
+      store(peaks + lane, peak);
+      store(shrinks + lane, shrink);
+      store(totals + lane, total);
+    }
+  }
+};
+
+// outputs[d][head]. Works in whole tiles, so both `outputs` and `chunk` need room for one more.
+void mix_chunk(float* outputs, Index size, const float* shrinks, const float* weights, const float* chunk, Index width,
+               Index count) {
+  for (Index first = 0; first < size; first += kHeight) {
+    float* const sums = outputs + first * kPanel;
+    Tile<kHeight, 1> tile;
+    tile.for_each([&](int r, int c, Vec& sum) INLINE_LAMBDA { sum = load(sums + r * kPanel + c) * load(shrinks + c); });
+    for (Index key = 0; key < count; ++key) {
+      tile.add(chunk + key * width + first, 1,
+               [&](int, int lane) INLINE_LAMBDA { return load(weights + key * kPanel + lane); });
+    }
+    tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(sums + r * kPanel + c, sum); });
+  }
+}
+
+std::vector<int32_t> every_position(const std::vector<Sequence>& sequences) {
+  Index longest = 0;
+  for (const Sequence& sequence : sequences) longest = std::max(longest, sequence.length);
+  std::vector<int32_t> positions(longest);
+  std::iota(positions.begin(), positions.end(), 0);
+  return positions;
+}
+
+}  // namespace
+
+void cache_rows(ThreadPool& pool, Arg cache, Arg rows, Index first_column, Arg cache_slots) {
+  const Index tokens = rows.shape[0], size = rows.shape[1], page_size = cache.shape[1];
+  require(rows.is(DType::f32, {kAny, kAny}) && cache.is(cache.dtype, {kAny, kAny, kAny}) && first_column >= 0 &&
+              first_column + size <= cache.shape[2] && cache_slots.is(DType::i32, {tokens}),
+          "cache_rows: mismatched arguments");
+  const int32_t* slots = cache_slots.at<int32_t>();
+  require_indices(slots, tokens, cache.shape[0] * page_size, "cache_rows: slot out of range");
+  with_float_type(cache.dtype, [&](auto type) {
+    using T = decltype(type);
+    pool.for_each_row(tokens, size, [&](Index token) {
+      T* const target = cache.at<T>(slots[token] / page_size, slots[token] % page_size) + first_column;
+      for (Index d = 0; d < size; ++d) target[d] = from_float<T>(rows.at(token)[d]);
+    });
+  });
+}
+
+void latent_attention(ThreadPool& pool, Arg out, Arg query, Arg rotary_query, Arg cache, Arg optional_selected,
+                      Arg query_starts, Arg lengths, Arg page_table, float scale) {
+  const Index tokens = query.shape[0], heads = query.shape[1], rank = query.shape[2];
+  const Index size = rank + rotary_query.shape[2], width = cache.shape[2];
+  require(query.is(DType::f32, {kAny, kAny, kAny}) && rotary_query.is(DType::f32, {tokens, heads, kAny}) &&
+              out.is(DType::f32, {tokens, heads, rank}) && is_row_cache(cache, size) &&
+              (!optional_selected.data || optional_selected.is(DType::i32, {tokens, kAny})),
+          "latent_attention: mismatched arguments");
+  const std::vector<Sequence> sequences = read_sequences(query_starts, lengths, tokens);
+  require_pages(page_table, sequences, cache.shape[0], cache.shape[1]);
+  const std::vector<int32_t> owners = owners_of_tokens(sequences), everything = every_position(sequences);
+  const auto seen_by = [&](Index token) { return sequences[owners[token]].position(token) + 1; };
+  for (Index token = 0; optional_selected.data && token < tokens; ++token) {
+    require_indices(optional_selected.at<int32_t>(token), std::min(seen_by(token), optional_selected.shape[1]),
+                    seen_by(token), "latent_attention: selected position out of range");
+  }
+
+  pool.for_each(ceil_div(heads, kPanel) * tokens, [&](Index task) {
+    const Index token = task % tokens, first_head = task / tokens * kPanel;
+    const int32_t* positions = optional_selected.data ? optional_selected.at<int32_t>(token) : everything.data();
+    const Index keys = optional_selected.data ? std::min(seen_by(token), optional_selected.shape[1]) : seen_by(token);
+
+    const Index output_size = round_up(rank, kHeight) * kPanel;
+    float* const chunk = scratch(kChunk * width + size * kPanel + output_size);
+    float *const queries = chunk + kChunk * width, *const outputs = queries + size * kPanel;
+    transpose_heads(queries, query, token, first_head, scale);
+    transpose_heads(queries + rank * kPanel, rotary_query, token, first_head, scale);
+    std::fill_n(outputs, output_size, 0.f);
+
+    RunningSoftmax softmax;
+    alignas(64) float scores[kChunk * kPanel];
+    for (Index start = 0; start < keys; start += kChunk) {
+      const Index count = std::min(kChunk, keys - start);
+      read_chunk(chunk, cache, page_table.at<int32_t>(owners[token]), positions + start, count);
+      score_chunk(scores, chunk, width, queries, size, count);
+      softmax.update(scores, count);
+      mix_chunk(outputs, rank, softmax.shrinks, scores, chunk, width, count);
+    }
+    for (Index lane = 0; lane < std::min<Index>(kPanel, heads - first_head); ++lane) {
+      const float inverse = 1 / softmax.totals[lane];
+      for (Index d = 0; d < rank; ++d) out.at(token, first_head + lane)[d] = outputs[d * kPanel + lane] * inverse;
+    }
+  });
+}
+
+void select_tokens(ThreadPool& pool, Arg out, Arg query, Arg head_weights, Arg cache, Arg query_starts, Arg lengths,
+                   Arg page_table) {
+  const Index tokens = query.shape[0], heads = query.shape[1], size = query.shape[2];
+  const Index wanted = out.shape[1], width = cache.shape[2], lanes = round_up(heads, kPanel);
+  require(query.is(DType::f32, {kAny, kAny, kAny}) && head_weights.is(DType::f32, {tokens, heads}) &&
+              out.is(DType::i32, {tokens, kAny}) && is_row_cache(cache, size),
+          "select_tokens: mismatched arguments");
+  const std::vector<Sequence> sequences = read_sequences(query_starts, lengths, tokens);
+  require_pages(page_table, sequences, cache.shape[0], cache.shape[1]);
+  const std::vector<int32_t> owners = owners_of_tokens(sequences), everything = every_position(sequences);
+
+  pool.for_each(tokens, [&](Index token) {
+    const Index keys = sequences[owners[token]].position(token) + 1;
+    int32_t* const selected = out.at<int32_t>(token);
+    if (keys <= wanted) {
+      std::fill(std::copy_n(everything.data(), keys, selected), selected + wanted, -1);
+      return;
+    }
+
+    float* const chunk = scratch(kChunk * width + (size + 1) * lanes + keys);
+    float *const queries = chunk + kChunk * width, *const weights = queries + size * lanes;
+    float* const merits = weights + lanes;
+    for (Index head = 0; head < heads; head += kPanel) transpose_heads(queries + head * size, query, token, head, 1);
+    std::fill(std::copy_n(head_weights.at(token), heads, weights), weights + lanes, 0.f);
+
+    alignas(64) float scores[kChunk * kPanel];
+    for (Index start = 0; start < keys; start += kChunk) {
+      const Index count = std::min(kChunk, keys - start);
+      read_chunk(chunk, cache, page_table.at<int32_t>(owners[token]), &everything[start], count);
+      Vec sums[kChunk] = {};
+      for (Index head = 0; head < heads; head += kPanel) {
+        score_chunk(scores, chunk, width, queries + head * size, size, count);
+        for (Index i = 0; i < count * kPanel; i += kLanes) {
+          const Vec match = maximum(load(scores + i), Vec{});
+          sums[i / kPanel] = multiply_add(match, load(weights + head + i % kPanel), sums[i / kPanel]);
+        }
+      }
+      for (Index i = 0; i < count; ++i) {
+        const float merit = sum_lanes(sums[i]);
+        merits[start + i] = merit == merit ? merit : -INFINITY;  // NaN has no place in an order
+      }
+    }
+
+    std::vector<int32_t> order(everything.begin(), everything.begin() + keys);
+    std::nth_element(order.begin(), order.begin() + wanted, order.end(),
+                     [&](int32_t a, int32_t b) { return merits[a] != merits[b] ? merits[a] > merits[b] : a < b; });
+    std::sort(selected, std::copy_n(order.begin(), wanted, selected));
+  });
+}
+
+}  // namespace ascend_ray

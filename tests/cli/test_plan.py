@@ -1,0 +1,102 @@
+import json
+import re
+import resource
+import subprocess
+
+import pytest
+import torch
+
+from ascend_ray import host
+from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.cli.main import main
+from ascend_ray.config import EngineSettings
+from ascend_ray.errors import UserError
+from ascend_ray.gateway.model_text import fetch_model
+from tests.support.harness import Harness
+from tests.support.server import COMMAND
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def qwen3_next_80b(tmp_path_factory):
+    from transformers import Qwen3NextConfig
+
+    folder = tmp_path_factory.mktemp("80b")
+    Qwen3NextConfig().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        status = main(["plan", *map(str, arguments), "--json"])
+        result = json.loads(capsys.readouterr().out)
+        assert status == (0 if result["fits"] else 1)
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe_text", "qwen3_moe", "deepseek_v32", "granitemoe"])
+def test_weights_add_up_to_transformers_parameter_count(plan, tmp_path, model_type):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.for_model(model_type, num_hidden_layers=4)
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
+    assert plan(tmp_path, "--device", "a2")["weight_bytes_per_rank"] == pytest.approx(2 * parameters, rel=1e-4)
+
+
+def test_the_80b_model_does_not_fit_one_card_and_what_it_proposes_does(plan, qwen3_next_80b):
+    refusal = plan(qwen3_next_80b, "--device", "a3")
+    assert not refusal["fits"]
+    enough = re.search(r"(\d+) GiB would fit", refusal["problem"])[1]
+    result = plan(qwen3_next_80b, "--device", "a3", "--device-memory-gb", enough, "--max-model-len", "32K")
+    assert result["fits"]
+    assert result["concurrency_at_full_length"] >= 1
+    parts = ("weight", "workspace", "state", "kv_cache")
+    assert sum(result[f"{part}_bytes_per_rank"] for part in parts) <= 0.9 * int(enough) * GIB
+    assert result["state_bytes_per_sequence"] == 36 * 4 * (32 * 128 * 128 + 3 * 8192)
+    assert result["kv_cache_bytes_per_rank"] == result["kv_cache_tokens"] * 12 * 2 * 2 * 256 * 2
+    assert 7.0e9 < result["read_bytes_per_token"] < 7.5e9  # 3.6 B parameters are active
+
+
+def test_it_allocates_nothing_and_labels_its_estimates(qwen3_next_80b):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (4 * GIB, 4 * GIB))
+
+    command = [*COMMAND, "plan", qwen3_next_80b, "--device-memory-gb", "512", "--port", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit_memory)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^Floor: .*an estimate", done.stdout, re.MULTILINE)
+
+
+def test_a_context_that_does_not_fit_names_one_that_does(plan, tiny):
+    flags = tiny("chat"), "--device-memory-gb", 0.02, "--max-num-seqs", 1, "--max-num-batched-tokens", 16
+    refusal = plan(*flags, "--max-model-len", 8192)
+    assert plan(*flags, "--max-model-len", re.search(r"--max-model-len (\d+)", refusal["problem"])[1])["fits"]
+
+
+def test_the_310p_takes_float16(plan, qwen3_next_80b, capsys):
+    assert plan(qwen3_next_80b, "--device", "310p", "--hf-overrides", '{"num_hidden_layers": 4}')["dtype"] == "float16"
+    assert main(["plan", str(qwen3_next_80b), "--device", "310p", "--dtype", "bfloat16"]) == 2
+    assert "no bfloat16" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "deepseek-v3.2"])
+def test_serve_gets_what_plan_promised(plan, tiny, monkeypatch, name):
+    monkeypatch.setattr(host, "free_memory_bytes", lambda: 20 << 20)
+    promised, info = plan(tiny(name), "--max-num-seqs", 200), Harness(tiny(name), max_num_seqs=200).info
+    assert promised["kv_cache_tokens"] == info.limits.num_pages * 16
+    assert (promised["max_num_seqs"], promised["notices"]) == (info.limits.max_sequences, info.notices)
+
+
+def test_serve_refuses_before_downloading_weights(tiny, monkeypatch):
+    monkeypatch.setattr(host, "free_memory_bytes", lambda: 1 << 18)
+    monkeypatch.setattr(ModelSource, "needs_download", True)
+    monkeypatch.setattr(ModelSource, "fetch_weights", lambda self: pytest.fail("the download began"))
+    with pytest.raises(UserError, match="the weights need"):
+        fetch_model(EngineSettings(model=str(tiny("qwen3"))))
