@@ -1,0 +1,414 @@
+"""The large releases' own config values and tensor names, checked without their weights.
+
+The facts are second-hand. Unless a comment says otherwise, they come from a third party's reports on downloaded
+checkpoints, under scripts/ in the GitHub repository gogongxt/python. Each gives config.json, and every tensor's name,
+shape and type. Left out here are token ids, auto_map, version stamps, training settings and most of the lists under
+modules_to_not_convert. Pangu Pro MoE is absent for want of such a source.
+"""
+
+import json
+import math
+import re
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.checkpoint.catalogue import catalogue
+from ascend_ray.checkpoint.loader import match_tensors
+from ascend_ray.checkpoint.tensors import StoredTensor
+from ascend_ray.config import EngineSettings
+from ascend_ray.rank.blueprint import Blueprint
+
+ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
+PERIOD = 4  # the first four layers include every kind, and later ones repeat in fours
+
+
+class Listing(NamedTuple):
+    """The totals are the report's own, so they show that `shapes` leaves nothing out."""
+
+    shapes: dict  # in a name, {a,b} stands for both, and {0..3} for a range with both ends
+    tensors: int
+    elements: int
+    float32: str = ""  # patterns for the names that are not in bfloat16
+    fp8: str = ""
+    scale_type: str = "F32"
+
+
+class Release(NamedTuple):
+    config: dict
+    billions: int  # the publisher's round figure, which counts no draft layer
+    rotary: tuple  # size, theta and context length
+    listing: Listing | None = None
+
+
+def under(prefix, shapes):
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def mlp(name, hidden, width):
+    return under(name, {"{gate,up}_proj.weight": (width, hidden), "down_proj.weight": (hidden, width)})
+
+
+def ends(vocabulary, hidden, model="model"):
+    return {f"{{lm_head,{model}.embed_tokens}}.weight": (vocabulary, hidden), f"{model}.norm.weight": (hidden,)}
+
+
+def norms(hidden):
+    return {"{input,post_attention}_layernorm.weight": (hidden,)}
+
+
+def qwen_attention(hidden, queries, keys, outputs, head):
+    shapes = {"q_proj": (queries, hidden), "{k,v}_proj": (keys, hidden), "o_proj": (hidden, outputs)}
+    return {f"self_attn.{name}.weight": shape for name, shape in (shapes | {"{q,k}_norm": (head,)}).items()}
+
+
+def qwen_experts(count, hidden, width):
+    return {"mlp.gate.weight": (count, hidden)} | mlp(f"mlp.experts.{{0..{count - 1}}}", hidden, width)
+
+
+def qwen_fp8(*unconverted):
+    common = {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8", "weight_block_size": [128, 128]}
+    return {"quantization_config": common | {"modules_to_not_convert": ["lm_head", *unconverted]}}
+
+
+# models/qwen3_30b_a3b_instruct_2507.md and models/qwen3_235b_a22b_instruct_2507_fp8.md
+QWEN3_30B = json.loads("""{
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "attention_bias": false,
+    "decoder_sparse_step": 1, "head_dim": 128, "hidden_act": "silu", "hidden_size": 2048, "intermediate_size": 6144,
+    "max_position_embeddings": 262144, "max_window_layers": 48, "mlp_only_layers": [], "moe_intermediate_size": 768,
+    "norm_topk_prob": true, "num_attention_heads": 32, "num_experts": 128, "num_experts_per_tok": 8,
+    "num_hidden_layers": 48, "num_key_value_heads": 4, "rms_norm_eps": 1e-06, "rope_scaling": null,
+    "rope_theta": 10000000, "sliding_window": null, "tie_word_embeddings": false, "torch_dtype": "bfloat16",
+    "use_sliding_window": false, "vocab_size": 151936
+}""")
+QWEN3_235B = QWEN3_30B | json.loads("""{
+    "hidden_size": 4096, "intermediate_size": 12288, "max_window_layers": 94, "moe_intermediate_size": 1536,
+    "num_attention_heads": 64, "num_hidden_layers": 94, "rope_theta": 5000000
+}""")
+QWEN3_30B_SHAPES = ends(151936, 2048) | under(
+    "model.layers.{0..47}", norms(2048) | qwen_attention(2048, 4096, 512, 4096, 128) | qwen_experts(128, 2048, 768)
+)
+QWEN3_235B_SHAPES = ends(151936, 4096) | under(
+    "model.layers.{0..93}", norms(4096) | qwen_attention(4096, 8192, 512, 8192, 128) | qwen_experts(128, 4096, 1536)
+)
+
+
+def hybrid_layers(prefix, count, common, linear, full):
+    """Every fourth layer has full attention."""
+    layers = [under(f"{prefix}.{i}", common | (full if i % 4 == 3 else linear)) for i in range(count)]
+    return {name: shape for layer in layers for name, shape in layer.items()}
+
+
+def delta_net(hidden, channels, values, heads, inputs):
+    shapes = {f"in_proj_{name}.weight": (rows, hidden) for name, rows in inputs.items()}
+    shapes |= {"A_log": (heads,), "dt_bias": (heads,), "conv1d.weight": (channels, 1, 4), "norm.weight": (128,)}
+    return under("linear_attn", shapes | {"out_proj.weight": (hidden, values)})
+
+
+def qwen_draft(hidden, layer):
+    joint = {"fc.weight": (hidden, 2 * hidden), "{norm,pre_fc_norm_embedding,pre_fc_norm_hidden}.weight": (hidden,)}
+    return under("mtp", joint | under("layers.0", layer))
+
+
+# models/qwen3_next_80b_a3b_instruct.md and qwen3_next_80b_a3b_instruct_fp8.md. The second shows the config only as
+# transformers rewrote it, so just its quantization_config is taken.
+NEXT = json.loads("""{
+    "architectures": ["Qwen3NextForCausalLM"], "model_type": "qwen3_next", "decoder_sparse_step": 1,
+    "full_attention_interval": 4, "head_dim": 256, "hidden_act": "silu", "hidden_size": 2048, "intermediate_size": 5120,
+    "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+    "linear_value_head_dim": 128, "max_position_embeddings": 262144, "mlp_only_layers": [],
+    "moe_intermediate_size": 512, "norm_topk_prob": true, "num_attention_heads": 16, "num_experts": 512,
+    "num_experts_per_tok": 10, "num_hidden_layers": 48, "num_key_value_heads": 2, "partial_rotary_factor": 0.25,
+    "rms_norm_eps": 1e-06, "rope_scaling": null, "rope_theta": 10000000, "shared_expert_intermediate_size": 512,
+    "tie_word_embeddings": false, "torch_dtype": "bfloat16", "use_sliding_window": false, "vocab_size": 151936
+}""")
+A3B_ATTENTION = qwen_attention(2048, 8192, 512, 4096, 256)
+A3B_COMMON = norms(2048) | mlp("mlp.shared_expert", 2048, 512) | {"mlp.shared_expert_gate.weight": (1, 2048)}
+NEXT_COMMON = A3B_COMMON | qwen_experts(512, 2048, 512)
+NEXT_LINEAR = delta_net(2048, 8192, 4096, 32, {"qkvz": 12288, "ba": 64})
+NEXT_SHAPES = (
+    ends(151936, 2048)
+    | hybrid_layers("model.layers", 48, NEXT_COMMON, NEXT_LINEAR, A3B_ATTENTION)
+    | qwen_draft(2048, NEXT_COMMON | A3B_ATTENTION)
+)
+
+
+def qwen35_config(architecture, model_type, text_json):
+    text = json.loads("""{
+        "attention_bias": false, "attn_output_gate": true, "dtype": "bfloat16", "full_attention_interval": 4,
+        "head_dim": 256, "hidden_act": "silu", "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_value_head_dim": 128, "max_position_embeddings": 262144,
+        "mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": false,
+        "rms_norm_eps": 1e-06, "vocab_size": 248320, "mamba_ssm_dtype": "float32",
+        "rope_parameters": {"mrope_interleaved": true, "mrope_section": [11, 11, 10], "rope_type": "default",
+                            "rope_theta": 10000000, "partial_rotary_factor": 0.25}
+    }""") | json.loads(text_json)
+    text["layer_types"] = (["linear_attention"] * 3 + ["full_attention"]) * (text["num_hidden_layers"] // 4)
+    vision = json.loads("""{
+        "deepstack_visual_indexes": [], "depth": 27, "hidden_act": "gelu_pytorch_tanh", "hidden_size": 1152,
+        "in_channels": 3, "intermediate_size": 4304, "num_heads": 16, "num_position_embeddings": 2304,
+        "patch_size": 16, "spatial_merge_size": 2, "temporal_patch_size": 2
+    }""")
+    return {
+        "architectures": [architecture],
+        "model_type": model_type,
+        "text_config": text | {"model_type": f"{model_type}_text"},
+        "tie_word_embeddings": False,
+        "vision_config": vision | {"model_type": model_type, "out_hidden_size": text["hidden_size"]},
+    }
+
+
+def vision_tower(hidden):
+    with_bias = {
+        "blocks.{0..26}.attn.proj": (1152, 1152),
+        "blocks.{0..26}.attn.qkv": (3456, 1152),
+        "blocks.{0..26}.mlp.linear_fc1": (4304, 1152),
+        "blocks.{0..26}.mlp.linear_fc2": (1152, 4304),
+        "blocks.{0..26}.norm{1,2}": (1152,),
+        "merger.linear_fc1": (4608, 4608),
+        "merger.linear_fc2": (hidden, 4608),
+        "merger.norm": (1152,),
+        "patch_embed.proj": (1152, 3, 2, 16, 16),
+    }
+    shapes = {"pos_embed.weight": (2304, 1152)}
+    for name, shape in with_bias.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    return under("model.visual", shapes)
+
+
+def qwen35_shapes(hidden, count, common, linear, full):
+    layers = hybrid_layers("model.language_model.layers", count, common, linear, full)
+    return ends(248320, hidden, "model.language_model") | layers | vision_tower(hidden)
+
+
+# models/qwen3.5_27b.md and models/qwen3.5_35b_a3b.md
+QWEN35_27B = qwen35_config(
+    "Qwen3_5ForConditionalGeneration",
+    "qwen3_5",
+    """{"hidden_size": 5120, "intermediate_size": 17408, "linear_num_value_heads": 48, "num_attention_heads": 24,
+        "num_hidden_layers": 64, "num_key_value_heads": 4}""",
+)
+QWEN35_35B = qwen35_config(
+    "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe",
+    """{"hidden_size": 2048, "linear_num_value_heads": 32, "moe_intermediate_size": 512, "num_attention_heads": 16,
+        "num_experts": 256, "num_experts_per_tok": 8, "num_hidden_layers": 40, "num_key_value_heads": 2,
+        "shared_expert_intermediate_size": 512}""",
+)
+DENSE_COMMON, DENSE_ATTENTION = norms(5120) | mlp("mlp", 5120, 17408), qwen_attention(5120, 12288, 1024, 6144, 256)
+QWEN35_27B_SHAPES = qwen35_shapes(
+    5120, 64, DENSE_COMMON, delta_net(5120, 10240, 6144, 48, {"qkv": 10240, "z": 6144, "{a,b}": 48}), DENSE_ATTENTION
+) | qwen_draft(5120, DENSE_COMMON | DENSE_ATTENTION)
+# The main layers' experts are fused, and the draft layer's are not.
+FUSED_EXPERTS = under(
+    "mlp",
+    {"gate.weight": (256, 2048), "experts.gate_up_proj": (256, 1024, 2048), "experts.down_proj": (256, 2048, 512)},
+)
+QWEN35_35B_LINEAR = delta_net(2048, 8192, 4096, 32, {"qkv": 8192, "z": 4096, "{a,b}": 32})
+QWEN35_35B_SHAPES = qwen35_shapes(2048, 40, A3B_COMMON | FUSED_EXPERTS, QWEN35_35B_LINEAR, A3B_ATTENTION) | qwen_draft(
+    2048, A3B_COMMON | qwen_experts(256, 2048, 512) | A3B_ATTENTION
+)
+QWEN35_FLOAT32 = r"linear_attn\.(A_log|norm)"
+
+# A third party's copy, in tests/unit_tests/models/deepseek/test_deepseek_bridges.py of NVIDIA-NeMo/Megatron-Bridge.
+# Its sizes agree with config_236B.json in deepseek-ai/DeepSeek-V3. It comes with no list of tensors.
+V2 = json.loads("""{
+    "architectures": ["DeepseekV2ForCausalLM"], "model_type": "deepseek_v2", "attention_bias": false,
+    "first_k_dense_replace": 1, "hidden_act": "silu", "hidden_size": 5120, "intermediate_size": 12288,
+    "kv_lora_rank": 512, "max_position_embeddings": 163840, "moe_intermediate_size": 1536, "moe_layer_freq": 1,
+    "n_group": 8, "n_routed_experts": 160, "n_shared_experts": 2, "norm_topk_prob": false, "num_attention_heads": 128,
+    "num_experts_per_tok": 6, "num_hidden_layers": 60, "num_key_value_heads": 128, "q_lora_rank": 1536,
+    "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "rms_norm_eps": 1e-06,
+    "rope_scaling": {"beta_fast": 32, "beta_slow": 1, "factor": 40, "mscale": 0.707, "mscale_all_dim": 0.707,
+                     "original_max_position_embeddings": 4096, "type": "yarn"},
+    "rope_theta": 10000, "routed_scaling_factor": 16.0, "scoring_func": "softmax", "tie_word_embeddings": false,
+    "topk_group": 3, "topk_method": "group_limited_greedy", "torch_dtype": "bfloat16", "v_head_dim": 128,
+    "vocab_size": 102400
+}""")
+
+# deepseek_v2_lite_chat.md, which shows the config as transformers rewrote it: the values are its, the spelling V2's.
+V2_LITE = V2 | json.loads("""{
+    "hidden_size": 2048, "intermediate_size": 10944, "moe_intermediate_size": 1408, "n_group": 1,
+    "n_routed_experts": 64, "num_attention_heads": 16, "num_hidden_layers": 27, "num_key_value_heads": 16,
+    "q_lora_rank": null, "routed_scaling_factor": 1.0, "topk_group": 1, "topk_method": "greedy"
+}""")
+V2_LITE_SHAPES = ends(102400, 2048) | under(
+    "model.layers",
+    {
+        **under("{0..26}", norms(2048)),
+        "{0..26}.self_attn.q_proj.weight": (3072, 2048),
+        "{0..26}.self_attn.kv_a_proj_with_mqa.weight": (576, 2048),
+        "{0..26}.self_attn.kv_a_layernorm.weight": (512,),
+        "{0..26}.self_attn.kv_b_proj.weight": (4096, 512),
+        "{0..26}.self_attn.o_proj.weight": (2048, 2048),
+        **mlp("0.mlp", 2048, 10944),
+        "{1..26}.mlp.gate.weight": (64, 2048),
+        **mlp("{1..26}.mlp.experts.{0..63}", 2048, 1408),
+        **mlp("{1..26}.mlp.shared_experts", 2048, 2816),
+    },
+)
+
+# models/deepseek_r1.md; models/deepseek_v3.md lists the same tensors. DeepSeek's own README_WEIGHTS.md, in
+# deepseek-ai/DeepSeek-V3, confirms quantization_config, the size and the draft layer, 61.
+V3 = V2 | json.loads("""{
+    "architectures": ["DeepseekV3ForCausalLM"], "model_type": "deepseek_v3", "ep_size": 1, "first_k_dense_replace": 3,
+    "hidden_size": 7168, "intermediate_size": 18432, "moe_intermediate_size": 2048, "n_routed_experts": 256,
+    "n_shared_experts": 1, "norm_topk_prob": true, "num_experts_per_tok": 8, "num_hidden_layers": 61,
+    "num_nextn_predict_layers": 1,
+    "quantization_config": {"activation_scheme": "dynamic", "fmt": "e4m3", "quant_method": "fp8",
+                            "weight_block_size": [128, 128]},
+    "rope_scaling": {"beta_fast": 32, "beta_slow": 1, "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0,
+                     "original_max_position_embeddings": 4096, "type": "yarn"},
+    "routed_scaling_factor": 2.5, "scoring_func": "sigmoid", "topk_group": 4, "topk_method": "noaux_tc",
+    "vocab_size": 129280
+}""")
+V3_SHAPES = ends(129280, 7168) | under(
+    "model.layers",
+    {
+        **under("{0..61}", norms(7168)),
+        "{0..61}.self_attn.q_a_proj.weight": (1536, 7168),
+        "{0..61}.self_attn.q_a_layernorm.weight": (1536,),
+        "{0..61}.self_attn.q_b_proj.weight": (24576, 1536),
+        "{0..61}.self_attn.kv_a_proj_with_mqa.weight": (576, 7168),
+        "{0..61}.self_attn.kv_a_layernorm.weight": (512,),
+        "{0..61}.self_attn.kv_b_proj.weight": (32768, 512),
+        "{0..61}.self_attn.o_proj.weight": (7168, 16384),
+        **mlp("{0..2}.mlp", 7168, 18432),
+        "{3..61}.mlp.gate.weight": (256, 7168),
+        "{3..61}.mlp.gate.e_score_correction_bias": (256,),
+        **mlp("{3..61}.mlp.experts.{0..255}", 7168, 2048),
+        **mlp("{3..61}.mlp.shared_experts", 7168, 2048),
+        "61.eh_proj.weight": (7168, 14336),
+        "61.{embed_tokens,shared_head.head}.weight": (129280, 7168),
+        "61.{enorm,hnorm,shared_head.norm}.weight": (7168,),
+    },
+)
+DEEPSEEK_FP8 = r"(?<!eh)(?<!weights)_proj|\.wk\.|\.wq_b\."
+
+# models/deepseek_v3.2.md. inference/convert.py in deepseek-ai/DeepSeek-V3.2-Exp has the indexer's four names too.
+# The size is V3's, to which the indexers add less than a billion.
+V32 = V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 2048,
+    "quantization_config": V3["quantization_config"] | {"scale_fmt": "ue8m0"},
+}
+V32_SHAPES = V3_SHAPES | under(
+    "model.layers.{0..61}.self_attn.indexer",
+    {
+        "wq_b.weight": (8192, 1536),
+        "wk.weight": (128, 7168),
+        "k_norm.{weight,bias}": (128,),
+        "weights_proj.weight": (64, 7168),
+    },
+)
+
+HYBRID_ROTARY, DEEPSEEK_ROTARY = (64, 1e7, 262144), (64, 1e4, 163840)
+RELEASES = {
+    "Qwen3-30B-A3B-Instruct-2507": Release(
+        QWEN3_30B, 30, (128, 1e7, 262144), Listing(QWEN3_30B_SHAPES, 18_867, 30_532_122_624)
+    ),
+    "Qwen3-235B-A22B-Instruct-2507-FP8": Release(
+        QWEN3_235B | qwen_fp8("model.layers.0.mlp.gate"),
+        235,
+        (128, 5e6, 262144),
+        Listing(QWEN3_235B_SHAPES, 73_417, 235_107_904_512, fp8="_proj", scale_type="BF16"),
+    ),
+    "Qwen3-Next-80B-A3B-Instruct": Release(NEXT, 80, HYBRID_ROTARY, Listing(NEXT_SHAPES, 75_944, 81_324_862_720)),
+    "Qwen3-Next-80B-A3B-Instruct-FP8": Release(
+        NEXT | qwen_fp8("model.layers.0.linear_attn.in_proj_ba"),
+        80,
+        HYBRID_ROTARY,
+        Listing(NEXT_SHAPES, 151_479, 81_329_784_384, fp8="_proj(?!_ba)"),
+    ),
+    "Qwen3.5-27B": Release(
+        QWEN35_27B, 27, HYBRID_ROTARY, Listing(QWEN35_27B_SHAPES, 1_199, 27_781_427_952, QWEN35_FLOAT32)
+    ),
+    "Qwen3.5-35B-A3B": Release(
+        QWEN35_35B, 35, HYBRID_ROTARY, Listing(QWEN35_35B_SHAPES, 1_811, 35_951_822_704, QWEN35_FLOAT32)
+    ),
+    "DeepSeek-V2-Lite-Chat": Release(V2_LITE, 16, DEEPSEEK_ROTARY, Listing(V2_LITE_SHAPES, 5_291, 15_706_484_224)),
+    "DeepSeek-V2": Release(V2, 236, DEEPSEEK_ROTARY),
+    "DeepSeek-R1": Release(
+        V3, 671, DEEPSEEK_ROTARY, Listing(V3_SHAPES, 91_991, 684_531_386_000, "e_score", DEEPSEEK_FP8)
+    ),
+    "DeepSeek-V3.2": Release(
+        V32, 671, DEEPSEEK_ROTARY, Listing(V32_SHAPES, 92_425, 685_396_921_376, "e_score|norm", DEEPSEEK_FP8)
+    ),
+}
+
+
+def expand(pattern):
+    names = [""]
+    for index, part in enumerate(re.split("[{}]", pattern)):
+        choices = part.split(",")
+        if index % 2 and ".." in part:
+            first, last = map(int, part.split(".."))
+            choices = range(first, last + 1)
+        names = [f"{name}{choice}" for name in names for choice in choices]
+    return names
+
+
+def tensor_groups(listing):
+    for pattern, shape in listing.shapes.items():
+        names = expand(pattern)
+        if listing.fp8 and re.search(listing.fp8, pattern):
+            blocks = tuple(math.ceil(size / 128) for size in shape)
+            yield names, "F8_E4M3", shape
+            yield [f"{name}_scale_inv" for name in names], listing.scale_type, blocks
+        else:
+            yield names, "F32" if listing.float32 and re.search(listing.float32, pattern) else "BF16", shape
+
+
+def read(release, folder, **overrides):
+    (folder / "config.json").write_text(json.dumps(release.config))
+    return Blueprint.read(folder, EngineSettings(model=str(folder), hf_overrides=overrides))
+
+
+def build(release, folder, layers):
+    blueprint = read(release, folder, num_hidden_layers=layers)
+    return blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1)
+
+
+def count_parameters(release, folder, layers):
+    _, declared = build(release, folder, layers)
+    return sum(len(weight.rows) * math.prod(weight.shape[1:]) for weight in declared.weights)
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_the_published_config_gives_a_model_of_the_published_size(name, tmp_path):
+    release = RELEASES[name]
+    blueprint = read(release, tmp_path)
+    config = blueprint.config
+    assert blueprint.dtype == torch.bfloat16
+    assert (config.rotary_size, config.rope_theta, config.context_length) == release.rotary
+    short, longer = (count_parameters(release, tmp_path, layers) for layers in (PERIOD, 2 * PERIOD))
+    parameters = short + (longer - short) * (config.num_hidden_layers - PERIOD) / PERIOD
+    assert parameters / 1e9 == pytest.approx(release.billions, abs=1)
+
+
+@pytest.mark.parametrize("name", [name for name, release in RELEASES.items() if release.listing])
+def test_the_published_tensors_are_those_that_the_model_declares(name, tmp_path):
+    release = RELEASES[name]
+    groups = list(tensor_groups(release.listing))
+    assert sum(len(names) for names, _, _ in groups) == release.listing.tensors
+    assert sum(len(names) * math.prod(shape) for names, _, shape in groups) == release.listing.elements
+
+    blueprint = read(release, tmp_path)
+    depth = blueprint.config.num_hidden_layers
+    is_cut = re.compile(rf"model\.(language_model\.)?layers\.({'|'.join(map(str, range(PERIOD, depth)))})\.").match
+    stored = {
+        tensor: StoredTensor(tensor, tmp_path, 0, math.prod(shape) * ITEM_BYTES[dtype], dtype, shape)
+        for names, dtype, shape in groups
+        for tensor in names
+        if not is_cut(tensor)
+    }
+    model, declared = build(release, tmp_path, PERIOD)
+    entries = catalogue(stored, model.renames, blueprint.fp8_block or (1, 1))
+    skipped = match_tensors(declared.weights, entries, model.skipped_tensors(), tmp_path)
+    draft_or_vision = ("mtp.", "model.visual.", f"model.layers.{depth}.")
+    assert set(skipped) == {tensor for tensor in entries if tensor.startswith(draft_or_vision)}
