@@ -7,6 +7,7 @@ namespace {
 
 constexpr Index kAny = Tensor::kAny;
 constexpr Index kCacheLine = 64;
+constexpr Index kFetchDistance = 512;  // bytes ahead in each panel
 
 // A panel holds 16 rows of the weight matrix, two steps of depth at a time. bfloat16 keeps a row's two values in
 // one 32-bit word, which a shift or a mask widens; other types keep the two steps one after the other.
@@ -50,7 +51,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
   const float *input = product.x + row * x_stride, *bias = product.bias;
   const T* pair = weights.panel(column);
   Lookahead ahead = lookahead;
-  Tile<Rows, tile_panels(Rows)> tile;
+  constexpr int kPanels = tile_panels(Rows), kLines = 2 * kPanel * sizeof(T) / kCacheLine;
+  Tile<Rows, kPanels> tile;
   tile.clear();
   const auto even = [&](int panel, int lane) INLINE_LAMBDA {
     return Packed<T>::template load_step<0>(pair + panel * panel_size, lane);
@@ -61,6 +63,10 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
   for (const float* end = input + (depth & ~1); input < end; input += 2, pair += 2 * kPanel) {
     __builtin_prefetch(ahead.next, 0, 2);
     ahead.next += ahead.step;
+    UNROLL for (int line = 0; line < kPanels * kLines; ++line) {
+      const char* panel = reinterpret_cast<const char*>(pair + line / kLines * panel_size);
+      __builtin_prefetch(panel + kFetchDistance + line % kLines * kCacheLine);
+    }
     tile.add(input, x_stride, even);
     tile.add(input + 1, x_stride, odd);
   }
@@ -69,7 +75,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
 
   const Index columns = product.columns - column, out_stride = product.out_stride;
   float* const output = product.out + row * out_stride + column;
-  constexpr int kWidth = tile_panels(Rows) * kPanel;
+  constexpr int kWidth = kPanels * kPanel;
   if (!bias && columns >= kWidth) {
     return tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(output + r * out_stride + c, sum); });
   }

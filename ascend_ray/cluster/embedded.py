@@ -8,6 +8,7 @@ import secrets
 import shlex
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -64,7 +65,12 @@ def embedded_ray(*, haproxy: bool) -> Iterator[None]:
                 _system_config=_SYSTEM_CONFIG,
             )
         os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"  # for this process only, which has no event loop
-        yield
+        reaper = _start_reaper(folder, set(psutil.Process().children(recursive=True)) - before)
+        try:
+            yield
+        finally:
+            reaper.kill()
+            reaper.communicate()
     except Exception as error:
         error.add_note(f"Ray's logs are in {folder}/session_latest/logs")
         raise
@@ -79,6 +85,12 @@ def embedded_ray(*, haproxy: bool) -> Iterator[None]:
         psutil.wait_procs(list(ours), timeout=2)
         if not isinstance(sys.exception(), Exception):
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start_reaper(folder: str, processes: set[psutil.Process]) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-P", str(Path(__file__).with_name("reaper.py")), folder]
+    pids = [str(process.pid) for process in processes]
+    return subprocess.Popen([*command, *pids], stdin=subprocess.PIPE, start_new_session=True)
 
 
 def prepare_worker() -> None:
