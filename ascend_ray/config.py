@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Ranks = Annotated[int, Meta(ge=1, le=1024)]
 
 
 def _help(text: str, *short_flags: str) -> Meta:
@@ -44,10 +45,34 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = "auto"
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
-        _help("Compute threads for each replica. By default the replicas share the physical cores evenly."),
+        _help("Compute threads for each rank. By default the ranks on a host share the physical cores evenly."),
     ] = None
     enforce_eager: Annotated[bool, _help("Do not capture decode steps. This is the slow path.")] = False
-    tensor_parallel_size: Annotated[Count, _help("Devices that share one replica. Only 1 is supported.", "-tp")] = 1
+
+    tensor_parallel_size: Annotated[Ranks, _help("Devices that divide each layer between them.", "-tp")] = 1
+    pipeline_parallel_size: Annotated[Ranks, _help("Stages, each with some of the layers.", "-pp")] = 1
+    data_parallel_size: Annotated[
+        Ranks, _help("Copies that serve different requests. With expert parallelism, they share the experts.", "-dp")
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, _help("Give each rank whole experts, spread over the tensor and data parallel ranks.", "-ep")
+    ] = False
+    expert_exchange: Annotated[
+        Literal["auto", "all-reduce", "all-to-all"],
+        _help("How tokens reach their experts. `auto` takes all-to-all for more than 8 ranks that span hosts."),
+    ] = "auto"
+    enable_dbo: Annotated[
+        bool, _help("Cut each step in two, so that one half computes while the other's tokens travel to their experts.")
+    ] = False
+    dbo_decode_token_threshold: Annotated[
+        Annotated[int, Meta(ge=2)], _help("With --enable-dbo, the fewest tokens in a decode step that is cut.")
+    ] = 2
+    dbo_prefill_token_threshold: Annotated[
+        Annotated[int, Meta(ge=2)], _help("The same, for a step that holds a prompt.")
+    ] = 2
+    ray_address: Annotated[
+        str | None, _help("Place the ranks on this Ray cluster, `auto` or HOST:PORT, instead of an embedded one.")
+    ] = None
 
     max_model_len: Annotated[
         Count | None,
@@ -85,6 +110,15 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = 300.0
     disable_log_stats: Annotated[bool, _help("Do not print the throughput line.")] = False
 
+    @property
+    def total_ranks(self) -> int:
+        return self.data_parallel_size * self.pipeline_parallel_size * self.tensor_parallel_size
+
+    @property
+    def replicas(self) -> int:
+        """Engines that a server runs independently. A gang is one."""
+        return 1 if self.enable_expert_parallel else self.data_parallel_size
+
     def for_engine(self) -> "EngineSettings":
         """A copy without the server's own settings, so that no secret travels with it."""
         return EngineSettings(**{name: getattr(self, name) for name in EngineSettings.__struct_fields__})
@@ -101,9 +135,6 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     api_key: Annotated[list[str] | None, _help("Require one of these bearer tokens. VLLM_API_KEY sets one too.")] = None
     ssl_keyfile: Annotated[str | None, _help("The private key for HTTPS, in PEM form.")] = None
     ssl_certfile: Annotated[str | None, _help("The certificate for HTTPS, in PEM form.")] = None
-    data_parallel_size: Annotated[
-        Count, _help("Replicas behind the one port. More than 1 starts an embedded Ray.", "-dp")
-    ] = 1
     shutdown_timeout: Annotated[
         Annotated[float, Meta(ge=0)], _help("Seconds that running requests get to finish after Ctrl-C or SIGTERM.")
     ] = 30.0

@@ -15,7 +15,7 @@ _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes",
 
 def usable_cores() -> int:
     """Physical cores within the affinity mask, capped by the CPU quota."""
-    cores = _physical_cores()
+    cores = len(physical_cores())
     for group in _groups("cpu"):
         match _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us"):
             case [quota, period] if quota.isdigit():
@@ -38,11 +38,15 @@ def free_memory_bytes() -> int:
     return max(free, 0)
 
 
-def _physical_cores() -> int:
+def physical_cores() -> list[set[int]]:
+    """For each core in the affinity mask, its logical CPUs."""
     if not hasattr(os, "sched_getaffinity"):
-        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
-    cpus = _ROOT / "sys/devices/system/cpu"
-    return len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in os.sched_getaffinity(0)})
+        return [{core} for core in range(psutil.cpu_count(logical=False) or os.cpu_count() or 1)]
+    cores: dict[str | int, set[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        siblings = _read(_ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, set()).add(cpu)
+    return list(cores.values())
 
 
 def _groups(controller: str) -> Iterator[Path]:

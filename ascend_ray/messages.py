@@ -1,8 +1,9 @@
 """What the gateway, the engine and the ranks say to each other."""
 
+import secrets
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import EngineError, UserError
@@ -65,8 +66,10 @@ class Abort(Struct, tag=True):
 class Launch(Struct, tag=True):
     settings: EngineSettings
     folder: str
-    replicas_on_host: int = 1
-    free_bytes: int | None = None  # on the host before any replica began to load; by default, what is free now
+    members: int = 1  # data-parallel members in this one engine
+    ranks_on_host: int = 1  # of all replicas together
+    free_bytes: int | None = None  # on the host before any rank began to load; by default, what is free now
+    name: str = field(default_factory=lambda: secrets.token_hex(8))  # the same for all replicas
 
 
 # Engine to gateway
@@ -84,6 +87,18 @@ class Limits(Struct, frozen=True):
     num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
 
 
+class Place(Struct, frozen=True):
+    """Where a rank runs."""
+
+    node: str
+    address: str
+    device: str
+    pid: int
+
+    def __str__(self) -> str:
+        return f"node {self.address}, {self.device}, pid {self.pid}"
+
+
 class EngineInfo(Struct, tag=True):
     limits: Limits
     vocab_size: int
@@ -96,6 +111,9 @@ class EngineInfo(Struct, tag=True):
     state_bytes: int  # of the running sequences' recurrent states and their snapshots
     phase_seconds: dict[str, float]
     notices: list[str]
+    links: list[str] = []
+    ranks: list[Place] = []  # empty if the engine's one rank is in its own process
+    members: int = 1
 
 
 class Admission(Struct, array_like=True):
@@ -123,6 +141,7 @@ class EngineStats(Struct, array_like=True):
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
+    expert_load: list[int] = []
 
 
 class Frame(Struct, tag=True):
@@ -130,6 +149,7 @@ class Frame(Struct, tag=True):
 
     updates: list[Update]
     stats: EngineStats
+    member: int = 0
 
 
 class Failure(Struct, tag=True):
@@ -137,6 +157,7 @@ class Failure(Struct, tag=True):
 
     message: str
     user_error: bool = False
+    restarting: bool = False  # an EngineInfo or another Failure will follow
 
     def as_error(self) -> Exception:
         return UserError(self.message) if self.user_error else EngineError(self.message)
@@ -158,7 +179,7 @@ class Seating(Struct):
     snapshot: int | None = None  # holds the recurrent state after `cached_len` tokens
 
 
-class Step(Struct):
+class Step(Struct, tag=True):
     """Row i runs the next `counts[i]` tokens of the sequence in `seats[i]`."""
 
     seats: list[int]
@@ -166,6 +187,13 @@ class Step(Struct):
     seated: list[Seating]
     new_pages: dict[int, list[int]]  # by seat
     snapshots: dict[int, int] = {}  # by seat: where to copy its recurrent state after the step, in this order
+    fed: dict[int, int] = {}  # by seat: its latest token, for pipeline stages that did not sample it
+    gang_tokens: int = 0  # the most tokens that any member has in this step
+    gang_prefills: bool = False
+
+    @classmethod
+    def empty(cls) -> "Step":
+        return cls([], [], [], {})
 
 
 class StepResult(Struct):

@@ -1,8 +1,12 @@
 """Prometheus metrics, under vLLM's names and labels wherever it has them."""
 
+import operator
+from collections.abc import Iterator
 from typing import cast
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from ascend_ray.messages import EngineInfo, EngineStats
 
@@ -17,6 +21,8 @@ class Metrics:
         self._model_name = model_name
         self._families: dict[str, Counter | Gauge | Histogram] = {}
         self._engines: dict[int, EngineMetrics] = {}
+        self.expert_load = ExpertLoad(model_name)
+        self.registry.register(self.expert_load)
         ProcessCollector(registry=self.registry)
         self._describe(
             "vllm:cache_config_info",
@@ -55,6 +61,24 @@ class Metrics:
 
     def _describe(self, name: str, text: str, **facts: object) -> None:
         Gauge(name, text, list(facts), registry=self.registry).labels(*facts.values()).set(1)
+
+
+class ExpertLoad(Collector):
+    """A plain list, because hundreds of counters would be slow to update at every step."""
+
+    def __init__(self, model_name: str) -> None:
+        self._model_name = model_name
+        self._totals: list[int] = []
+
+    def add(self, load: list[int]) -> None:
+        self._totals = list(map(operator.add, self._totals, load)) if self._totals else load
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        text = "Tokens routed to each expert, summed over the layers. Counted only with expert parallelism."
+        family = CounterMetricFamily("ascend_ray:expert_tokens", text, labels=["model_name", "expert"])
+        for expert, total in enumerate(self._totals):
+            family.add_metric([self._model_name, str(expert)], total)
+        yield family
 
 
 class EngineMetrics:

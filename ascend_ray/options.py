@@ -17,13 +17,20 @@ from ascend_ray.errors import UserError
 Settings = TypeVar("Settings", bound=EngineSettings)
 
 _GRAPHS = "nothing is compiled, and decode steps are captured by default"
+_PLACEMENT = "ranks and addresses follow from Ray's placement"
+_ONE_COMMAND = "start Ray on each node, and run one command with --ray-address"
 _NO_REQUEST_LOG = "requests are never logged"
 
 # vLLM's options that mean nothing here, and why.
 IGNORED = {
     "additional_config": "no extra tuning is needed",
+    "all2all_backend": "see --expert-exchange",
     "async_scheduling": "scheduling always overlaps execution",
     "compilation_config": _GRAPHS,
+    "data_parallel_address": _PLACEMENT,
+    "data_parallel_backend": _PLACEMENT,
+    "data_parallel_rpc_port": _PLACEMENT,
+    "data_parallel_size_local": _PLACEMENT,
     "disable_custom_all_reduce": "collectives are chosen automatically",
     "disable_log_requests": _NO_REQUEST_LOG,
     "disable_uvicorn_access_log": _NO_REQUEST_LOG,
@@ -46,12 +53,12 @@ class Unsupported(NamedTuple):
 UNSUPPORTED = {
     "cpu_offload_gb": Unsupported("weights cannot be offloaded", (0,)),
     "enable_auto_tool_choice": Unsupported("tool calls are not parsed"),
-    "enable_expert_parallel": Unsupported("there is no expert parallelism"),
+    "headless": Unsupported(_ONE_COMMAND),
+    "nnodes": Unsupported(_ONE_COMMAND, (1,)),
     "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
     "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
     "kv_transfer_config": Unsupported("there are no separate prefill and decode pools"),
     "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
-    "pipeline_parallel_size": Unsupported("there is no pipeline parallelism", (1,)),
     "quantization": Unsupported("quantised models are not supported"),
     "reasoning_parser": Unsupported("reasoning is not split from content"),
     "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
@@ -60,10 +67,16 @@ UNSUPPORTED = {
     "tool_call_parser": Unsupported("tool calls are not parsed"),
 }
 
+_NEEDS = {
+    "enable_dbo": "enable_expert_parallel",
+    "expert_exchange": "enable_expert_parallel",
+    "dbo_decode_token_threshold": "enable_dbo",
+    "dbo_prefill_token_threshold": "enable_dbo",
+}
+
 SHORT_FLAGS = {
     "O": "compilation_config",
     "cc": "compilation_config",
-    "pp": "pipeline_parallel_size",
     "q": "quantization",
 }
 
@@ -137,8 +150,7 @@ def _ignore_or_refuse(name: str, value: Any, known: list[str], as_flags: bool) -
         if value is not None and str(value) not in map(str, harmless):
             raise UserError(f"{label} is not supported: {reason}")
     elif name in ServerSettings.__struct_fields__:
-        if str(value) != "1" or name != "data_parallel_size":
-            raise UserError(f"{label} applies only to `ascend-ray serve`")
+        raise UserError(f"{label} applies only to `ascend-ray serve`")
     else:
         close = difflib.get_close_matches(name, [*known, *IGNORED, *UNSUPPORTED], n=1, cutoff=0.7)
         hint = f"; did you mean {spell(close[0], as_flags)}?" if close else ""
@@ -164,8 +176,12 @@ def _coerce(option: Option, value: Any) -> Any:
 
 
 def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
-    if settings.tensor_parallel_size != 1:
-        raise UserError(f"{spell('tensor_parallel_size', as_flags)} must be 1: a replica runs on one device")
+    for name, needed in _NEEDS.items():
+        if getattr(settings, name) != getattr(EngineSettings(model=""), name) and not getattr(settings, needed):
+            problem = f"{spell(name, as_flags)} needs {spell(needed, as_flags)}"
+            if name == "enable_dbo":
+                raise UserError(f"{problem}: it overlaps the exchange of tokens between experts")
+            log.warning("%s, and is ignored", problem)
     if settings.enforce_eager:
         log.warning("%s is the slow path: Python dispatches every operator", spell("enforce_eager", as_flags))
     if isinstance(settings, ServerSettings):

@@ -97,6 +97,13 @@ nb::list supported_isas() {
 DEFINE_MODULE(KERNEL_MODULE, module) {
   using namespace KERNEL_ISA;
   nb::set_leak_warnings(false);  // a rank's daemon thread may still hold its stream at exit
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void*) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Timeout& error) {
+      PyErr_SetString(PyExc_TimeoutError, error.what());
+    }
+  });
   module.def("supported_isas", supported_isas);
 
   nb::class_<CommandList>(module, "CommandList")

@@ -2,7 +2,6 @@
 #include "kernels.h"
 #include "matmul.h"
 #include "rows.h"
-#include "sequences.h"
 
 namespace ascend_ray {
 namespace {
@@ -15,19 +14,25 @@ struct Block {
   Index expert, first, rows;
 };
 
-// A pair is one choice of one token, numbered token * top_k + choice.
+// A pair is one choice of one token, numbered token * top_k + choice. If its expert is not here, its row is -1.
 struct SortedPairs {
   std::vector<int32_t> row_of_pair, token_of_row;
   std::vector<Block> blocks;
 
-  SortedPairs(Arg expert_ids, Index experts) {
+  SortedPairs(Arg expert_ids, Index first_expert, Index experts) {
     const Index tokens = expert_ids.shape[0], top_k = expert_ids.shape[1];
+    const auto for_each_local_pair = [&](auto&& visit) {
+      for (Index token = 0; token < tokens; ++token) {
+        for (Index i = 0; i < top_k; ++i) {
+          const Index expert = expert_ids.at<int32_t>(token)[i] - first_expert;
+          if (0 <= expert && expert < experts) visit(token, token * top_k + i, expert);
+        }
+      }
+    };
     std::vector<int32_t> next_row(experts);
-    for (Index token = 0; token < tokens; ++token) {
-      require_indices(expert_ids.at<int32_t>(token), top_k, experts, "experts: id out of range");
-      for (Index i = 0; i < top_k; ++i) ++next_row[expert_ids.at<int32_t>(token)[i]];
-    }
-    for (Index expert = 0, first = 0; expert < experts; ++expert) {
+    for_each_local_pair([&](Index, Index, Index expert) { ++next_row[expert]; });
+    Index first = 0;
+    for (Index expert = 0; expert < experts; ++expert) {
       const Index rows = next_row[expert], count = ceil_div(rows, kBlockRows);
       for (Index i = 0; i < count; ++i) {
         blocks.push_back({expert, first + rows * i / count, rows * (i + 1) / count - rows * i / count});
@@ -35,14 +40,12 @@ struct SortedPairs {
       next_row[expert] = int32_t(first);
       first += rows;
     }
-    row_of_pair.resize(tokens * top_k);
-    token_of_row.resize(tokens * top_k);
-    for (Index token = 0; token < tokens; ++token) {
-      for (Index i = 0; i < top_k; ++i) {
-        const int32_t row = row_of_pair[token * top_k + i] = next_row[expert_ids.at<int32_t>(token)[i]]++;
-        token_of_row[row] = int32_t(token);
-      }
-    }
+    row_of_pair.resize(tokens * top_k, -1);
+    token_of_row.resize(first);
+    for_each_local_pair([&](Index token, Index pair, Index expert) {
+      row_of_pair[pair] = next_row[expert]++;
+      token_of_row[row_of_pair[pair]] = int32_t(token);
+    });
   }
 };
 
@@ -114,7 +117,7 @@ void run_stage_by_stage(ThreadPool& pool, const Stages& stages) {
 }  // namespace
 
 void experts(ThreadPool& pool, Arg out, Arg results, Arg x, Arg expert_ids, Arg weights, Arg gate_up, Arg down,
-             Index width, Arg optional_addend) {
+             Index width, Index first_expert, Arg optional_addend) {
   const Index tokens = x.shape[0], hidden = x.shape[1], top_k = expert_ids.shape[1];
   require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, hidden}) &&
               expert_ids.is(DType::i32, {tokens, kAny}) && weights.is(DType::f32, {tokens, top_k}) &&
@@ -123,7 +126,7 @@ void experts(ThreadPool& pool, Arg out, Arg results, Arg x, Arg expert_ids, Arg 
               (!optional_addend.data || optional_addend.is(DType::f32, {tokens, hidden})),
           "experts: mismatched arguments");
 
-  const SortedPairs sorted(expert_ids, gate_up.shape[0]);
+  const SortedPairs sorted(expert_ids, first_expert, gate_up.shape[0]);
   const Stages stages{x, gate_up, down, results, sorted, hidden, width};
   (Index(sorted.blocks.size()) >= kBlocksPerThread * pool.size() ? run_whole_blocks : run_stage_by_stage)(pool, stages);
 
@@ -133,6 +136,7 @@ void experts(ThreadPool& pool, Arg out, Arg results, Arg x, Arg expert_ids, Arg 
     for (Index i = 0; i < hidden; i += kLanes) {
       Vec sum = optional_addend.data ? load(optional_addend.at(token) + i, hidden - i) : Vec{};
       for (Index choice = 0; choice < top_k; ++choice) {
+        if (rows[choice] < 0) continue;
         sum = multiply_add(splat(weights.at(token)[choice]), load(results.at(rows[choice]) + i, hidden - i), sum);
       }
       store(out.at(token) + i, sum, hidden - i);

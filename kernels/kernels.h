@@ -13,7 +13,7 @@ using Arg = const Tensor&;
 // one more dimension in front.
 // pack_rows leaves the pool alone, so that loader threads may call it side by side.
 void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row);
-void embed(ThreadPool&, Arg out, Arg packed, Arg token_ids);
+void embed(ThreadPool&, Arg out, Arg packed, Arg token_ids, Index first_id, Index rows);
 void linear(ThreadPool&, Arg out, Arg x, Arg packed, Arg optional_bias);
 void head_linear(ThreadPool&, Arg out, Arg x, Arg stack);
 
@@ -23,6 +23,7 @@ void swiglu(ThreadPool&, Arg out, Arg gate_up);
 void gated_rms_norm(ThreadPool&, Arg out, Arg x, Arg gate, Arg weight, float eps);
 void layer_norm(ThreadPool&, Arg out, Arg x, Arg weight, Arg bias, float eps);
 void scale(ThreadPool&, Arg out, Arg x, float factor);
+void add(ThreadPool&, Arg out, Arg x, Arg y);
 void sigmoid_gate(ThreadPool&, Arg out, Arg x, Arg gate);
 void rotary(ThreadPool&, Arg out, Arg x, Arg cos_sin, Arg positions);
 
@@ -45,14 +46,22 @@ void delta_rule(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg strengt
                 Arg decay_rate, Arg states, Arg query_starts, Arg lengths, Arg state_slots);
 
 void route(ThreadPool&, Arg expert_ids, Arg weights, Arg logits, Arg optional_bias, Arg optional_gains,
-           Index use_sigmoid, Index groups, Index kept_groups, Index judged_by, Index one_per_group, Index renormalise,
-           float scale);
+           Arg optional_is_real, Arg optional_load, Index use_sigmoid, Index groups, Index kept_groups, Index judged_by,
+           Index one_per_group, Index renormalise, float scale);
 // `results` is working memory: one row for each choice of each token.
 void experts(ThreadPool&, Arg out, Arg results, Arg x, Arg expert_ids, Arg weights, Arg gate_up, Arg down, Index width,
-             Arg optional_addend);
+             Index first_expert, Arg optional_addend);
 
+// Column c holds the logit of token `optional_ids[row][c]`, or else of `first_id + c`. The result is a column.
 void sample(ThreadPool&, Arg out, Arg logits, Arg temperature, Arg top_k, Arg top_p, Arg min_p, Arg seeds,
-            Arg positions);
+            Arg positions, Index first_id, Arg optional_ids);
+
+// `slots` [ranks, 2, capacity] and `flags` [ranks, 2 or more] lie in shared memory. Each post is followed by one
+// collect. collect_each takes the parts of the first ranks, as many as `optional_out` has room for.
+void post(ThreadPool&, Arg optional_x, Arg slots, Arg flags, Index rank);
+void collect_sum(ThreadPool&, Arg out, Arg slots, Arg flags, Index rank, Index offset, float spin_s, float deadline_s);
+void collect_each(ThreadPool&, Arg optional_out, Arg slots, Arg flags, Index rank, float spin_s, float deadline_s);
+void pack_tokens(ThreadPool&, Arg out, Arg x, Arg expert_ids, Arg weights);
 
 template <class Visit>
 void for_each_kernel(Visit&& visit) {
@@ -66,6 +75,7 @@ void for_each_kernel(Visit&& visit) {
   visit("gated_rms_norm", gated_rms_norm);
   visit("layer_norm", layer_norm);
   visit("scale", scale);
+  visit("add", add);
   visit("sigmoid_gate", sigmoid_gate);
   visit("rotary", rotary);
   visit("rotary_and_cache", rotary_and_cache);
@@ -78,6 +88,10 @@ void for_each_kernel(Visit&& visit) {
   visit("route", route);
   visit("experts", experts);
   visit("sample", sample);
+  visit("post", post);
+  visit("collect_sum", collect_sum);
+  visit("collect_each", collect_each);
+  visit("pack_tokens", pack_tokens);
 }
 
 }  // namespace ascend_ray

@@ -131,17 +131,17 @@ void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row) {
   });
 }
 
-void embed(ThreadPool& pool, Arg out, Arg packed, Arg token_ids) {
+void embed(ThreadPool& pool, Arg out, Arg packed, Arg token_ids, Index first_id, Index rows) {
   const Index tokens = out.shape[0], depth = out.shape[1];
-  require(out.is(DType::f32, {kAny, kAny}) && token_ids.is(DType::i32, {tokens}) && holds(packed, 2, 0, depth),
+  require(out.is(DType::f32, {kAny, kAny}) && token_ids.is(DType::i32, {tokens}) && holds(packed, 2, rows, depth),
           "embed: mismatched arguments");
-  const int32_t* ids = token_ids.at<int32_t>();
-  for (Index i = 0; i < tokens; ++i) require(0 <= ids[i] && ids[i] < packed.shape[0], "embed: token id out of range");
   with_float_type(packed.dtype, [&](auto type) {
     using T = decltype(type);
     pool.for_each_row(tokens, depth, [&](Index token) {
-      const T* panel = Packed<T>(packed).panel(ids[token]);
-      for (Index k = 0; k < depth; ++k) out.at(token)[k] = to_float(panel[Packed<T>::offset(ids[token] % kPanel, k)]);
+      const Index row = *token_ids.at<int32_t>(token) - first_id;
+      if (row < 0 || row >= rows) return void(std::fill_n(out.at(token), depth, 0.f));
+      const T* panel = Packed<T>(packed).panel(row);
+      for (Index k = 0; k < depth; ++k) out.at(token)[k] = to_float(panel[Packed<T>::offset(row % kPanel, k)]);
     });
   });
 }

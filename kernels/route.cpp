@@ -61,13 +61,15 @@ void keep_best_groups(float* merits, Index groups, Index group_size, Index kept,
 }  // namespace
 
 void route(ThreadPool& pool, Arg expert_ids, Arg weights, Arg logits, Arg optional_bias, Arg optional_gains,
-           Index use_sigmoid, Index groups, Index kept_groups, Index judged_by, Index one_per_group, Index renormalise,
-           float scale) {
+           Arg optional_is_real, Arg optional_load, Index use_sigmoid, Index groups, Index kept_groups, Index judged_by,
+           Index one_per_group, Index renormalise, float scale) {
   const Index tokens = logits.shape[0], count = logits.shape[1], top_k = expert_ids.shape[1];
   require(logits.is(DType::f32, {kAny, kAny}) && expert_ids.is(DType::i32, {tokens, kAny}) &&
               weights.is(DType::f32, {tokens, top_k}) &&
               (!optional_bias.data || optional_bias.is(DType::f32, {count})) &&
-              (!optional_gains.data || optional_gains.is(DType::f32, {count})),
+              (!optional_gains.data || optional_gains.is(DType::f32, {count})) &&
+              (!optional_is_real.data || optional_is_real.is(DType::i32, {tokens})) &&
+              (!optional_load.data || optional_load.is(DType::i32, {count})),
           "route: mismatched arguments");
   require(groups > 0 && count % groups == 0 && kept_groups <= groups && judged_by <= count / groups &&
               top_k <= kept_groups * (count / groups) && (!one_per_group || top_k == groups),
@@ -75,6 +77,12 @@ void route(ThreadPool& pool, Arg expert_ids, Arg weights, Arg logits, Arg option
   const Index group_size = count / groups;
 
   pool.for_each_row(tokens, count * top_k, [&](Index token) {
+    int32_t* const ids = expert_ids.at<int32_t>(token);
+    if (optional_is_real.data && !*optional_is_real.at<int32_t>(token)) {
+      std::fill_n(ids, top_k, -1);
+      std::fill_n(weights.at(token), top_k, 0.f);
+      return;
+    }
     float *const scores = scratch(3 * count + groups), *const merits = scores + count;
     score_experts(scores, logits.at(token), count, use_sigmoid);
     for (Index i = 0; i < count; ++i) {
@@ -83,7 +91,6 @@ void route(ThreadPool& pool, Arg expert_ids, Arg weights, Arg logits, Arg option
     }
     if (kept_groups < groups) keep_best_groups(merits, groups, group_size, kept_groups, judged_by, merits + count);
 
-    int32_t* const ids = expert_ids.at<int32_t>(token);
     float total = 0;
     for (Index i = 0; i < top_k; ++i) {
       const Index first = one_per_group ? i * group_size : 0;
@@ -95,6 +102,9 @@ void route(ThreadPool& pool, Arg expert_ids, Arg weights, Arg logits, Arg option
       weights.at(token)[i] = scores[ids[i]] * factor * (optional_gains.data ? optional_gains.at()[ids[i]] : 1.f);
     }
   });
+  for (Index i = 0; optional_load.data && i < tokens * top_k; ++i) {
+    if (const int32_t id = expert_ids.at<int32_t>(i / top_k)[i % top_k]; id >= 0) ++*optional_load.at<int32_t>(id);
+  }
 }
 
 }  // namespace ascend_ray

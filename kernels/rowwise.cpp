@@ -88,6 +88,14 @@ void scale(ThreadPool& pool, Arg out, Arg x, float factor) {
   });
 }
 
+void add(ThreadPool& pool, Arg out, Arg x, Arg y) {
+  const Index tokens = x.shape[0], size = x.shape[1];
+  for (const Tensor* rows : {&out, &x, &y}) require(rows->is(DType::f32, {tokens, size}), "add: mismatched arguments");
+  pool.for_each_row(tokens, size, [&](Index token) {
+    std::transform(x.at(token), x.at(token) + size, y.at(token), out.at(token), [](float a, float b) { return a + b; });
+  });
+}
+
 void sigmoid_gate(ThreadPool& pool, Arg out, Arg x, Arg gate) {
   const Index tokens = x.shape[0], size = x.shape[1];
   const bool one_gate = gate.is(DType::f32, {tokens, 1});

@@ -96,14 +96,17 @@ float top_p_floor(const Logits& logits, float peak, float temperature, float top
 
 // The token with the largest weight / -log(1 - uniform). That is at most weight / uniform, which rules out nearly
 // every token without a logarithm.
-int32_t race(const Logits& logits, float peak, float temperature, float floor, uint32_t key0, uint32_t key1) {
+int32_t race(const Logits& logits, float peak, float temperature, float floor, uint32_t key0, uint32_t key1,
+             uint32_t first_id, const float* optional_ids) {
   float best = 0;
   int32_t winner = kNotFinite;
   for (Index i = 0; i < logits.size; i += kLanes) {
     const Vec value = logits.at(i);
     if (!any(value >= floor)) continue;
     const Vec weight = value >= floor ? exp((value - peak) / temperature) : Vec{};
-    const Bits hash = mix(mix(Bits(lane_numbers()) + (uint32_t(i) + key0)) ^ key1);
+    const Ints ids = optional_ids ? __builtin_convertvector(load(optional_ids + i, logits.size - i), Ints)
+                                  : lane_numbers() + int32_t(first_id + i);
+    const Bits hash = mix(mix(Bits(ids) + key0) ^ key1);
     const Vec uniform = (__builtin_convertvector(Ints(hash >> 1), Vec) + 0.5f) * 0x1p-31f;
     const Ints contends = weight > uniform * best;
     if (!any(contends)) continue;
@@ -119,11 +122,12 @@ int32_t race(const Logits& logits, float peak, float temperature, float floor, u
 }  // namespace
 
 void sample(ThreadPool& pool, Arg out, Arg logits, Arg temperature, Arg top_k, Arg top_p, Arg min_p, Arg seeds,
-            Arg positions) {
+            Arg positions, Index first_id, Arg optional_ids) {
   const Index rows = logits.shape[0];
   require(logits.is(DType::f32, {rows, Tensor::kAny}) && out.is(DType::i32, {rows}) &&
               temperature.is(DType::f32, {rows}) && top_k.is(DType::i32, {rows}) && top_p.is(DType::f32, {rows}) &&
-              min_p.is(DType::f32, {rows}) && seeds.is(DType::i32, {2, rows}) && positions.is(DType::i32, {rows}),
+              min_p.is(DType::f32, {rows}) && seeds.is(DType::i32, {2, rows}) && positions.is(DType::i32, {rows}) &&
+              (!optional_ids.data || optional_ids.is(DType::f32, {rows, logits.shape[1]})),
           "sample: mismatched arguments");
   pool.for_each(rows, [&](Index row) {
     const Logits values{logits.at(row), logits.shape[1]};
@@ -139,7 +143,8 @@ void sample(ThreadPool& pool, Arg out, Arg logits, Arg temperature, Arg top_k, A
     if (0 < k && k < values.size) floor = std::max(floor, top_k_floor(values, k));
     if (p < 1) floor = top_p_floor(values, peak, heat, p, floor);
     const uint32_t key0 = mix(*seeds.at<uint32_t>(0, row) + *positions.at<uint32_t>(row));
-    token = race(values, peak, heat, floor, key0, mix(*seeds.at<uint32_t>(1, row) ^ key0));
+    token = race(values, peak, heat, floor, key0, mix(*seeds.at<uint32_t>(1, row) ^ key0), uint32_t(first_id),
+                 optional_ids.data ? optional_ids.at(row) : nullptr);
   });
 }
 

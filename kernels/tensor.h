@@ -39,6 +39,10 @@ struct Tensor {
   }
 };
 
+struct Timeout : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
 inline void require(bool condition, const char* message) {
   if (!condition) throw std::invalid_argument(message);
 }

@@ -7,17 +7,6 @@ namespace {
 
 // Longer than the gap between two steps, so that a busy server never pays for a wake-up.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
-constexpr int kSpinsPerYield = 64;
-
-// Yields now and then: the thread we are waiting for may need this very core.
-void relax(int& spins) {
-  if (++spins % kSpinsPerYield == 0) return std::this_thread::yield();
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 }  // namespace
 

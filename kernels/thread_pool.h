@@ -12,6 +12,18 @@
 
 namespace ascend_ray {
 
+constexpr int kSpinsPerYield = 64;
+
+// Yields now and then: the thread we are waiting for may need this very core.
+inline void relax(int& spins) {
+  if (++spins % kSpinsPerYield == 0) return std::this_thread::yield();
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 // Each thread starts on its own contiguous share of the tasks and then takes from the others'. The caller waits
 // for tasks, never for threads, so a worker that has lost its core to the gateway holds up at most one task.
 class ThreadPool {

@@ -1,4 +1,4 @@
-"""The HTTP server for one device: uvicorn, with our own draining and no timer while idle."""
+"""The HTTP server for one engine: uvicorn, with our own draining and no timer while idle."""
 
 import asyncio
 import contextlib

@@ -12,7 +12,9 @@ from ascend_ray.errors import UserError
 _NO_KERNELS = "the native kernels were not built; install a C++ compiler and Python's headers, then reinstall"
 
 
-def create_backend(device: str, dtype: torch.dtype, threads: int, notices: list[str], *, meta: bool = False) -> Backend:
+def create_backend(
+    device: str, dtype: torch.dtype, threads: int, notices: list[str], *, meta: bool = False, isa: str | None = None
+) -> Backend:
     """With `meta`, it has the real layouts and sizes, but no memory."""
     place = "meta" if meta else "cpu"
     if device == "auto" and Path("/dev/davinci_manager").exists():
@@ -21,7 +23,7 @@ def create_backend(device: str, dtype: torch.dtype, threads: int, notices: list[
     if not meta:
         torch.set_num_threads(1 if isas else threads)  # torch's own threads would spin against ours
     if isas:
-        return cpu.CpuBackend(dtype, threads, isas[0], place)
+        return cpu.CpuBackend(dtype, threads, isa or isas[0], place)
     if device == "cpu":
         raise UserError(f"the cpu back end is not available: {_NO_KERNELS}")
     if device != "portable":

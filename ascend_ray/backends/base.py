@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.operands import (
+    Arrivals,
     Batch,
     DeltaGates,
     Experts,
@@ -19,10 +20,13 @@ from ascend_ray.backends.operands import (
     Matrix,
     PagedCache,
     Router,
+    RoutingRule,
     RowCache,
     SamplingBatch,
     StateCache,
 )
+from ascend_ray.parallel.link import Link, Links, Meeting
+from ascend_ray.parallel.mesh import Mesh
 
 NOT_FINITE = -1  # what `sample` gives for a row that has a NaN or no finite maximum
 
@@ -40,6 +44,7 @@ class Backend(ABC):
     default_page_size: int
     page_size_multiple: int
     default_step_tokens: int
+    links: Links
 
     @abstractmethod
     def describe_device(self) -> str: ...
@@ -69,7 +74,20 @@ class Backend(ABC):
     def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> Tensor:
         """Return the pool. Its row i is all of slot i, so that a snapshot is one copy."""
 
+    @abstractmethod
+    def empty(self, *shape: int, like: Tensor) -> Tensor:
+        """Room for a result."""
+
+    # Other ranks
+
+    @abstractmethod
+    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link: ...
+
     # Graphs
+
+    def call(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        """Run `function(*tensors)` at this point of the step, and at each replay if the step is being captured."""
+        function(*tensors)
 
     def graph_sizes(self, max_sequences: int) -> list[int]:
         """The batch sizes worth capturing, in ascending order."""
@@ -82,8 +100,8 @@ class Backend(ABC):
     # Operators
 
     @abstractmethod
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        """[T] -> [T, columns]"""
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
+        """[T] -> [T, columns]. The table starts at `first_id`, and ids outside it give zeros."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -110,6 +128,9 @@ class Backend(ABC):
 
     @abstractmethod
     def scale(self, x: Tensor, factor: float) -> Tensor: ...
+
+    @abstractmethod
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
@@ -168,15 +189,31 @@ class Backend(ABC):
         """[T, key heads, key size] twice and [T, heads, size] -> [T, heads, size]. See `portable/delta_net.py`."""
 
     @abstractmethod
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        """Each token's experts, int32 [T, top_k], and their float32 weights. The ids are valid even if x is NaN."""
+    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each token's experts, int32 [T, top_k], and their float32 weights.
+
+        The ids are valid even if x is NaN. Padding rows get the id -1 and the weight 0, and so cost no expert's time.
+        """
 
     @abstractmethod
     def experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
     ) -> Tensor:
-        """The weighted sum of each token's experts, plus `addend`."""
+        """The weighted sum of those of each token's experts that are here, plus `addend`."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
-        """float32 [B, vocabulary] -> int32 [B]. `portable/sampling.py` defines the draw."""
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
+    ) -> Callable[[], Arrivals]:
+        """Start sending tokens to the ranks that hold their experts."""
+
+    @abstractmethod
+    def combine(self, results: Tensor, arrivals: Arrivals, batch: Batch) -> Callable[[], Tensor]:
+        """Start bringing results back, as [T, hidden] terms that add up over the tensor group."""
+
+    @abstractmethod
+    def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
+        """float32 [B, columns] -> the chosen column, int32 [B]. `portable/sampling.py` defines the draw.
+
+        `ids` is the token of the first column, or float32 [B, columns] with the token of each.
+        """

@@ -1,6 +1,7 @@
 """What operators work on. T counts a step's tokens and B its sequences."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -65,6 +66,8 @@ class Batch:
     # Copies for operators that take lengths on the host. A graph that uses them must read them again at each replay.
     host_query_starts: NDArray[np.int32]
     host_lengths: NDArray[np.int32]
+    gang_tokens: int = 0  # the most tokens that any member of the gang has
+    lane: int | None = None  # which micro-batch this is, if the step has two
 
     @property
     def is_decode(self) -> bool:
@@ -107,14 +110,26 @@ class Router:
     matrix: Matrix
     bias: Tensor | None = None  # float32 [experts]; changes the choice, but not the weights
     gains: Tensor | None = None  # float32 [experts]; multiply the weights
+    load: Tensor | None = None  # int32 [experts]; counts the tokens that choose each
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    """Two stacks, with one gated MLP for each expert."""
+    """Two stacks, with one gated MLP for each of this rank's experts."""
 
     gate_up: Matrix
     down: Matrix
+    first: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Arrivals:
+    """Tokens from the whole gang, for this rank's experts. Unused rows have the id -1."""
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    way_back: Any  # for the back end that dispatched them
 
 
 @dataclass(frozen=True, slots=True)

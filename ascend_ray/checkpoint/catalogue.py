@@ -23,14 +23,15 @@ class Entry:
     block: tuple[int, int]
     first_row: int = 0
 
-    def read_rows(self, rows: range) -> torch.Tensor:
+    def read(self, rows: range, columns: range | None) -> torch.Tensor:
         start, stop = self.first_row + rows[0], self.first_row + rows[-1] + 1
-        values = self.stored.read_rows(start, stop)
+        values = self.stored.read_block(start, stop, columns) if columns else self.stored.read_rows(start, stop)
         if self.scales:
             height, width = self.block
             factors = self.scales.read_rows(start // height, (stop - 1) // height + 1).float()
             factors = factors[torch.arange(start, stop) // height - start // height]
-            values = values.float() * factors.repeat_interleave(width, dim=1)[:, : self.shape[1]]
+            columns = columns or range(self.shape[1])
+            values = values.float() * factors.repeat_interleave(width, dim=1)[:, columns.start : columns.stop]
         return values[:: rows.step]
 
     def check(self) -> None:

@@ -5,17 +5,19 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from ascend_ray.checkpoint.catalogue import Entry
-from ascend_ray.console import progress
 from ascend_ray.errors import UserError
 
 _PIECE_ELEMENTS = 1 << 20
 _THREADS = 8
+
+Tracker = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]  # like console.progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,7 @@ class Weight:
     write: Callable[[int, torch.Tensor], None]
     first_row: int = 0
     whole: bool = False  # must be written in one call
+    columns: range | None = None  # None for all
 
 
 def match_tensors(
@@ -56,20 +59,22 @@ def describe_skipped(names: list[str]) -> str:
     return f"skipping {len(names)} stored tensor(s) that the model does not use: {', '.join(stems[:3])}{more}"
 
 
-def load_weights(weights: Sequence[Weight], entries: dict[str, Entry]) -> None:
-    _fill(weights, lambda weight, rows: entries[weight.name].read_rows(rows))
+def load_weights(weights: Sequence[Weight], entries: dict[str, Entry], track: Tracker) -> None:
+    _fill(weights, lambda weight, rows: entries[weight.name].read(rows, weight.columns), track)
 
 
-def load_random_weights(weights: Sequence[Weight]) -> None:
+def load_random_weights(weights: Sequence[Weight], track: Tracker) -> None:
     def invent(weight: Weight, rows: range) -> torch.Tensor:
         generator = torch.Generator().manual_seed(zlib.crc32(weight.name.encode(), rows.start))
         noise = torch.empty(len(rows), *weight.shape[1:]).uniform_(-0.02, 0.02, generator=generator)
+        if weight.columns:
+            return noise[:, weight.columns.start : weight.columns.stop]
         return noise + 1 if weight.name.endswith("norm.weight") else noise
 
-    _fill(weights, invent)
+    _fill(weights, invent, track)
 
 
-def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tensor]) -> None:
+def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tensor], track: Tracker) -> None:
     pieces = []
     for weight in weights:
         count = len(weight.rows) if weight.whole else max(1, _PIECE_ELEMENTS // math.prod(weight.shape[1:]))
@@ -79,7 +84,7 @@ def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tenso
         weight, start, stop = piece
         weight.write(weight.first_row + start, read(weight, weight.rows[start:stop]))
 
-    with progress("Loading weights", len(pieces)) as advance, ThreadPoolExecutor(_THREADS) as threads:
+    with track("Loading weights", len(pieces)) as advance, ThreadPoolExecutor(_THREADS) as threads:
         for _ in threads.map(fill_piece, pieces):
             advance(1)
 

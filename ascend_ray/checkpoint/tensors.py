@@ -4,6 +4,7 @@ The safetensors library either maps a whole file or reads a whole tensor, and bo
 """
 
 import math
+import mmap
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -68,6 +69,19 @@ class StoredTensor:
                     raise UserError(f"{self.path} is truncated; download it again")
                 unread, offset = unread[count:], offset + count
         return rows
+
+    def read_block(self, start: int, stop: int, columns: range) -> torch.Tensor:
+        """Through a short-lived mapping, since a read for each row would be slow, and whole rows are other ranks'."""
+        row_bytes = self.nbytes // self.shape[0]
+        first, skip = divmod(self.offset + start * row_bytes, mmap.ALLOCATIONGRANULARITY)
+        with self.path.open("rb") as file:
+            size, offset = skip + (stop - start) * row_bytes, first * mmap.ALLOCATIONGRANULARITY
+            window = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
+        rows = torch.frombuffer(window, dtype=torch.uint8, offset=skip).view(stop - start, row_bytes)
+        width = self.dtype.itemsize
+        block = torch.empty(stop - start, len(columns), dtype=self.dtype)
+        block.view(torch.uint8).copy_(rows[:, columns.start * width : columns.stop * width])
+        return block
 
 
 def index_tensors(folder: Path) -> dict[str, StoredTensor]:

@@ -37,6 +37,7 @@ def _describe(plan: "Plan") -> str:
         )
     rows = {
         "Device": f"{plan.device}, {format_bytes(plan.device_memory_bytes)}",
+        "Ranks": f"{plan.ranks}" + ("; the figures below are for the fullest" if plan.ranks > 1 else ""),
         "Weights": f"{format_bytes(plan.weight_bytes_per_rank)} in {plan.dtype}",
         "Workspace": f"{format_bytes(plan.workspace_bytes_per_rank)} (an estimate)",
         "State": state,

@@ -14,8 +14,8 @@ def run(argv: list[str]) -> int:
     stopwatch = Stopwatch()
     settings = parse_settings(ServerSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
-    if settings.data_parallel_size == 1:
-        _serve_one_device(settings, stopwatch)
+    if settings.replicas == 1:
+        _serve_one_engine(settings, stopwatch)
     else:
         from ascend_ray.cluster.launcher import serve_on_ray
 
@@ -23,7 +23,7 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-def _serve_one_device(settings: ServerSettings, stopwatch: Stopwatch) -> None:
+def _serve_one_engine(settings: ServerSettings, stopwatch: Stopwatch) -> None:
     from ascend_ray.gateway.local_engine import LocalEngine
 
     engine = LocalEngine(settings)  # first, so that it imports torch while we import the rest

@@ -31,18 +31,22 @@ _ENVIRONMENT = {
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
 }
-_SYSTEM_CONFIG = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+_SYSTEM_CONFIG = {
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "prestart_worker_first_driver": False,
+    "enable_worker_prestart": False,
+}
 _OBJECT_STORE_BYTES = 128 << 20  # only prompts pass through it
 
 
 @contextlib.contextmanager
-def embedded_ray(*, haproxy: bool) -> Iterator[None]:
+def embedded_ray(proxy: str | None) -> Iterator[None]:
     """Ray's logs are kept only if something went wrong."""
     folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # short, because Unix sockets live in it
     fallback = _reserve_port()
-    os.environ.update(
-        _ENVIRONMENT | _proxy_environment(folder, haproxy, fallback.getsockname()[1]) | host.python_path()
-    )
+    proxy_environment = _proxy_environment(folder, proxy == "haproxy", fallback.getsockname()[1])
+    os.environ.update(_ENVIRONMENT | proxy_environment | host.python_path())
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     os.environ.pop("VLLM_API_KEY", None)
     before = set(psutil.Process().children(recursive=True))
@@ -54,13 +58,13 @@ def embedded_ray(*, haproxy: bool) -> Iterator[None]:
         with mock.patch.multiple(Node, start_api_server=_skip, start_monitor=_skip, start_log_monitor=_skip):
             ray.init(
                 address="local",
-                num_cpus=1,
+                num_cpus=host.usable_cores(),
                 num_gpus=0,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
-                runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"},
+                runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"} if proxy else None,
                 _temp_dir=folder,
                 _system_config=_SYSTEM_CONFIG,
             )

@@ -1,17 +1,18 @@
-"""Runs the Serve application on an embedded Ray until a signal arrives."""
+"""Runs the Serve application until a signal arrives."""
 
+import contextlib
 import logging
 import re
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 
 from ascend_ray.api.server import reserve_port
-from ascend_ray.cluster.embedded import embedded_ray
+from ascend_ray.cluster.connection import use_ray
 from ascend_ray.config import ServerSettings
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError, UserError
@@ -26,11 +27,12 @@ _CALL_TIMEOUT_S = 5.0
 def serve_on_ray(settings: ServerSettings, stopwatch: Stopwatch, on_ready: Callable[[], None]) -> None:
     reservation = reserve_port(settings)
     with stopwatch.phase("download"):
-        folders = fetch_model(settings, settings.data_parallel_size)
+        folders = fetch_model(settings)
     if settings.ssl_certfile:
         log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
-    log.info("Starting Ray and %d replicas", settings.data_parallel_size)
-    with reservation, embedded_ray(haproxy=sys.platform == "linux" and not settings.ssl_certfile):
+    log.info("Starting %d replicas on Ray", settings.data_parallel_size)
+    proxy = "haproxy" if sys.platform == "linux" and not settings.ssl_certfile else "python"
+    with reservation, use_ray(settings, proxy), _own_serve(settings):
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own
         with stopwatch.phase("replicas"):
             gateway = _deploy(settings, folders)
@@ -45,6 +47,21 @@ def serve_on_ray(settings: ServerSettings, stopwatch: Stopwatch, on_ready: Calla
             _drain(gateway, settings.shutdown_timeout)
 
 
+@contextlib.contextmanager
+def _own_serve(settings: ServerSettings) -> Iterator[None]:
+    """A cluster has one Serve, with one port. On the user's cluster, take it only if it is free, and give it back."""
+    import ray
+    from ray import serve
+
+    if settings.ray_address and any(each["namespace"] == "serve" for each in ray.util.list_named_actors(True)):
+        raise UserError("Ray Serve is already running on this cluster, and independent replicas need it to themselves")
+    try:
+        yield
+    finally:
+        if settings.ray_address:
+            serve.shutdown()
+
+
 def _deploy(settings: ServerSettings, folders: ModelFolders) -> Any:
     from ray import serve
 
@@ -52,7 +69,7 @@ def _deploy(settings: ServerSettings, folders: ModelFolders) -> Any:
 
     logging.getLogger("ray.serve").disabled = True
     http = {name: getattr(settings, name) for name in ("host", "port", "ssl_keyfile", "ssl_certfile")}
-    serve.start(http_options=http, logging_config={"enable_access_log": False})
+    serve.start(proxy_location="EveryNode", http_options=http, logging_config={"enable_access_log": False})
     try:
         return serve.run(build_application(settings, folders), name="ascend-ray")
     except RuntimeError as error:

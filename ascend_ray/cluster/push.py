@@ -12,7 +12,7 @@ import msgspec
 from ascend_ray import wire
 from ascend_ray.messages import Failure, Frame
 
-_SECRET_BYTES = 32
+SECRET_BYTES = 32
 _CONNECT_TIMEOUT_S = 10.0
 
 
@@ -22,7 +22,7 @@ class ReplyAddress(msgspec.Struct, frozen=True):
     secret: bytes  # the socket is outside Ray's authentication
 
 
-def connect(address: ReplyAddress, send_timeout: float) -> socket.socket:
+def connect(address: ReplyAddress, send_timeout: float | None) -> socket.socket:
     connection = socket.create_connection((address.host, address.port), _CONNECT_TIMEOUT_S)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(address.secret)
@@ -36,7 +36,7 @@ class FrameListener:
     def __init__(self, on_message: Callable[[Frame | Failure, int], None], on_close: Callable[[int], None]) -> None:
         self.on_message = on_message
         self.on_close = on_close
-        self.secret = secrets.token_bytes(_SECRET_BYTES)
+        self.secret = secrets.token_bytes(SECRET_BYTES)
         self.engines: set[int] = set()
 
     async def listen(self, host: str) -> ReplyAddress:
@@ -59,15 +59,15 @@ class _Connection(asyncio.Protocol):
         listener = self._listener
         if self._engine is None:
             self._greeting += data
-            if len(self._greeting) < _SECRET_BYTES:
+            if len(self._greeting) < SECRET_BYTES:
                 return
-            if not hmac.compare_digest(self._greeting[:_SECRET_BYTES], listener.secret):
+            if not hmac.compare_digest(self._greeting[:SECRET_BYTES], listener.secret):
                 self._transport.abort()
                 return
             self._deadline.cancel()
             self._engine = min(set(range(len(listener.engines) + 1)) - listener.engines)
             listener.engines.add(self._engine)
-            data = self._greeting[_SECRET_BYTES:]
+            data = self._greeting[SECRET_BYTES:]
         for message in self._unpacker.feed(data):
             listener.on_message(message, self._engine)
 

@@ -22,8 +22,9 @@ class _Row(NamedTuple):
 class Scheduler:
     """First come, first served: running sequences go first, and new prompts fill what is left of the step."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1) -> None:
         self._limits = limits
+        self._stages = stages
         self._prefix_caching = prefix_caching and limits.num_snapshots != 0
         self._snapshots = None
         self._pages = PagePool(limits.num_pages)
@@ -37,8 +38,8 @@ class Scheduler:
         self._stats = EngineStats()
 
     @property
-    def steps_in_flight(self) -> int:
-        return len(self._in_flight)
+    def load(self) -> int:
+        return len(self._running) + len(self._waiting)
 
     def add(self, request: SequenceRequest) -> None:
         self._waiting[request.id] = Sequence(request)
@@ -63,7 +64,7 @@ class Scheduler:
             self._preempt(next(reversed(self._running.values())))
             chunks, preempted = self._running_chunks(), True
 
-        step, rows = Step([], [], [], {}), []
+        step, rows = Step.empty(), []
         for sequence, count in chunks:
             rows.append(self._add_row(step, sequence, count))
         budget = self._limits.max_step_tokens - sum(step.counts)
@@ -102,11 +103,15 @@ class Scheduler:
 
     def _running_chunks(self) -> list[tuple[Sequence, int]]:
         limits, budget, chunks = self._limits, self._limits.max_step_tokens, []
+        decodes = -(-len(self._running) // self._stages)  # an even share, so that every stage has a batch to work on
         for sequence in self._running.values():
             if sequence.planned_len < sequence.prefill_len:
                 wanted = self._prefill_chunk(sequence)
+            elif self._stages > 1 and (sequence.tokens_due or not decodes):
+                continue  # the first stage needs the token that the last has yet to choose
             elif sequence.generated_len + sequence.tokens_due < sequence.sampling.max_tokens:
                 wanted = min(limits.max_yield, limits.max_model_len - sequence.planned_len)
+                decodes -= 1
             else:
                 continue  # its last token is on the way
             if count := min(wanted, budget):
@@ -128,6 +133,8 @@ class Scheduler:
         step.seats.append(sequence.seat)
         step.counts.append(count)
         decoding = sequence.planned_len >= sequence.prefill_len
+        if decoding and self._stages > 1:
+            step.fed[sequence.seat] = sequence.token_ids[-1]
         sequence.planned_len += count
         most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
         sequence.tokens_due += bool(most_yield)

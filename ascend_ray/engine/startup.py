@@ -1,21 +1,42 @@
-"""Starts an engine and its rank, in whichever process a launcher has given them."""
+"""Starts an engine, in whichever process a launcher has given it."""
 
 import gc
+import socket
+from collections.abc import Sequence
 
 from ascend_ray.console import log
+from ascend_ray.engine.executors import Group, InProcess
+from ascend_ray.engine.group_startup import start_group
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.errors import UserError
+from ascend_ray.engine.rank_sockets import RankSockets
+from ascend_ray.errors import EngineError, UserError
 from ascend_ray.messages import EngineInfo, Failure, Launch
-from ascend_ray.rank.startup import start_rank
+from ascend_ray.parallel.mesh import Mesh
 
 
-def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo] | tuple[None, Failure]:
-    try:
-        runner, info = start_rank(launch)
-    except UserError as error:
-        return None, Failure(str(error), user_error=True)
-    except Exception as error:
-        log.exception("The engine could not start")
-        return None, Failure(f"the engine could not start: {type(error).__name__}: {error}")
+def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:
+    """With its one rank in this process."""
+    from ascend_ray.rank.startup import start_rank  # imports torch, which the engine of a group does without
+
+    runner, info = start_rank(launch)
     gc.freeze()  # or each full collection would pause a step to walk all of torch
-    return EngineLoop(runner.execute, info.limits, prefix_caching=launch.settings.enable_prefix_caching), info
+    return EngineLoop(InProcess(runner.execute, runner.take_expert_load), info.limits, launch), info
+
+
+def start_group_engine(launches: Sequence[Launch], connections: list[socket.socket]) -> tuple[EngineLoop, EngineInfo]:
+    """With a rank at the other end of each connection."""
+    launch = launches[0]
+    ranks = RankSockets(connections, launch.settings.stall_timeout)
+    try:
+        info = start_group(ranks, launches)
+    except BaseException:
+        ranks.close()
+        raise
+    return EngineLoop(Group(ranks, Mesh.of(launch), launch.settings.stall_timeout), info.limits, launch), info
+
+
+def describe_failure(error: Exception) -> Failure:
+    if isinstance(error, UserError | EngineError):
+        return Failure(str(error), user_error=isinstance(error, UserError))
+    log.error("The engine could not start", exc_info=error)
+    return Failure(f"the engine could not start: {type(error).__name__}: {error}")

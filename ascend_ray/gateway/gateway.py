@@ -51,7 +51,8 @@ class Gateway:
         self._seeds = random.Random(settings.seed)
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
         self._throughput = None if settings.disable_log_stats else ThroughputLog(self.metrics)
-        self.metrics.engine(0)
+        for member in range(info.members):
+            self.metrics.engine(member)
 
     @property
     def is_idle(self) -> bool:
@@ -100,8 +101,10 @@ class Gateway:
                 self.cancel(live.generation, "error")
 
     def on_frame(self, frame: Frame, engine: int = 0) -> None:
-        metrics, now = self.metrics.engine(engine), time.monotonic()
+        metrics, now = self.metrics.engine(engine + frame.member), time.monotonic()
         metrics.record(frame.stats)
+        if frame.stats.expert_load:
+            self.metrics.expert_load.add(frame.stats.expert_load)
         stopped = []
         for update in frame.updates:
             if (live := self._live.get(update.id)) is None:

@@ -25,7 +25,7 @@ class ModelFolders:
     tokenizer: str
 
 
-def fetch_model(settings: EngineSettings, replicas: int = 1) -> ModelFolders:
+def fetch_model(settings: EngineSettings) -> ModelFolders:
     """What can be refused from config.json is refused before gigabytes are downloaded."""
     model = ModelSource.from_settings(settings)
     folder = model.fetch_config()
@@ -33,20 +33,14 @@ def fetch_model(settings: EngineSettings, replicas: int = 1) -> ModelFolders:
     is_same = settings.tokenizer in (None, settings.model)
     tokenizer = model if is_same else ModelSource.from_settings(settings, settings.tokenizer)
     tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
-    if settings.load_format != "dummy":
-        if model.needs_download:
-            _check_fit(folder, settings, replicas)
+    reads_weights = settings.load_format != "dummy"
+    if settings.total_ranks > 1 or (reads_weights and model.needs_download):
+        from ascend_ray.rank.plan import check_fit  # imports torch, which is quicker than a download or Ray's start
+
+        check_fit(folder, settings)
+    if reads_weights:
         model.fetch_weights()
     return ModelFolders(str(folder), str(tokenizer_folder))
-
-
-def _check_fit(folder: Path, settings: EngineSettings, replicas: int) -> None:
-    # These import torch, which only a download is worth waiting for.
-    from ascend_ray.rank.blueprint import Blueprint
-    from ascend_ray.rank.budget import budget_for_host
-
-    if problem := budget_for_host(Blueprint.read(folder, settings), settings, replicas).problem:
-        raise UserError(problem)
 
 
 class ModelText:

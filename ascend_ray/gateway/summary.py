@@ -12,12 +12,16 @@ def log_summary(info: EngineInfo, stopwatch: Stopwatch, replicas: int = 1) -> No
     for notice in info.notices:
         log.warning("%s", notice)
     log.info("Device:   %s%s", info.device, each)
+    if info.ranks:
+        log_ranks(info)
+    if info.links:
+        log.info("Links:    %s", ", ".join(info.links))
     log.info("Back end: %s, %s", info.backend, info.dtype)
     log.info("Graphs:   %s", graphs)
     memory = f"weights {format_bytes(info.weight_bytes)}, cache up to {format_bytes(info.cache_bytes)}"
     if info.state_bytes:
         memory += f", recurrent state up to {format_bytes(info.state_bytes)} with {limits.num_snapshots} snapshots"
-    log.info("Memory:   %s", memory)
+    log.info("Memory:   %s%s", memory, ", on each rank" if len(info.ranks) > 1 else "")
     log.info(
         "Cache:    %s tokens in pages of %d; context %d, up to %d sequences at once",
         f"{limits.num_pages * limits.page_size:,}",
@@ -26,3 +30,7 @@ def log_summary(info: EngineInfo, stopwatch: Stopwatch, replicas: int = 1) -> No
         limits.max_sequences,
     )
     log.info("Start-up: %.1f s (%s; some overlap)", stopwatch.elapsed, phases)
+
+
+def log_ranks(info: EngineInfo) -> None:
+    log.info("Ranks:    %s", "; ".join(f"{rank}: {place}" for rank, place in enumerate(info.ranks)))

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch, KeyValueCache
-from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.norm import RMSNorm
-from ascend_ray.layers.scope import Rows, Scope
+from ascend_ray.layers.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -37,20 +37,20 @@ class Attention:
     ) -> None:
         self.backend = scope.backend
         self.cos_sin = cos_sin
-        heads, kv_heads, size = shape.heads, shape.kv_heads, shape.head_size
-        self.head_size = size
-        self.head_counts = [heads, kv_heads, kv_heads, heads] if gated else [heads, kv_heads, kv_heads]
+        heads, kv_heads = scope.share_heads(shape.heads, shape.kv_heads)
+        size = self.head_size = shape.head_size
+        self.head_counts = [heads.size, kv_heads.size, kv_heads.size, *([heads.size] if gated else [])]
         self.scale = size**-0.5 if scale is None else scale
 
-        queries, gates = [Rows.all("q_proj", heads * size)], []
+        queries, gates = [heads.times(size).rows("q_proj")], []
         if gated:
-            queries = Rows.of_each_head("q_proj", heads, 2 * size, range(size))
-            gates = Rows.of_each_head("q_proj", heads, 2 * size, range(size, 2 * size))
-        parts = [*queries, Rows.all("k_proj", kv_heads * size), Rows.all("v_proj", kv_heads * size), *gates]
+            queries = heads.rows_of_each("q_proj", 2 * size, range(size))
+            gates = heads.rows_of_each("q_proj", 2 * size, range(size, 2 * size))
+        parts = [*queries, kv_heads.times(size).rows("k_proj"), kv_heads.times(size).rows("v_proj"), *gates]
         self.qkv = Linear(scope, shape.hidden_size, parts, bias=qkv_bias)
-        self.output = Linear(scope, heads * size, [Rows.all("o_proj", shape.hidden_size)], bias=output_bias)
+        self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
-        self.cache = scope.paged_cache(KeyValueCache(kv_heads, size))
+        self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         tokens = x.shape[0]

@@ -1,11 +1,13 @@
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch, DeltaGates
-from ascend_ray.layers.linear import Linear
-from ascend_ray.layers.scope import Rows, Scope
+from ascend_ray.layers.linear import Linear, OutputLinear
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows, Share
 
 
 @dataclass(frozen=True)
@@ -17,27 +19,38 @@ class DeltaNetShape:
     value_size: int
     conv_taps: int
 
+    def qkv_rows(self, name: str, key_heads: Share, heads: Share) -> list[Rows]:
+        """Those heads' rows in a tensor that has all queries, then all keys, then all values."""
+        keys, values = key_heads.times(self.key_size), heads.times(self.value_size)
+        parts = (0, keys.own), (keys.total, keys.own), (2 * keys.total, values.own)
+        return [Rows(name, 2 * keys.total + values.total, range(at + own.start, at + own.stop)) for at, own in parts]
+
 
 class GatedDeltaNet:
     """Linear attention. A sequence keeps its last few inputs and one matrix for each head, however long it is."""
 
-    def __init__(self, scope: Scope, shape: DeltaNetShape, inputs: Sequence[Rows], eps: float) -> None:
-        """`inputs` give, in this order: queries, keys, values, output gates, write strengths and time steps."""
+    def __init__(
+        self, scope: Scope, shape: DeltaNetShape, inputs: Callable[[Share, Share], list[Rows]], eps: float
+    ) -> None:
+        """`inputs(key heads, heads)` gives their queries, keys, values, output gates, strengths and time steps."""
         self.backend = scope.backend
         self.shape, self.eps = shape, eps
-        heads = shape.value_heads
-        keys, values = shape.key_heads * shape.key_size, heads * shape.value_size
-        channels = 2 * keys + values
-        self.input_sizes, self.qkv_sizes = [channels, values, heads, heads], [keys, keys, values]
+        heads, key_heads = scope.share_heads(shape.value_heads, shape.key_heads)
+        channels = shape.qkv_rows("conv1d", key_heads, heads)
+        self.qkv_sizes = [len(part.taken) for part in channels]
+        self.input_sizes = [sum(self.qkv_sizes), heads.size * shape.value_size, heads.size, heads.size]
 
-        self.input = Linear(scope, shape.hidden_size, inputs)
-        self.taps = scope.tensor("conv1d.weight", channels, 1, shape.conv_taps, convert=lambda taps: taps[:, 0].T)
-        self.time_bias = scope.tensor("dt_bias", heads, exact=True)
-        self.decay_rate = scope.tensor("A_log", heads, convert=Tensor.exp, exact=True)
+        def own_taps(taps: Tensor) -> Tensor:
+            return torch.cat([taps[part.taken.start : part.taken.stop, 0] for part in channels]).T
+
+        self.input = Linear(scope, shape.hidden_size, inputs(key_heads, heads))
+        self.taps = scope.tensor("conv1d.weight", channels[0].total, 1, shape.conv_taps, convert=own_taps)
+        self.time_bias = scope.tensor("dt_bias", heads.total, convert=lambda bias: bias[heads.span], exact=True)
+        self.decay_rate = scope.tensor("A_log", heads.total, convert=lambda log: log[heads.span].exp(), exact=True)
         self.norm_weight = scope.tensor("norm.weight", shape.value_size)
-        self.output = Linear(scope, values, [Rows.all("out_proj", shape.hidden_size)])
-        self.window = scope.state_cache(shape.conv_taps - 1, channels)
-        self.memory = scope.state_cache(heads, shape.key_size, shape.value_size)
+        self.output = OutputLinear(scope, heads.times(shape.value_size), "out_proj", shape.hidden_size)
+        self.window = scope.state_cache(shape.conv_taps - 1, sum(self.qkv_sizes))
+        self.memory = scope.state_cache(heads.size, shape.key_size, shape.value_size)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, shape, tokens = self.backend, self.shape, x.shape[0]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch, RowCache
-from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.norm import RMSNorm
-from ascend_ray.layers.scope import Rows, Scope
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows, Share
 
 _EPS = 1e-6  # of the norms in here, whatever rms_norm_eps says
 
@@ -53,37 +54,39 @@ class Indexer:
 
 
 class LatentAttention:
-    """Always in the absorbed form: kv_b_proj is applied to each query and each result, never to the cached tokens."""
+    """Always in the absorbed form: kv_b_proj is applied to each query and each result, never to the cached tokens.
+
+    The tensor group divides the heads. Each of its ranks keeps the whole cache, and runs the whole indexer.
+    """
 
     def __init__(
         self, scope: Scope, shape: LatentShape, cos_sin: Tensor, scale: float, *, bias: bool, indexer: Indexer | None
     ) -> None:
         self.backend = scope.backend
         self.shape, self.cos_sin, self.scale, self.indexer = shape, cos_sin, scale, indexer
-        heads, plain, hidden_size = shape.heads, shape.plain_size, shape.hidden_size
+        heads, plain, hidden_size = scope.share(shape.heads, "heads in a layer"), shape.plain_size, shape.hidden_size
 
         self.query_down = None
         if shape.query_rank:
             self.query_down = Linear(scope, hidden_size, [Rows.all("q_a_proj", shape.query_rank)], bias=bias)
             self.query_norm = RMSNorm(scope / "q_a_layernorm", shape.query_rank, _EPS)
         name = "q_b_proj" if shape.query_rank else "q_proj"
-        queries = Rows.of_each_head(name, heads, plain + shape.rotary_size, range(plain), *shape.rotary_rows(plain))
+        queries = heads.rows_of_each(name, plain + shape.rotary_size, range(plain), *shape.rotary_rows(plain))
         self.query = Linear(scope, shape.query_rank or hidden_size, queries)
 
         row_size = shape.rank + shape.rotary_size
-        row = Rows.of_each_head("kv_a_proj_with_mqa", 1, row_size, range(shape.rank), *shape.rotary_rows(shape.rank))
+        row_parts = range(shape.rank), *shape.rotary_rows(shape.rank)
+        row = [Rows("kv_a_proj_with_mqa", row_size, part) for part in row_parts]
         self.latent = Linear(scope, hidden_size, row, bias=bias)
         self.latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, _EPS)
         self.cache = scope.paged_cache(RowCache(row_size))
 
         both = plain + shape.value_size
-        keys, values = (
-            Rows.of_each_head("kv_b_proj", heads, both, part) for part in (range(plain), range(plain, both))
-        )
-        self.into_latent = scope.stack([[head] for head in keys], shape.rank, transposed=True)
-        self.out_of_latent = scope.stack([[head] for head in values], shape.rank)
-        self.output = Linear(scope, heads * shape.value_size, [Rows.all("o_proj", hidden_size)], bias=bias)
-        scope.works_with(2 * heads * (row_size + both))
+        keys, values = (heads.rows_of_each("kv_b_proj", both, part) for part in (range(plain), range(plain, both)))
+        self.into_latent = scope.stack([[head] for head in keys], Share.all(shape.rank), transposed=True)
+        self.out_of_latent = scope.stack([[head] for head in values], Share.all(shape.rank))
+        self.output = OutputLinear(scope, heads.times(shape.value_size), "o_proj", hidden_size, bias=bias)
+        scope.works_with(2 * heads.size * (row_size + both))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, shape, tokens = self.backend, self.shape, x.shape[0]
@@ -92,7 +95,7 @@ class LatentAttention:
         backend.cache_rows([self.latent_norm(latent), rotary_key], self.cache, batch)
 
         query_latent = self.query_norm(self.query_down(x)) if self.query_down else x
-        query = self.query(query_latent).view(tokens, shape.heads, -1)
+        query = self.query(query_latent).view(tokens, -1, shape.plain_size + shape.rotary_size)
         plain_query, rotary_query = query.split_with_sizes([shape.plain_size, shape.rotary_size], 2)
         mixed = backend.latent_attention(
             backend.head_linear(plain_query, self.into_latent),

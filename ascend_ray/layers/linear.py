@@ -2,7 +2,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ascend_ray.layers.scope import Rows, Scope
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows, Share
 
 
 class Linear:
@@ -10,7 +11,7 @@ class Linear:
 
     def __init__(self, scope: Scope, inputs: int, parts: Sequence[Rows], *, bias: bool = False) -> None:
         self.backend = scope.backend
-        self.weight = scope.matrix(parts, inputs)
+        self.weight = scope.matrix(parts, Share.all(inputs))
         self.bias = scope.bias(parts) if bias else None
         scope.works_with(2 * (inputs + self.weight.rows))
 
@@ -18,19 +19,40 @@ class Linear:
         return self.backend.linear(x, self.weight, self.bias)
 
 
+class OutputLinear:
+    """A projection whose inputs are divided between the ranks of the tensor group."""
+
+    def __init__(self, scope: Scope, inputs: Share, name: str, outputs: int, *, bias: bool = False) -> None:
+        self.backend = scope.backend
+        self.weight = scope.matrix([Rows.all(name, outputs)], inputs)
+        self.bias = scope.bias([Rows.all(name, outputs)]) if bias and scope.mesh.tensor_rank == 0 else None
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum."""
+        return self.backend.linear(x, self.weight, self.bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.backend.links.tensor.all_reduce(self.partial(x))()
+
+
 class Vocabulary:
-    """Token ids to hidden states, and hidden states to logits."""
+    """Token ids to hidden states, and hidden states to the logits of this rank's tokens."""
 
     def __init__(self, scope: Scope, size: int, hidden_size: int, *, embedding: str, head: str | None) -> None:
         """Without a `head`, the embedding serves as both."""
-        self.backend = scope.backend
-        self.embedding = self.head = scope.matrix([Rows.all(embedding, size)], hidden_size)
-        if head:
-            self.head = scope.matrix([Rows.all(head, size)], hidden_size)
+        self.backend, mesh = scope.backend, scope.mesh
+        self.share = scope.share(size, "tokens")
+        wanted = [(embedding, mesh.is_first_stage), (head or embedding, mesh.is_last_stage)]
+        names = dict.fromkeys(name for name, is_here in wanted if is_here)
+        tables = [scope.matrix([self.share.rows(name)], Share.all(hidden_size)) for name in names]
+        if tables:
+            self.embedding, self.head = tables[0], tables[-1]
+        if len(tables) > mesh.is_last_stage:
             scope.declared.unread_bytes += self.embedding.data.nbytes
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self.backend.embed(token_ids, self.embedding)
+        own = self.backend.embed(token_ids, self.embedding, self.share.own.start)
+        return self.backend.links.tensor.all_reduce(own)()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.backend.linear(hidden, self.head, None).float()

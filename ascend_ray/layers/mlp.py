@@ -1,15 +1,20 @@
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch
-from ascend_ray.layers.linear import Linear
-from ascend_ray.layers.scope import Rows, Scope
+from ascend_ray.layers.linear import Linear, OutputLinear
+from ascend_ray.layers.scope import Scope
 
 
 class GatedMLP:
     def __init__(self, scope: Scope, hidden_size: int, width: int, *, bias: bool = False) -> None:
         self.backend = scope.backend
-        self.gate_up = Linear(scope, hidden_size, [Rows.all("gate_proj", width), Rows.all("up_proj", width)], bias=bias)
-        self.down = Linear(scope, width, [Rows.all("down_proj", hidden_size)], bias=bias)
+        share = scope.share(width, "columns in an MLP")
+        self.gate_up = Linear(scope, hidden_size, [share.rows("gate_proj"), share.rows("up_proj")], bias=bias)
+        self.down = OutputLinear(scope, share, "down_proj", hidden_size, bias=bias)
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's term of the result."""
+        return self.down.partial(self.backend.swiglu(self.gate_up(x)))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.down(self.backend.swiglu(self.gate_up(x)))
+        return self.backend.links.tensor.all_reduce(self.partial(x))()

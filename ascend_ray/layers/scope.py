@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,29 +11,10 @@ from torch import Tensor
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import Matrix, PagedCache, StateCache
 from ascend_ray.checkpoint.loader import Weight
+from ascend_ray.layers.shares import Rows, Share, TooManyRanksError
+from ascend_ray.parallel.mesh import Mesh, even_part, grouped_part
 
 Paged = TypeVar("Paged", bound=PagedCache)
-
-
-class Rows(NamedTuple):
-    """Some rows of the projection `name`, which has `total` in the checkpoint."""
-
-    name: str
-    total: int
-    taken: range
-
-    @classmethod
-    def all(cls, name: str, total: int) -> "Rows":
-        return cls(name, total, range(total))
-
-    @classmethod
-    def of_each_head(cls, name: str, heads: int, head_size: int, *within: range) -> list["Rows"]:
-        """The same rows of every head, head after head."""
-        return [
-            cls(name, heads * head_size, range(start + part.start, start + part.stop, part.step))
-            for start in range(0, heads * head_size, head_size)
-            for part in within
-        ]
 
 
 @dataclass
@@ -43,6 +24,8 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     paged_caches: list[PagedCache] = field(default_factory=list)
     state_caches: list[StateCache] = field(default_factory=list)
+    has_experts: bool = False
+    expert_load: Tensor | None = None  # with expert parallelism, the tokens that each expert has got, over all layers
     weight_bytes: int = 0
     unread_bytes: int = 0  # of the weights, what one token does not touch: other experts and other embeddings
     working_size: int = 0  # the most numbers that a layer holds at once for one token
@@ -53,33 +36,47 @@ class Scope:
     """`scope / "mlp"` is the scope of the tensors whose names go on with "mlp."."""
 
     backend: Backend
+    mesh: Mesh = field(default_factory=Mesh)
     declared: Declarations = field(default_factory=Declarations)
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def matrix(self, parts: Sequence[Rows], columns: int) -> Matrix:
+    def share(self, total: int, what: str) -> Share:
+        """This rank's part of something that the tensor group divides, as evenly as can be."""
+        if total < self.mesh.tensor_size:
+            raise TooManyRanksError(total, what)
+        return Share(total, even_part(total, self.mesh.tensor_size, self.mesh.tensor_rank))
+
+    def share_heads(self, heads: int, key_heads: int) -> tuple[Share, Share]:
+        """Heads stay with their key head, which is replicated if there are more ranks than key heads."""
+        if heads < self.mesh.tensor_size:
+            raise TooManyRanksError(heads, "heads in a layer")
+        own, own_keys = grouped_part(heads, key_heads, self.mesh.tensor_size, self.mesh.tensor_rank)
+        return Share(heads, own), Share(key_heads, own_keys)
+
+    def matrix(self, parts: Sequence[Rows], columns: Share) -> Matrix:
         """One matrix with the weights of `parts`, one below the other."""
-        matrix = self._new_matrix(sum(len(part.taken) for part in parts), columns)
-        self._declare(parts, "weight", (columns,), partial(self.backend.write_rows, matrix))
+        matrix = self._new_matrix(sum(len(part.taken) for part in parts), columns.size)
+        self._declare(parts, columns, partial(self.backend.write_rows, matrix))
         return matrix
 
-    def stack(self, members: Sequence[Sequence[Rows]], columns: int, *, transposed: bool = False) -> Matrix:
+    def stack(self, members: Sequence[Sequence[Rows]], columns: Share, *, transposed: bool = False) -> Matrix:
         """Equal matrices, such as experts. A transposed one must be a single part."""
-        rows = sum(len(part.taken) for part in members[0])
-        stack = self._new_matrix(*((columns, rows) if transposed else (rows, columns)), count=len(members))
+        shape = sum(len(part.taken) for part in members[0]), columns.size
+        stack = self._new_matrix(*(shape[::-1] if transposed else shape), count=len(members))
 
         def write(index: int, first_row: int, values: Tensor) -> None:
             self.backend.write_rows(stack[index], first_row, values.T if transposed else values)
 
         for index, parts in enumerate(members):
-            self._declare(parts, "weight", (columns,), partial(write, index), whole=transposed)
+            self._declare(parts, columns, partial(write, index), whole=transposed)
         return stack
 
     def bias(self, parts: Sequence[Rows]) -> Tensor:
         bias = self._new_tensor((sum(len(part.taken) for part in parts),), self.backend.activation_dtype)
-        self._declare(parts, "bias", (), partial(_write_plain, bias))
+        self._declare(parts, None, partial(_write_plain, bias))
         return bias
 
     def tensor(
@@ -103,6 +100,12 @@ class Scope:
         self.declared.state_caches.append(cache := StateCache(shape))
         return cache
 
+    def expert_load(self, experts: int) -> Tensor | None:
+        self.declared.has_experts = True
+        if self.mesh.expert_parallel and self.declared.expert_load is None:
+            self.declared.expert_load = torch.zeros(experts, dtype=torch.int32, device=self.backend.device)
+        return self.declared.expert_load
+
     def works_with(self, numbers_per_token: int) -> None:
         self.declared.working_size = max(self.declared.working_size, numbers_per_token)
 
@@ -117,17 +120,15 @@ class Scope:
         return tensor
 
     def _declare(
-        self,
-        parts: Sequence[Rows],
-        suffix: str,
-        row_shape: tuple[int, ...],
-        write: Callable[[int, Tensor], None],
-        whole: bool = False,
+        self, parts: Sequence[Rows], columns: Share | None, write: Callable[[int, Tensor], None], whole: bool = False
     ) -> None:
+        """The weights of `parts` or, without `columns`, their biases."""
+        suffix, row_shape = ("weight", (columns.total,)) if columns else ("bias", ())
+        sliced = columns.own if columns and columns.size < columns.total else None
         first_row = 0
         for name, total, taken in parts:
-            weight = Weight(f"{self.prefix}{name}.{suffix}", (total, *row_shape), taken, write, first_row, whole)
-            self.declared.weights.append(weight)
+            full_name = f"{self.prefix}{name}.{suffix}"
+            self.declared.weights.append(Weight(full_name, (total, *row_shape), taken, write, first_row, whole, sliced))
             first_row += len(taken)
 
 

@@ -1,7 +1,7 @@
 """The pre-norm decoder that every architecture here fills with its own layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Sequence
 from typing import Annotated, ClassVar, Generic, Literal, TypeVar
 
 import msgspec
@@ -9,14 +9,18 @@ from torch import Tensor
 
 from ascend_ray.backends.operands import Batch
 from ascend_ray.checkpoint.catalogue import Renames
+from ascend_ray.errors import UserError
 from ascend_ray.layers.attention import AttentionShape
+from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.linear import Vocabulary
 from ascend_ray.layers.norm import RMSNorm
 from ascend_ray.layers.rotary import Positive, RopeScaling, rotary_table
 from ascend_ray.layers.scope import Scope
+from ascend_ray.parallel.mesh import even_part
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
 Block = Callable[[Tensor, Batch], Tensor]
+FeedForward = Block | SparseMLP
 
 
 class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
@@ -64,20 +68,24 @@ Config = TypeVar("Config", bound=DecoderConfig)
 
 
 class DecoderLayer:
-    def __init__(self, scope: Scope, config: DecoderConfig, mixer: Block, feed_forward: Block) -> None:
+    def __init__(self, scope: Scope, config: DecoderConfig, mixer: Block, feed_forward: FeedForward) -> None:
         self.mixer_norm = config.norm(scope / "input_layernorm", config.hidden_size)
         self.mixer = mixer
         self.feed_forward_norm = config.norm(scope / "post_attention_layernorm", config.hidden_size)
         self.feed_forward = feed_forward
 
-    def __call__(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def phases(self, x: Tensor, residual: Tensor | None, batch: Batch) -> Generator[None, None, tuple[Tensor, Tensor]]:
         """Each block's output joins the residual stream inside the next block's norm."""
         x, residual = self.mixer_norm.add(x, residual)
         x, residual = self.feed_forward_norm.add(self.mixer(x, batch), residual)
+        if isinstance(self.feed_forward, SparseMLP):
+            return (yield from self.feed_forward.phases(x, batch)), residual
         return self.feed_forward(x, batch), residual
 
 
 class Decoder(ABC, Generic[Config]):
+    """The layers of one pipeline stage, as one rank holds them."""
+
     config_type: type[Config]
     renames: Renames = ()  # from the names in checkpoints to those that the layers declare
 
@@ -91,8 +99,12 @@ class Decoder(ABC, Generic[Config]):
         self.vocabulary = Vocabulary(
             scope, config.vocab_size, config.hidden_size, embedding="model.embed_tokens", head=head
         )
-        self.layers = [self.build_layer(scope / "model.layers" / i, i) for i in range(config.num_hidden_layers)]
-        self.norm = config.norm(scope / "model.norm", config.hidden_size)
+        count, mesh = config.num_hidden_layers, scope.mesh
+        if mesh.stages > count:
+            raise UserError(f"--pipeline-parallel-size is {mesh.stages}, but {count} layers allow only 1 to {count}")
+        own = even_part(count, mesh.stages, mesh.stage)
+        self.layers = [self.build_layer(scope / "model.layers" / index, index) for index in own]
+        self.norm = config.norm(scope / "model.norm", config.hidden_size) if mesh.is_last_stage else None
 
     @abstractmethod
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
@@ -101,15 +113,28 @@ class Decoder(ABC, Generic[Config]):
         """Patterns for tensors that checkpoints may hold and the model does not read."""
         patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight"]  # a stored table; a copy of the tied embedding
         # DeepSeek's draft layer, and what is left over when an override shortens the model.
-        later_layers = range(len(self.layers), len(self.layers) + 256)
+        later_layers = range(self.config.num_hidden_layers, self.config.num_hidden_layers + 256)
         return [*patterns, rf"model\.layers\.({'|'.join(map(str, later_layers))})\..*"]
 
-    def __call__(self, batch: Batch) -> Tensor:
-        """The final hidden state of every token in the step."""
-        x, residual = self.embed(batch.token_ids), None
+    def __call__(self, batches: Sequence[Batch], inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """The hidden states of each micro-batch, from those of the stage before. They take turns while they wait."""
+        running = {lane: self._phases(*each) for lane, each in enumerate(zip(batches, inputs, strict=True))}
+        results = {}
+        while running:
+            for lane, phases in list(running.items()):
+                try:
+                    next(phases)
+                except StopIteration as end:
+                    results[lane] = end.value
+                    del running[lane]
+        return [results[lane] for lane in range(len(batches))]
+
+    def _phases(self, batch: Batch, x: Tensor | None) -> Generator[None, None, Tensor]:
+        x, residual = self.embed(batch.token_ids) if x is None else x, None
         for layer in self.layers:
-            x, residual = layer(x, residual, batch)
-        return self.norm.add(x, residual)[0]
+            x, residual = yield from layer.phases(x, residual, batch)
+        assert residual is not None
+        return self.norm.add(x, residual)[0] if self.norm else self.backend.add(x, residual)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.vocabulary.embed(token_ids)

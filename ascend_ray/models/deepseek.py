@@ -10,7 +10,7 @@ from ascend_ray.layers.latent_attention import Indexer, LatentAttention, LatentS
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.rotary import yarn_gain
 from ascend_ray.layers.scope import Scope
-from ascend_ray.models.decoder import Block, Decoder, DecoderConfig, DecoderLayer, Size
+from ascend_ray.models.decoder import Decoder, DecoderConfig, DecoderLayer, FeedForward, Size
 
 
 class DeepseekConfig(DecoderConfig, kw_only=True, frozen=True):
@@ -138,7 +138,7 @@ class Deepseek(Decoder[Config]):
     def build_indexer(self, scope: Scope) -> Indexer | None:
         return None
 
-    def _build_mlp(self, scope: Scope, index: int) -> Block:
+    def _build_mlp(self, scope: Scope, index: int) -> FeedForward:
         config, hidden_size, width = self.config, self.config.hidden_size, self.config.moe_intermediate_size
         if not config.is_sparse(index):
             return GatedMLP(scope, hidden_size, config.intermediate_size, bias=config.mlp_bias)

@@ -7,7 +7,7 @@ from ascend_ray.layers.attention import Attention
 from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
-from ascend_ray.models.decoder import Block, Decoder, DecoderConfig, DecoderLayer, Size
+from ascend_ray.models.decoder import Decoder, DecoderConfig, DecoderLayer, FeedForward, Size
 
 
 class PanguMoeConfig(DecoderConfig, kw_only=True, frozen=True):
@@ -39,7 +39,7 @@ class PanguMoe(Decoder[PanguMoeConfig]):
         )
         return DecoderLayer(scope, config, attention, self._build_mlp(scope / "mlp", index))
 
-    def _build_mlp(self, scope: Scope, index: int) -> Block:
+    def _build_mlp(self, scope: Scope, index: int) -> FeedForward:
         config, hidden_size = self.config, self.config.hidden_size
         if index in config.mlp_only_layers:
             return GatedMLP(scope, hidden_size, config.intermediate_size)

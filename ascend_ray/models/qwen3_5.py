@@ -7,8 +7,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ascend_ray.layers.delta_net import DeltaNetShape
-from ascend_ray.layers.scope import Rows
+from ascend_ray.layers.shares import Rows, Share
 from ascend_ray.models.decoder import Size
 from ascend_ray.models.qwen3_next import Qwen3Next, Qwen3NextConfig
 
@@ -28,14 +27,10 @@ class Qwen35(Qwen3Next):
     config_type: type[Qwen3NextConfig] = Qwen35Config
     renames = ((r"^model\.language_model\.", "model."),)
 
-    def delta_net_inputs(self, shape: DeltaNetShape) -> list[Rows]:
-        keys, values = shape.key_heads * shape.key_size, shape.value_heads * shape.value_size
-        return [
-            Rows.all("in_proj_qkv", 2 * keys + values),
-            Rows.all("in_proj_z", values),
-            Rows.all("in_proj_b", shape.value_heads),
-            Rows.all("in_proj_a", shape.value_heads),
-        ]
+    def delta_net_inputs(self, key_heads: Share, heads: Share) -> list[Rows]:
+        shape = self.config.delta_net_shape
+        gates = heads.times(shape.value_size).rows("in_proj_z"), heads.rows("in_proj_b"), heads.rows("in_proj_a")
+        return [*shape.qkv_rows("in_proj_qkv", key_heads, heads), *gates]
 
     def skipped_tensors(self) -> list[str]:
         return [*super().skipped_tensors(), r"model\.visual\..*"]

@@ -8,7 +8,7 @@ from ascend_ray.backends.operands import RoutingRule
 from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
-from ascend_ray.models.decoder import Block, Decoder, DecoderLayer, Size
+from ascend_ray.models.decoder import Decoder, DecoderLayer, FeedForward, Size
 from ascend_ray.models.qwen3 import Qwen3Config, qwen3_attention
 
 
@@ -36,7 +36,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
         config = self.config
         attention = qwen3_attention(scope, config, self.cos_sin)
-        mlp: Block
+        mlp: FeedForward
         if rule := config.routing(index):
             mlp = SparseMLP(scope / "mlp", config.hidden_size, config.moe_intermediate_size, rule)
         else:

@@ -8,8 +8,9 @@ from ascend_ray.layers.delta_net import DeltaNetShape, GatedDeltaNet
 from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.linear import Linear
 from ascend_ray.layers.mlp import GatedMLP
-from ascend_ray.layers.scope import Rows, Scope
-from ascend_ray.models.decoder import Block, Decoder, DecoderLayer, Size
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows, Share
+from ascend_ray.models.decoder import Block, Decoder, DecoderLayer, FeedForward, Size
 from ascend_ray.models.qwen3 import qwen3_attention
 from ascend_ray.models.qwen3_moe import Qwen3MoeConfig
 
@@ -68,21 +69,29 @@ class Qwen3Next(Decoder[Qwen3NextConfig]):
         if config.has_full_attention(index):
             mixer = qwen3_attention(scope, config, self.cos_sin, gated=True)
         else:
-            mixer = GatedDeltaNet(scope / "linear_attn", shape, self.delta_net_inputs(shape), config.rms_norm_eps)
+            mixer = GatedDeltaNet(scope / "linear_attn", shape, self.delta_net_inputs, config.rms_norm_eps)
         return DecoderLayer(scope, config, mixer, self._build_mlp(scope / "mlp", index))
 
-    def delta_net_inputs(self, shape: DeltaNetShape) -> list[Rows]:
+    def delta_net_inputs(self, key_heads: Share, heads: Share) -> list[Rows]:
         """The checkpoint keeps together all that belongs to one key head."""
+        shape, group = self.config.delta_net_shape, heads.total // key_heads.total
+        key, value = shape.key_size, shape.value_size
+        block = 2 * key + 2 * group * value
 
-        def untangle(name: str, *sizes: int) -> list[Rows]:
-            parts = [range(sum(sizes[:i]), sum(sizes[: i + 1])) for i in range(len(sizes))]
-            return [rows for part in parts for rows in Rows.of_each_head(name, shape.key_heads, sum(sizes), part)]
+        def of_each_head(name: str, block: int, offset: int, size: int) -> list[Rows]:
+            starts = (head // group * block + offset + head % group * size for head in heads.own)
+            return [Rows(name, key_heads.total * block, range(start, start + size)) for start in starts]
 
-        group = shape.value_heads // shape.key_heads
-        key, values = shape.key_size, group * shape.value_size
-        return untangle("in_proj_qkvz", key, key, values, values) + untangle("in_proj_ba", group, group)
+        return [
+            *key_heads.rows_of_each("in_proj_qkvz", block, range(key)),
+            *key_heads.rows_of_each("in_proj_qkvz", block, range(key, 2 * key)),
+            *of_each_head("in_proj_qkvz", block, 2 * key, value),
+            *of_each_head("in_proj_qkvz", block, 2 * key + group * value, value),
+            *of_each_head("in_proj_ba", 2 * group, 0, 1),
+            *of_each_head("in_proj_ba", 2 * group, group, 1),
+        ]
 
-    def _build_mlp(self, scope: Scope, index: int) -> Block:
+    def _build_mlp(self, scope: Scope, index: int) -> FeedForward:
         config, hidden_size = self.config, self.config.hidden_size
         if not (rule := config.routing(index)):
             return GatedMLP(scope, hidden_size, config.intermediate_size)

@@ -1,5 +1,7 @@
 """The fixed buffers that hold a step's inputs."""
 
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,12 @@ from ascend_ray.messages import Limits
 from ascend_ray.rank.seats import Seats
 
 Ints = NDArray[np.int32]
+
+
+class Shape(NamedTuple):
+    tokens: int
+    sequences: int
+    pages: int
 
 
 class BatchBuffers:
@@ -28,7 +36,8 @@ class BatchBuffers:
         self._page_table = table.reshape(sequences, self.max_pages)
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
-    def view(self, tokens: int, sequences: int, pages: int) -> Batch:
+    def view(self, shape: Shape, gang_tokens: int = 0, lane: int | None = None) -> Batch:
+        tokens, sequences, pages = shape
         token_ids, positions, cache_slots, query_starts, lengths, state_slots, page_table = self._device
         return Batch(
             token_ids[:tokens],
@@ -40,11 +49,13 @@ class BatchBuffers:
             page_table.view(-1, self.max_pages)[:sequences, :pages],
             self._query_starts[: sequences + 1],
             self._lengths[:sequences],
+            gang_tokens,
+            lane,
         )
 
-    def fill(self, state: Seats, seats: Ints, counts: Ints, padded_size: int = 0) -> tuple[int, int, int]:
-        """Write a step's inputs, and return the arguments of `view`. Only decode steps can be padded."""
-        sequences, cached = len(seats), state.cached_len[seats]
+    def fill(self, state: Seats, seats: Ints, counts: Ints, padded_size: int, earlier: Ints | int = 0) -> Shape:
+        """Write a step's inputs. Only decode steps can be padded. `earlier` tokens are in another micro-batch."""
+        sequences, cached = len(seats), state.cached_len[seats] + earlier
         starts = self._query_starts[: sequences + 1]
         np.cumsum(counts, out=starts[1:])
         tokens = int(starts[-1])
@@ -63,7 +74,7 @@ class BatchBuffers:
         if padded_size > sequences:
             self._pad(sequences, padded_size)
         self._staging.upload(self._table_offset + max(sequences, padded_size) * self.max_pages)
-        return tokens, sequences, pages
+        return Shape(max(tokens, padded_size), max(sequences, padded_size), pages)
 
     def _pad(self, start: int, stop: int) -> None:
         """A padding row is a one-token sequence that lives in page 0 and state slot 0."""

@@ -1,7 +1,7 @@
 """A model as config.json and the settings describe it, before any memory is spent on it."""
 
 import pkgutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import UserError
 from ascend_ray.layers.scope import Declarations, Scope
+from ascend_ray.layers.shares import TooManyRanksError
 from ascend_ray.models import find_architecture
 from ascend_ray.models.decoder import Decoder, DecoderConfig
+from ascend_ray.parallel.mesh import Mesh
 
 _DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -46,9 +48,21 @@ class Blueprint:
         dtype = _DTYPES.get(str(raw.get("dtype")) if settings.dtype == "auto" else settings.dtype, torch.float32)
         return cls(folder, model_type, config, dtype, length, fp8_block(raw))
 
-    def build(self, backend: Backend, max_model_len: int) -> tuple[Decoder[Any], Declarations]:
-        scope = Scope(backend)
-        return self.model_type(scope, self.config, max_model_len), scope.declared
+    def build(self, backend: Backend, max_model_len: int, mesh: Mesh) -> tuple[Decoder[Any], Declarations]:
+        scope = Scope(backend, mesh)
+        try:
+            return self.model_type(scope, self.config, max_model_len), scope.declared
+        except TooManyRanksError as error:
+            limit = self._tightest_limit(backend, mesh, error)
+        raise UserError(f"--tensor-parallel-size {mesh.tensor_size} is impossible: {limit}; 1 to {limit.most} work")
+
+    def _tightest_limit(self, outline: Backend, mesh: Mesh, limit: TooManyRanksError) -> TooManyRanksError:
+        smaller = Scope(outline, replace(mesh, members=1, stages=1, tensor_size=limit.most, rank=0))
+        try:
+            self.model_type(smaller, self.config, 1)
+        except TooManyRanksError as error:
+            return self._tightest_limit(outline, mesh, error)
+        return limit
 
     def stored_tensors(self) -> dict[str, Entry]:
         return catalogue(index_tensors(self.folder), self.model_type.renames, self.fp8_block or (1, 1))

@@ -1,7 +1,8 @@
 """Divides a device's memory between weights, working memory, recurrent states and pages."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,6 +13,7 @@ from ascend_ray.config import EngineSettings
 from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
 from ascend_ray.messages import Limits
+from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 
 _WORKING_COPIES = 3  # allocators round sizes up, and keep the blocks of smaller steps
@@ -47,7 +49,7 @@ class Budget:
     page_bytes: int
     sequence_state_bytes: int
     read_bytes_per_token: int  # weights and state, for one sequence with a short context
-    notices: list[str] = field(default_factory=list)
+    wanted_seats: int
     problem: str | None = None  # why the model does not fit, and what would
 
     @property
@@ -63,20 +65,33 @@ class Budget:
         return self.state_slots * self.sequence_state_bytes
 
 
+def tightest_budget(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> Budget:
+    """Of each stage's first and last rank, which bound the others, the budget with the least room."""
+    firsts = range(0, mesh.stages * mesh.tensor_size, mesh.tensor_size)
+    ranks = sorted({rank for first in firsts for rank in (first, first + mesh.tensor_size - 1)})
+    budgets = [budget_of(replace(mesh, rank=rank)) for rank in ranks]
+    tightest = min(budgets, key=lambda each: (not each.problem, each.limits.num_pages, -each.weight_bytes))
+    by_stage = {
+        rank // mesh.tensor_size: each.read_bytes_per_token
+        for rank, each in reversed([*zip(ranks, budgets, strict=True)])
+    }
+    return replace(tightest, read_bytes_per_token=sum(by_stage.values()))  # a token passes the stages in turn
+
+
 def budget_for_host(
-    blueprint: Blueprint, settings: EngineSettings, replicas: int, free_bytes: int | None = None
+    blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, ranks_on_host: int, free_bytes: int | None = None
 ) -> Budget:
     outline = create_backend(settings.device, blueprint.dtype, 1, [], meta=True)
-    size = host.free_memory_bytes() if free_bytes is None else free_bytes
-    return make_budget(blueprint, settings, outline, Memory(size // replicas, settings.gpu_memory_utilization))
+    size = (host.free_memory_bytes() if free_bytes is None else free_bytes) // ranks_on_host
+    return make_budget(blueprint, settings, mesh, outline, Memory(size, settings.gpu_memory_utilization))
 
 
-def make_budget(blueprint: Blueprint, settings: EngineSettings, outline: Backend, memory: Memory) -> Budget:
-    """Builds the real model on `outline`, a back end on the meta device."""
+def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outline: Backend, memory: Memory) -> Budget:
+    """Builds one rank's part of the real model on `outline`, a back end on the meta device."""
     page_size = settings.block_size or outline.default_page_size
     if page_size % outline.page_size_multiple:
         raise UserError(f"--block-size must be a multiple of {outline.page_size_multiple} on {outline.name}")
-    _, declared = blueprint.build(outline, 1)
+    _, declared = blueprint.build(outline, 1, mesh)
     config, wanted_len = blueprint.config, blueprint.wanted_len
     step_tokens = settings.max_num_batched_tokens or max(outline.default_step_tokens, settings.max_num_seqs)
     wanted_seats = min(settings.max_num_seqs, step_tokens)  # each needs a token in every step
@@ -97,7 +112,9 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, outline: Backend
     capacity = pages * page_size
     limits = Limits(min(wanted_len, capacity), seats, step_tokens, pages, page_size, num_snapshots=snapshots)
     read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
-    budget = Budget(limits, outline.dtype, declared.weight_bytes, workspace, page_bytes, state, read_bytes)
+    budget = Budget(
+        limits, outline.dtype, declared.weight_bytes, workspace, page_bytes, state, read_bytes, wanted_seats
+    )
 
     if not affordable:
         needed = memory.size_for(declared.weight_bytes + workspace, 2 * state + context_pages * page_bytes)
@@ -107,8 +124,6 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, outline: Backend
             f"the cache holds {capacity} tokens, too few for one sequence of {wanted_len}; "
             f"--max-model-len {capacity} would fit, or raise --gpu-memory-utilization"
         )
-    else:
-        budget.notices = _describe_cuts(settings, limits, wanted_len, wanted_seats)
     return budget
 
 
@@ -121,7 +136,7 @@ def _count_states(settings: EngineSettings, seats: int, state: int, room: int, c
 
 
 def _explain_shortage(budget: Budget, memory: Memory, needed: int, wanted_len: int) -> str:
-    remedies = [f"{math.ceil(needed / 2**30)} GiB would fit them and one sequence of {wanted_len} tokens"]
+    remedies = [f"{math.ceil(needed / 2**30)} GiB a rank would fit them and one sequence of {wanted_len} tokens"]
     if budget.dtype == torch.float32:
         remedies.append("--dtype bfloat16 would halve the weights")
     if budget.weight_bytes < memory.size:
@@ -132,8 +147,8 @@ def _explain_shortage(budget: Budget, memory: Memory, needed: int, wanted_len: i
     )
 
 
-def _describe_cuts(settings: EngineSettings, limits: Limits, wanted_len: int, wanted_seats: int) -> list[str]:
-    notices = []
+def describe_cuts(settings: EngineSettings, budget: Budget, wanted_len: int) -> list[str]:
+    limits, wanted_seats, notices = budget.limits, budget.wanted_seats, []
     if limits.max_model_len < wanted_len:
         notices.append(f"the context is cut from {wanted_len} to {limits.max_model_len} tokens to fit the cache")
     if limits.max_sequences < wanted_seats:

@@ -69,13 +69,14 @@ class LogitEdits:
         return column
 
 
-def apply_edits(logits: Tensor, edits: Iterable[tuple[int, LogitEdits]]) -> None:
-    """Change the given rows of contiguous `logits` in place."""
-    places, tables = [], []
+def apply_edits(logits: Tensor, edits: Iterable[tuple[int, LogitEdits]], first_id: int) -> None:
+    """Change the given rows of contiguous `logits`, whose first column is the token `first_id`, in place."""
+    places, tables, width = [], [], logits.shape[1]
     for row, edit in edits:
         ids, table = edit.current()
-        places.append(ids + row * logits.shape[1])
-        tables.append(table)
+        is_here = (first_id <= ids) & (ids < first_id + width)
+        places.append(ids[is_here] + (row * width - first_id))
+        tables.append(table[:, is_here])
     index = torch.from_numpy(np.concatenate(places)).to(logits.device)
     bias, repetition, penalty = torch.from_numpy(np.concatenate(tables, axis=1)).to(logits.device)
     values = logits.view(-1)[index] + bias

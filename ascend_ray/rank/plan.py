@@ -1,6 +1,9 @@
 """What a model would need on a device, worked out from its config.json alone."""
 
+import contextlib
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +12,11 @@ import torch
 
 from ascend_ray import host
 from ascend_ray.backends.portable import PortableBackend
-from ascend_ray.config import PlanSettings
+from ascend_ray.config import EngineSettings, PlanSettings
 from ascend_ray.errors import UserError
+from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
-from ascend_ray.rank.budget import Budget, Memory, budget_for_host, make_budget
+from ascend_ray.rank.budget import Budget, Memory, budget_for_host, describe_cuts, make_budget, tightest_budget
 
 _GIB = 2**30
 _CORE_GB_PER_S, _HOST_GB_PER_S = 15, 200  # typical of one core, and of one socket
@@ -43,6 +47,7 @@ class Plan(msgspec.Struct, kw_only=True):
     fits: bool
     problem: str | None
     notices: list[str]
+    ranks: int
     device: str
     device_memory_bytes: int
     dtype: str
@@ -62,19 +67,49 @@ class Plan(msgspec.Struct, kw_only=True):
 
 
 def make_plan(folder: Path, settings: PlanSettings) -> Plan:
-    blueprint = Blueprint.read(folder, settings)
+    blueprint, mesh = Blueprint.read(folder, settings), _mesh(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
     if card := _CARDS.get(settings.device):
         size, bandwidth = size or card.memory_gib * _GIB, card.gb_per_s
         blueprint = replace(blueprint, dtype=_dtype_on(card, blueprint.dtype, settings))
-        memory = Memory(size, settings.gpu_memory_utilization, is_card=True)
-        budget = make_budget(blueprint, settings, _CardOutline(blueprint.dtype, "meta"), memory)
+        memory, outline = (
+            Memory(size, settings.gpu_memory_utilization, is_card=True),
+            _CardOutline(blueprint.dtype, "meta"),
+        )
+        budget_of = partial(make_budget, blueprint, settings, outline=outline, memory=memory)
     else:
-        replicas, size = settings.data_parallel_size, size or host.free_memory_bytes()
-        threads = settings.cpu_threads or max(1, host.usable_cores() // replicas)
-        bandwidth = max(1, min(threads * _CORE_GB_PER_S, _HOST_GB_PER_S // replicas))
-        budget = budget_for_host(blueprint, settings, replicas, size)
-    return _report(budget, settings.device if card else "cpu", size, bandwidth, blueprint.wanted_len)
+        ranks, size = settings.total_ranks, size or host.free_memory_bytes()
+        threads = settings.cpu_threads or max(1, host.usable_cores() // ranks)
+        bandwidth = max(1, min(threads * _CORE_GB_PER_S, _HOST_GB_PER_S // ranks))
+        budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=ranks, free_bytes=size)
+    budget = tightest_budget(mesh, budget_of)
+    if budget.problem and card and (larger := _larger_mesh_that_fits(mesh, budget_of)):
+        budget.problem += f"; or --tensor-parallel-size {larger.tensor_size} would fit"
+    return _report(settings, budget, size, bandwidth, blueprint.wanted_len)
+
+
+def check_fit(folder: Path, settings: EngineSettings) -> None:
+    """What `serve` can refuse before it downloads weights or starts Ray. A cluster's ranks check their own memory."""
+    blueprint = Blueprint.read(folder, settings)
+    budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=settings.total_ranks)
+    if (problem := tightest_budget(_mesh(settings), budget_of).problem) and not settings.ray_address:
+        raise UserError(problem)
+
+
+def _mesh(settings: EngineSettings) -> Mesh:
+    members = settings.data_parallel_size // settings.replicas
+    return Mesh(
+        members, settings.pipeline_parallel_size, settings.tensor_parallel_size, settings.enable_expert_parallel
+    )
+
+
+def _larger_mesh_that_fits(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> Mesh | None:
+    with contextlib.suppress(UserError):  # the search ends at the first size that the model cannot be divided by
+        while True:
+            mesh = replace(mesh, tensor_size=1 << mesh.tensor_size.bit_length())
+            if not tightest_budget(mesh, budget_of).problem:
+                return mesh
+    return None
 
 
 def _dtype_on(card: _Card, dtype: torch.dtype, settings: PlanSettings) -> torch.dtype:
@@ -85,14 +120,15 @@ def _dtype_on(card: _Card, dtype: torch.dtype, settings: PlanSettings) -> torch.
     return dtype
 
 
-def _report(budget: Budget, device: str, memory_bytes: int, bandwidth: int, wanted_len: int) -> Plan:
+def _report(settings: PlanSettings, budget: Budget, memory_bytes: int, bandwidth: int, wanted_len: int) -> Plan:
     limits = budget.limits
     length = wanted_len if budget.problem else limits.max_model_len
     return Plan(
         fits=budget.problem is None,
         problem=budget.problem,
-        notices=budget.notices,
-        device=device,
+        notices=[] if budget.problem else describe_cuts(settings, budget, wanted_len),
+        ranks=settings.total_ranks,
+        device=settings.device if settings.device in _CARDS else "cpu",
         device_memory_bytes=memory_bytes,
         dtype=str(budget.dtype).removeprefix("torch."),
         weight_bytes_per_rank=budget.weight_bytes,

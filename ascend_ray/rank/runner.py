@@ -1,23 +1,25 @@
 """Runs steps on one device."""
 
-import bisect
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.base import NOT_FINITE, Backend, Graph
-from ascend_ray.backends.operands import Batch
+from ascend_ray.backends.base import NOT_FINITE
+from ascend_ray.config import EngineSettings
+from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.decoder import Decoder
-from ascend_ray.rank.batch import BatchBuffers, Ints
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.batch import Ints
+from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.sampler import Sampler, score_tokens
 from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.split_vocabulary import SplitVocabulary
 
-_SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
+SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
 _WARM_UP_TOKENS = 32
 
 
@@ -30,30 +32,26 @@ class _PromptScoring(NamedTuple):
 
 
 class Runner:
-    def __init__(self, backend: Backend, model: Decoder[Any], limits: Limits, states: Tensor) -> None:
+    def __init__(
+        self,
+        model: Decoder[Any],
+        declared: Declarations,
+        mesh: Mesh,
+        limits: Limits,
+        states: Tensor,
+        settings: EngineSettings,
+    ) -> None:
         """`states` has a row for padding, one for each seat, and one for each snapshot."""
-        self._backend = backend
+        self._model, self._limits = model, limits
+        self._samples = mesh.is_last_stage
+        self._serves_gang = declared.has_experts and len(mesh.gang_group) > 1
+        self._expert_load = declared.expert_load
         self._seat_states, self._snapshots = states[1:], states[limits.max_sequences :]
-        self._model = model
-        self._limits = limits
         self._seats = Seats(limits)
-        self._buffers = BatchBuffers(backend, limits)
-        self._sampler = Sampler(backend, limits.max_sequences)
+        self.forward = Forward(model, self._seats, limits, settings)
+        self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
+        self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences)
         self._scoring: dict[int, _PromptScoring] = {}
-        self._graphs: dict[int, Graph] = {}
-        self.graph_sizes: list[int] = []
-
-    def capture_graphs(self) -> None:
-        def decode(batch: Batch) -> tuple[Tensor, ...]:
-            hidden = self._model(batch)
-            return hidden, self._model.logits(hidden)
-
-        nobody = np.zeros(0, np.int32)
-        self.graph_sizes = self._backend.graph_sizes(self._limits.max_sequences)
-        for size in self.graph_sizes:
-            self._buffers.fill(self._seats, nobody, nobody, padded_size=size)
-            batch = self._buffers.view(size, size, self._buffers.max_pages)
-            self._graphs[size] = self._backend.capture(partial(decode, batch))
 
     def warm_up(self) -> None:
         """Take every path once, so that no request pays for a first use. Runs in page 1, before anyone owns it."""
@@ -63,28 +61,41 @@ class Runner:
             max_tokens=2, temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logprobs=1, prompt_logprobs=1
         )
         seating = Seating(0, [0] * length, length, 0, 1, sampling, 0)
-        self.execute(Step([0], [length], [seating], {0: [1] * self._buffers.max_pages}))
+        self.execute(Step([0], [length], [seating], {0: [1] * self._seats.pages.shape[1]}))
         if length < limits.max_model_len:
             self.execute(Step([0], [1], [], {}))
+        self.take_expert_load()
+
+    def take_expert_load(self) -> list[int] | None:
+        """The tokens that each expert has got since the last call."""
+        if self._expert_load is None:
+            return None
+        load: list[int] = self._expert_load.tolist()
+        self._expert_load.zero_()
+        return load
 
     def execute(self, step: Step) -> StepResult:
-        state = self._seats
+        state, gang_tokens = self._seats, step.gang_tokens if self._serves_gang else 0
+        if not (step.seats or gang_tokens):
+            return StepResult([])
         for seating in step.seated:
             self._take_seat(seating)
         for seat, pages in step.new_pages.items():
             state.add_pages(seat, pages)
+        for seat, token in step.fed.items():
+            state.token_ids[seat, state.cached_len[seat]] = token
         seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
 
-        hidden, logits = self._forward(seats, counts)
+        hidden, logits = self.forward.run(seats, counts, gang_tokens, self._serves_gang and step.gang_prefills)
         for seat, snapshot in step.snapshots.items():
             self._snapshots[snapshot] = self._seat_states[seat]
 
         result = StepResult([[] for _ in step.seats])
-        if self._scoring:
+        if self._scoring and self._samples:
             self._score_prompts(step, hidden, result)
         state.cached_len[seats] += counts
         rows = np.flatnonzero(state.cached_len[seats] == state.length[seats])  # the others are in mid-prompt
-        if len(rows):
+        if len(rows) and self._samples:
             if logits is None or len(rows) < len(seats):
                 logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
             self._extend(rows.tolist(), seats[rows], logits[: len(rows)], result)
@@ -99,16 +110,6 @@ class Runner:
         if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
             scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)
             self._scoring[seating.seat] = scoring
-
-    def _forward(self, seats: Ints, counts: Ints) -> tuple[Tensor, Tensor | None]:
-        """The hidden states and, if a graph made them, their logits. Either may end with padding rows."""
-        bucket = bisect.bisect_left(self.graph_sizes, len(seats))
-        if bucket < len(self.graph_sizes) and counts.max() == 1:
-            size = self.graph_sizes[bucket]
-            self._buffers.fill(self._seats, seats, counts, padded_size=size)
-            hidden, logits = self._graphs[size].replay()
-            return hidden, logits
-        return self._model(self._buffers.view(*self._buffers.fill(self._seats, seats, counts))), None
 
     def _extend(self, rows: list[int], seats: Ints, logits: Tensor, result: StepResult) -> None:
         state = self._seats
@@ -133,10 +134,10 @@ class Runner:
             predicted = int(self._seats.cached_len[seat]) + 1  # the token that the first of `states` predicts
             stop = min(scoring.stop, predicted + count)
             scores = []
-            for start in range(max(scoring.start, predicted), stop, _SCORED_ROWS):
-                targets = self._seats.token_ids[seat, start : min(stop, start + _SCORED_ROWS)].tolist()
+            for start in range(max(scoring.start, predicted), stop, SCORED_ROWS):
+                targets = self._seats.token_ids[seat, start : min(stop, start + SCORED_ROWS)].tolist()
                 logits = self._model.logits(states[start - predicted :][: len(targets)])
-                scores += score_tokens(logits, targets, [scoring.alternatives] * len(targets))
+                scores += score_tokens(self._vocabulary.whole(logits), targets, [scoring.alternatives] * len(targets))
             result.prompt_scores[row] = scores
             if any(math.isnan(score.logprob) for score in scores):
                 result.not_finite.add(row)

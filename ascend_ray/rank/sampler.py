@@ -12,14 +12,16 @@ from ascend_ray.backends.operands import SamplingBatch, Staging
 from ascend_ray.messages import Seating, TokenScore
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.logit_edits import LogitEdits, apply_edits
+from ascend_ray.rank.split_vocabulary import SplitVocabulary, contenders_needed
 
 _FLOAT_FIELDS, _SEAT_FIELDS = 3, 6  # of SamplingBatch, in its order; the positions come last
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 class Sampler:
-    def __init__(self, backend: Backend, max_sequences: int) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, vocabulary: SplitVocabulary, max_sequences: int) -> None:
+        self._vocabulary = vocabulary
+        self._contenders = np.zeros(max_sequences, np.int32)
         self._by_seat = np.zeros((_SEAT_FIELDS, max_sequences), np.int32)
         self._staging = Staging((_SEAT_FIELDS + 1) * max_sequences, backend.device)
         self._by_row = self._staging.host.reshape(-1, max_sequences)
@@ -32,6 +34,7 @@ class Sampler:
         seeds = hashlib.blake2b(f"{sampling.seed}/{seating.choice}".encode(), digest_size=8).digest()
         self._by_seat.view(np.float32)[:_FLOAT_FIELDS, seat] = sampling.temperature, sampling.top_p, sampling.min_p
         self._by_seat[_FLOAT_FIELDS:, seat] = sampling.top_k, *np.frombuffer(seeds, "<i4")
+        self._contenders[seat] = contenders_needed(sampling)
         self._edits.pop(seat, None)
         self._alternatives.pop(seat, None)
         if LogitEdits.needed_by(sampling):
@@ -44,11 +47,12 @@ class Sampler:
         rows = list(enumerate(seats.tolist())) if self._edits or self._alternatives else []
         edits = [(row, self._edits[seat]) for row, seat in rows if seat in self._edits]
         alternatives = {row: self._alternatives[seat] for row, seat in rows if seat in self._alternatives}
-        unedited = logits[list(alternatives)] if alternatives else None
+        unedited = self._vocabulary.whole(logits[list(alternatives)]) if alternatives else None
         if edits:
-            apply_edits(logits, edits)
+            apply_edits(logits, edits, self._vocabulary.share.own.start)
 
-        token_ids: list[int] = self._backend.sample(logits, self._upload(seats, positions)).tolist()
+        params = self._upload(seats, positions)
+        token_ids: list[int] = self._vocabulary.sample(logits, params, self._contenders[seats]).tolist()
 
         for row, edit in edits:
             edit.record(max(token_ids[row], 0))

@@ -1,5 +1,7 @@
 """Routing and experts: the native kernels against the portable operators."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -28,7 +30,9 @@ def routers(backends, rule, size):
 @pytest.mark.parametrize("rule", RULES)
 def test_route(native, rule):
     backends, x = (native(), portable), torch.randn(37, 19)
-    ours, theirs = (b.route(x, router) for b, router in zip(backends, routers(backends, rule, 19), strict=True))
+    ours, theirs = (
+        b.route(x, router, PREFILL) for b, router in zip(backends, routers(backends, rule, 19), strict=True)
+    )
     assert_close(ours, theirs, **CLOSE)
 
 
@@ -36,9 +40,17 @@ def test_route(native, rule):
 def test_a_nan_gets_valid_experts_and_stays_a_nan(native, rule):
     backends = native(), portable
     for backend, router in zip(backends, routers(backends, rule, 4), strict=True):
-        ids, weights = backend.route(torch.full((2, 4), torch.nan), router)
+        ids, weights = backend.route(torch.full((2, 4), torch.nan), router, PREFILL)
         assert set(ids.flatten().tolist()) <= set(range(rule.experts))
         assert weights.isnan().all()
+
+
+def test_padding_rows_take_no_expert_and_add_no_load(native):
+    backends, batch = (native(), portable), make_batch([(0, 1)] * 3, ints([[0]] * 3), 16)
+    batch.state_slots[1] = 0
+    for backend, router in zip(backends, routers(backends, RULES[1], 4), strict=True):
+        ids, weights = backend.route(torch.randn(3, 4), router := replace(router, load=torch.ones(7).int()), batch)
+        assert (ids[1].tolist(), weights[1].tolist(), router.load.tolist()) == ([-1] * 7, [0] * 7, [3] * 7)
 
 
 def random_experts(backends, count, hidden, width, dtype=torch.float32):
@@ -55,9 +67,12 @@ def random_choices(tokens, count, top_k):
 @pytest.mark.parametrize(("count", "top_k", "hidden", "width"), [(1, 1, 1, 1), (3, 2, 71, 35), (29, 4, 33, 17)])
 def test_experts(native, dtype, count, top_k, hidden, width):
     backend = native(dtype)
-    ours, theirs = random_experts((backend, portable), count, hidden, width, dtype)
+    ours, theirs = (replace(e, first=1) for e in random_experts((backend, portable), count, hidden, width, dtype))
     for tokens, batch in ((1, DECODE), (9, DECODE), (9, PREFILL), (230, PREFILL)):
-        x, choices = torch.randn(tokens, hidden + 1)[:, 1:], random_choices(tokens, count, top_k)
+        x, choices = (
+            torch.randn(tokens, hidden + 1)[:, 1:],
+            random_choices(tokens, count + 2, top_k),
+        )  # two are elsewhere
         addend = torch.randn(tokens, hidden) if tokens == 9 else None
         expected = portable.experts(x, *choices, theirs, addend, batch)
         assert_close(backend.experts(x, *choices, ours, addend, batch), expected, **CLOSE)

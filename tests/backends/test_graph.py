@@ -7,7 +7,8 @@ from ascend_ray.backends.operands import KeyValueCache
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.config import EngineSettings
 from ascend_ray.messages import Limits
-from ascend_ray.rank.batch import BatchBuffers
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.batch import BatchBuffers, Shape
 from ascend_ray.rank.blueprint import Blueprint
 from tests.backends.test_kernels import ints, make_batch, matrix, sampling_batch
 
@@ -76,11 +77,11 @@ def test_a_whole_decode_step_is_native_and_its_portable_form_is_static(backend, 
     blueprint = Blueprint.read(tiny(name), EngineSettings(model=name))
 
     def decode_step(backend):
-        model, declared = blueprint.build(backend, 64)
+        model, declared = blueprint.build(backend, 64, Mesh())
         backend.allocate_pages(declared.paged_caches, 5, 16)
         backend.allocate_states(declared.state_caches, 4)
-        batch = BatchBuffers(backend, Limits(64, 3, 3, 4, 16)).view(3, 3, 4)
-        return lambda: (model.logits(model(batch)),)
+        batch = BatchBuffers(backend, Limits(64, 3, 3, 4, 16)).view(Shape(3, 3, 4))
+        return lambda: (model.logits(*model([batch], [None])),)
 
     assert decode_step(PortableBackend(torch.float32, "meta"))()[0].shape == (3, 1003)
     assert backend.capture(decode_step(backend))._recorder._commands_run == 0  # no callback to Python

@@ -95,6 +95,7 @@ def test_gates_and_small_operators(native, size):
     calls = [
         ("gated_rms_norm", x, gate, weight, 0.1),
         ("layer_norm", x[:, 0], weight, bias, 0.1),
+        ("add", x[:, 0], gate[:, 1]),
         ("scale", x[:, 0], 0.22),
         ("sigmoid_gate", x[:, 0], gate[:, 0]),
         ("sigmoid_gate", x[:, 0], gate[:, 0, :1]),
@@ -211,8 +212,6 @@ def test_bad_arguments_are_refused_not_run(native):
     heads, outside = torch.randn(1, 1, 8), make_batch([(0, 1)], ints([[2]]), 16)
     with pytest.raises(ValueError, match="mismatched"):
         backend.linear(torch.randn(1, 20), weight, None)
-    with pytest.raises(ValueError, match="token id"):
-        backend.embed(ints([-1]), weight)
     with pytest.raises(ValueError, match="slot"):
         backend.rotary_and_cache(heads, heads, heads, torch.randn(4, 8), cache, outside)
     with pytest.raises(ValueError, match="page"):

@@ -58,7 +58,8 @@ def test_a_vllm_command_line(notices):
         (["--max-model-length", 5], "did you mean --max-model-len"),
         (["--api-kye=secret"], "did you mean --api-key"),
         (["--api-kye", "secret", "secret"], "unexpected"),
-        (["-tp", 2], "--tensor-parallel-size must be 1"),
+        (["-tp", 2, "--enable-dbo"], "--enable-dbo needs --enable-expert-parallel"),
+        (["--headless"], "run one command with --ray-address"),
         (["--port", "http"], "--port: Expected `int`"),
         (["--gpu-memory-utilization", 90], "--gpu-memory-utilization.* <= 1"),
         (["--dtype", "int8"], "use one of auto, bfloat16"),
@@ -122,7 +123,7 @@ def test_keyword_arguments_are_judged_like_flags(notices):
     with pytest.raises(UserError, match="did you mean max_model_len"):
         options.resolve(EngineSettings, {"model": "m", "max_modle_len": 1})
     with pytest.raises(UserError, match="only to `ascend-ray serve`"):
-        options.resolve(EngineSettings, {"model": "m", "data_parallel_size": 2})
+        options.resolve(EngineSettings, {"model": "m", "port": 2})
 
 
 @pytest.mark.parametrize("words", [[], ["serve"], ["chat"], ["bench", "serve"]])

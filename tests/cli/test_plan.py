@@ -53,7 +53,7 @@ def test_weights_add_up_to_transformers_parameter_count(plan, tmp_path, model_ty
 def test_the_80b_model_does_not_fit_one_card_and_what_it_proposes_does(plan, qwen3_next_80b):
     refusal = plan(qwen3_next_80b, "--device", "a3")
     assert not refusal["fits"]
-    enough = re.search(r"(\d+) GiB would fit", refusal["problem"])[1]
+    enough = re.search(r"(\d+) GiB a rank would fit", refusal["problem"])[1]
     result = plan(qwen3_next_80b, "--device", "a3", "--device-memory-gb", enough, "--max-model-len", "32K")
     assert result["fits"]
     assert result["concurrency_at_full_length"] >= 1
@@ -62,6 +62,15 @@ def test_the_80b_model_does_not_fit_one_card_and_what_it_proposes_does(plan, qwe
     assert result["state_bytes_per_sequence"] == 36 * 4 * (32 * 128 * 128 + 3 * 8192)
     assert result["kv_cache_bytes_per_rank"] == result["kv_cache_tokens"] * 12 * 2 * 2 * 256 * 2
     assert 7.0e9 < result["read_bytes_per_token"] < 7.5e9  # 3.6 B parameters are active
+
+
+@pytest.mark.parametrize("flags", [[], ["-ep"]], ids=str)
+def test_the_80b_model_takes_four_cards_as_it_does_on_real_ones(plan, qwen3_next_80b, flags):
+    result = plan(qwen3_next_80b, "--device", "a2", "-tp", 4, *flags)
+    assert result["fits"]
+    assert result["weight_bytes_per_rank"] == pytest.approx(37.45 * GIB, rel=0.03)  # what vllm-ascend's users report
+    refusal = plan(qwen3_next_80b, "--device", "a2", "--device-memory-gb", 64, "-tp", 2, *flags)
+    assert "--tensor-parallel-size 4 would fit" in refusal["problem"]
 
 
 def test_it_allocates_nothing_and_labels_its_estimates(qwen3_next_80b):

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from ascend_ray import LLM, SamplingParams, host
 from tests.api.test_known_failures import APPLES, COMPLETIONS, KETTLE
 from tests.support.server import COMMAND, Server, is_alive, parse_events, wait_until
 
@@ -77,6 +78,22 @@ def test_killing_the_launcher_leaves_no_process(tiny):
                 process.kill()
 
 
+def test_a_group_has_its_own_cores_and_closed_ports_and_ends_with_its_llm(smol):
+    before = set(psutil.Process().children(recursive=True))
+    llm = LLM(str(smol), tensor_parallel_size=2, max_num_seqs=2)
+    [answer] = llm.chat([{"role": "user", "content": "What is the capital of France?"}], SamplingParams(temperature=0))
+    assert "Paris" in answer.outputs[0].text
+
+    processes = set(psutil.Process().children(recursive=True)) - before
+    listening = [each for process in processes for each in process.net_connections() if each.status == "LISTEN"]
+    assert listening
+    assert all(is_loopback(each.laddr.ip) for each in listening)
+    first, second = (os.sched_getaffinity(place.pid) for place in llm._engine._info.ranks)
+    assert first.isdisjoint(second) == (host.usable_cores() > 1)
+    del llm
+    assert not any(map(is_alive, processes))
+
+
 def test_it_contacts_nothing_outside_without_any_help(tiny, tmp_path):
     """Runs where there is only a loopback device, with none of Ray's settings inherited, and logs every attempt."""
     if os.geteuid() != 0 or not all(map(shutil.which, ("unshare", "ip", "strace"))):
@@ -85,9 +102,8 @@ def test_it_contacts_nothing_outside_without_any_help(tiny, tmp_path):
     (home := tmp_path / "home").mkdir()
     isolate = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmsg,sendmmsg", "-o", tmp_path / "trace"]
-    with Server(
-        tiny("chat"), "-dp", 2, command=[*isolate, *trace, *COMMAND], env=environment | {"HOME": str(home)}
-    ) as s:
+    flags = "-dp", 2, "-tp", 2, "--device", "portable"  # Serve, rank actors and gloo
+    with Server(tiny("chat"), *flags, command=[*isolate, *trace, *COMMAND], env=environment | {"HOME": str(home)}) as s:
         psutil.Process(s.process.pid).children()[0].terminate()
         assert s.process.wait(120) == 0
     targets = re.findall(r'port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())

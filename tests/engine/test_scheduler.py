@@ -45,6 +45,8 @@ class SimulatedRank:
         for seat, pages in step.new_pages.items():
             assert all(1 <= page <= self.limits.num_pages for page in pages)
             self.pages[seat] += pages
+        for seat, token in step.fed.items():
+            assert self.seats[seat].token_ids[self.seats[seat].cached_len :] == [token]
         result = StepResult([[] for _ in step.seats])
         for row, (seat, count) in enumerate(zip(step.seats, step.counts, strict=True)):
             self.write(row, seat, count, result)
@@ -97,7 +99,8 @@ def simulate(seed, has_state):
     pages = -(-length // page_size) + rng.choice([0, 2, 10, 200])
     kind = {"num_snapshots": rng.choice([0, 1, 3, 50, 50])} if has_state else {"max_yield": rng.choice([1, 1, 4])}
     limits = Limits(length, seats, rng.randint(seats, 30), pages, page_size, **kind)
-    scheduler, rank = Scheduler(limits, prefix_caching=rng.random() < 0.8), SimulatedRank(limits, rng)
+    stages = rng.choice([1, 1, 3]) if limits.max_yield == 1 else 1
+    scheduler, rank = Scheduler(limits, prefix_caching=rng.random() < 0.8, stages=stages), SimulatedRank(limits, rng)
     earlier = []
     arrivals = deque(random_request(rng, number, limits, earlier) for number in range(25))
     live, replies, scored, steps = {}, {}, {}, deque()
@@ -108,7 +111,7 @@ def simulate(seed, has_state):
             scheduler.add(request)
         if live and rng.random() < 0.03:
             scheduler.abort(live.pop(rng.choice(list(live))).id)
-        while len(steps) < 2 and (step := scheduler.plan()):
+        while len(steps) <= stages and (step := scheduler.plan()):
             steps.append(step)
         assert steps or not live, "work is waiting, but nothing runs"
         for update in scheduler.complete(rank.execute(steps.popleft())) if steps else []:
@@ -162,3 +165,13 @@ def test_siblings_share_a_prompt_within_one_step_unless_their_salts_differ():
     for name, salt in (("a", ""), ("b", ""), ("c", "tenant")):
         scheduler.add(request(name, list(range(9)), salt))
     assert scheduler.plan().counts == [9, 1, 9]
+
+
+def test_a_pipeline_has_a_batch_in_flight_for_each_stage():
+    scheduler = Scheduler(Limits(64, 6, 100, 100, 4), prefix_caching=False, stages=3)
+    for number in range(6):
+        scheduler.add(request(str(number), [1, 2]))
+    scheduler.plan()
+    assert scheduler.plan() is None
+    scheduler.complete(StepResult([[7]] * 6))
+    assert [scheduler.plan().fed for _ in range(3)] == [{0: 7, 1: 7}, {2: 7, 3: 7}, {4: 7, 5: 7}]

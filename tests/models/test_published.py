@@ -19,6 +19,7 @@ from ascend_ray.checkpoint.catalogue import catalogue
 from ascend_ray.checkpoint.loader import match_tensors
 from ascend_ray.checkpoint.tensors import StoredTensor
 from ascend_ray.config import EngineSettings
+from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 
 ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
@@ -371,7 +372,7 @@ def read(release, folder, **overrides):
 
 def build(release, folder, layers):
     blueprint = read(release, folder, num_hidden_layers=layers)
-    return blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1)
+    return blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1, Mesh())
 
 
 def count_parameters(release, folder, layers):

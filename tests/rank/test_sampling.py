@@ -8,8 +8,10 @@ import torch
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from ascend_ray.backends.cpu import CpuBackend, available_isas
+from ascend_ray.layers.shares import Share
 from ascend_ray.messages import Sampling, Seating
 from ascend_ray.rank.sampler import Sampler
+from ascend_ray.rank.split_vocabulary import SplitVocabulary
 from tests.checkpoint.test_loading import with_tensors
 from tests.support.harness import Harness, reference_logprobs, reference_model
 
@@ -37,7 +39,8 @@ def test_draws_follow_the_distribution(options, warpers, varied):
         scores = warper(None, scores)
     expected = scores.softmax(-1)[0] * DRAWS
 
-    sampler = Sampler(CpuBackend(torch.float32, 2, available_isas()[0]), DRAWS)
+    backend = CpuBackend(torch.float32, 2, available_isas()[0])
+    sampler = Sampler(backend, SplitVocabulary(backend, Share.all(41)), DRAWS)
     for seat in range(DRAWS):
         sampling = Sampling(max_tokens=1, temperature=0.8, seed=seat * (varied == "seed"), **options)
         sampler.take_seat(Seating(seat, [0], 1, 0, 1, sampling, choice=seat * (varied == "choice")))

@@ -24,6 +24,14 @@ class Result:
     cached_tokens: int = 0
     finish_reason: str | None = None
 
+    def record(self, update):
+        self.token_ids += update.token_ids
+        self.scores += update.scores or []
+        self.prompt_scores += update.prompt_scores or []
+        self.finish_reason = update.finish_reason
+        if update.admission:
+            self.cached_tokens = update.admission.cached_tokens
+
 
 class Harness:
     def __init__(self, folder, **settings):
@@ -44,13 +52,7 @@ class Harness:
             if not steps:
                 break
             for update in self.scheduler.complete(self.runner.execute(steps.popleft())):
-                result = results[int(update.id)]
-                result.token_ids += update.token_ids
-                result.scores += update.scores or []
-                result.prompt_scores += update.prompt_scores or []
-                result.finish_reason = update.finish_reason
-                if update.admission:
-                    result.cached_tokens = update.admission.cached_tokens
+                results[int(update.id)].record(update)
         stats = self.scheduler.take_stats()
         assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
         self.preemptions += stats.preemptions

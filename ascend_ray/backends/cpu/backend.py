@@ -1,6 +1,8 @@
 import importlib
 import math
+import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 
 import numpy as np
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.cpu.graph import CpuGraph
-from ascend_ray.backends.cpu.memory import Arena, BufferPool
+from ascend_ray.backends.cpu.link import SharedMemoryLink, share_memory
+from ascend_ray.backends.cpu.memory import Arena, BufferPool, without_lease
 from ascend_ray.backends.operands import (
     Batch,
     DeltaGates,
@@ -23,6 +26,7 @@ from ascend_ray.backends.operands import (
     StateCache,
 )
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.parallel.link import Link, Meeting
 
 # Padding that the layouts in kernels/kernels.h ask for.
 _STRIP = 64
@@ -83,6 +87,14 @@ class CpuBackend(PortableBackend):
             else:
                 cache.keys, cache.values = own.unbind(1)
 
+    def empty(self, *shape: int, like: Tensor) -> Tensor:
+        return self._buffers.take(*shape)
+
+    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
+        if meeting.on_one_host and not all_to_all and sys.platform == "linux" and (memory := share_memory(meeting)):
+            return SharedMemoryLink(meeting, memory, self, self.stream)
+        return super().connect(meeting, lanes)
+
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type == "meta" or 0 in shape:
             return super()._allocate(shape, dtype)
@@ -106,6 +118,12 @@ class CpuBackend(PortableBackend):
             sizes.append(min(max_sequences, sizes[-1] + (1 << max(0, sizes[-1].bit_length() - 4))))
         return sizes
 
+    def call(self, function: Callable[..., object], *tensors: Tensor) -> None:
+        if self.stream.recording is None:
+            function(*tensors)
+        else:
+            self.stream.recording.add_callback(partial(function, *map(without_lease, tensors)))
+
     def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:
         eager_buffers, self._buffers = self._buffers, self._graph_buffers
         try:
@@ -113,9 +131,9 @@ class CpuBackend(PortableBackend):
         finally:
             self._buffers = eager_buffers
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
         out = self._buffers.take(token_ids.shape[0], table.columns)
-        self.stream.embed(out, table.data, token_ids)
+        self.stream.embed(out, table.data, token_ids, first_id, table.rows)
         return out
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
@@ -146,6 +164,9 @@ class CpuBackend(PortableBackend):
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._like(self.stream.scale, x, float(factor))
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._like(self.stream.add, x, y)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return self._like(self.stream.sigmoid_gate, x, gate)
@@ -196,12 +217,13 @@ class CpuBackend(PortableBackend):
         self.stream.delta_rule(out, query, key, value, *controls, cache.slots, *_states_of(batch))
         return out
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
         rule, shape = router.rule, (x.shape[0], router.rule.top_k)
         logits = self.linear(x, router.matrix, None)
         ids, weights = self._buffers.take(*shape, dtype=np.int32), self._buffers.take(*shape)
         options = rule.sigmoid, rule.groups, rule.kept_groups, rule.judged_by, rule.one_per_group, rule.renormalise
-        self.stream.route(ids, weights, logits, router.bias, router.gains, *map(int, options), float(rule.scale))
+        extras = router.bias, router.gains, batch.state_slots if batch.is_decode else None, router.load
+        self.stream.route(ids, weights, logits, *extras, *map(int, options), float(rule.scale))
         return ids, weights
 
     def experts(
@@ -209,14 +231,18 @@ class CpuBackend(PortableBackend):
     ) -> Tensor:
         out, results = self._buffers.take(*x.shape), self._buffers.take(ids.numel(), x.shape[1])
         gate_up, down = experts.gate_up, experts.down
-        self.stream.experts(out, results, x, ids, weights, gate_up.data, down.data, down.columns, addend)
+        self.stream.experts(out, results, x, ids, weights, gate_up.data, down.data, down.columns, experts.first, addend)
         return out
 
-    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
+    def _pack_tokens(self, x: Tensor, ids: Tensor, weights: Tensor, rows: int) -> Tensor:
+        out = self._buffers.take(rows, x.shape[1] + 2 * ids.shape[1])
+        self.stream.pack_tokens(out, x, ids, weights)
+        return out
+
+    def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
         out = self._buffers.take(logits.shape[0], dtype=np.int32)
-        self.stream.sample(
-            out, logits, params.temperature, params.top_k, params.top_p, params.min_p, params.seeds, params.positions
-        )
+        options = params.temperature, params.top_k, params.top_p, params.min_p, params.seeds, params.positions
+        self.stream.sample(out, logits, *options, *((ids, None) if isinstance(ids, int) else (0, ids)))
         return out
 
     def _like(self, kernel: Callable[..., None], x: Tensor, *args: object) -> Tensor:

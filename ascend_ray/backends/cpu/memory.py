@@ -1,6 +1,7 @@
 """Host memory for weights, caches and activations: zeroed, on huge pages, and committed only when touched."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -52,3 +53,10 @@ class BufferPool:
         lease: NDArray[np.generic] = np.ndarray(shape, dtype, block)
         weakref.finalize(lease, free.append, block).atexit = False
         return torch.from_numpy(lease)
+
+
+def without_lease(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, for a recorded command. Holding the tensor itself would keep later layers from reusing it."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = (ctypes.c_char * (span * tensor.itemsize)).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())

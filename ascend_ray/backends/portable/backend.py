@@ -1,5 +1,5 @@
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import (
+    Arrivals,
     Batch,
     DeltaGates,
     Experts,
@@ -14,11 +15,16 @@ from ascend_ray.backends.operands import (
     Matrix,
     PagedCache,
     Router,
+    RoutingRule,
     RowCache,
     SamplingBatch,
     StateCache,
 )
 from ascend_ray.backends.portable import attention, delta_net, latent, mixture, sampling
+from ascend_ray.parallel.all_to_all import TokenExchange
+from ascend_ray.parallel.gloo import GlooLink
+from ascend_ray.parallel.link import Link, Links, Meeting
+from ascend_ray.parallel.mesh import Mesh
 
 
 class PortableBackend(Backend):
@@ -30,6 +36,7 @@ class PortableBackend(Backend):
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         self.device = torch.device(device)
         self.dtype = self.activation_dtype = dtype
+        self.links = Links()
 
     def describe_device(self) -> str:
         return f"{self.device}, {torch.get_num_threads()} threads"
@@ -63,6 +70,12 @@ class PortableBackend(Backend):
             cache.slots = part.unflatten(1, shape)
         return pool
 
+    def empty(self, *shape: int, like: Tensor) -> Tensor:
+        return like.new_empty(shape)
+
+    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
+        return GlooLink(meeting, self, lanes)
+
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
@@ -75,8 +88,9 @@ class PortableBackend(Backend):
     def _state_shape(self, cache: StateCache) -> tuple[int, ...]:
         return cache.shape
 
-    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
-        return functional.embedding(token_ids, table.data)
+    def embed(self, token_ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
+        rows = (token_ids - first_id).clamp(0, table.rows - 1)
+        return functional.embedding(rows, table.data).masked_fill((rows + first_id != token_ids)[:, None], 0)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         return functional.linear(x, weight.data, bias)
@@ -100,6 +114,9 @@ class PortableBackend(Backend):
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()
@@ -139,15 +156,51 @@ class PortableBackend(Backend):
     ) -> Tensor:
         return delta_net.delta_rule(query, key, value, gates, cache, batch)
 
-    def route(self, x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-        return mixture.route(functional.linear(x.float(), router.matrix.data.float()), router)
+    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+        logits = functional.linear(x.float(), router.matrix.data.float())
+        return mixture.route(logits, router, batch.state_slots if batch.is_decode else None)
 
     def experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
     ) -> Tensor:
-        results = (mixture.gathered if batch.is_decode else mixture.grouped)(x, ids, experts)
-        total = (results * weights[..., None]).sum(dim=1)
+        local = ids - experts.first
+        is_elsewhere = (local < 0) | (local >= len(experts.down.data))
+        run = mixture.gathered if batch.is_decode else mixture.grouped
+        results = run(x, local.masked_fill(is_elsewhere, -1), experts)
+        total = (results * weights[..., None]).masked_fill(is_elsewhere[..., None], 0).sum(dim=1)
         return (total if addend is None else total + addend).to(x.dtype)
 
-    def sample(self, logits: Tensor, params: SamplingBatch) -> Tensor:
-        return sampling.sample(logits, params)
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
+    ) -> Callable[[], Arrivals]:
+        (tokens, hidden), link, exchange = x.shape, self.links.experts, None
+        rows = self._pack_tokens(x, ids, weights, max(tokens, batch.gang_tokens))
+        if isinstance(link, GlooLink):
+            exchange = TokenExchange(mesh, rule.experts, hidden, rule.top_k)
+            arrived = self.empty(exchange.capacity(len(rows)), rows.shape[1], like=rows)
+            pending = link.start(exchange.dispatch, batch.lane, rows, arrived)
+        else:
+            pending = self.links.gang.all_gather(rows, batch.lane)
+
+        def wait() -> Arrivals:
+            states, chosen, factors = pending().split_with_sizes([hidden, rule.top_k, rule.top_k], 1)
+            return Arrivals(states.to(x.dtype), chosen.view(torch.int32), factors, exchange)
+
+        return wait
+
+    def combine(self, results: Tensor, arrivals: Arrivals, batch: Batch) -> Callable[[], Tensor]:
+        tokens, link = len(batch.token_ids), self.links.experts
+        if isinstance(link, GlooLink):
+            out = self.empty(tokens, results.shape[1], like=results)
+            return link.start(arrivals.way_back.combine, batch.lane, results, out)
+        first = self.links.gang.rank * max(tokens, batch.gang_tokens)
+        return self.links.gang.all_reduce(results, batch.lane, slice(first, first + tokens))
+
+    def _pack_tokens(self, x: Tensor, ids: Tensor, weights: Tensor, rows: int) -> Tensor:
+        """One float32 message, padded to `rows`, in which the ids keep their bits."""
+        padding = 0, 0, 0, rows - len(x)
+        ids = functional.pad(ids, padding, value=-1).view(torch.float32)
+        return torch.cat([functional.pad(x.float(), padding), ids, functional.pad(weights, padding)], dim=1)
+
+    def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
+        return sampling.sample(logits, params, ids)

@@ -8,7 +8,7 @@ from ascend_ray.backends.operands import Experts, Router, RoutingRule
 from ascend_ray.backends.portable.attention import GATHER_ELEMENTS
 
 
-def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: Router, is_real: Tensor | None) -> tuple[Tensor, Tensor]:
     rule = router.rule
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(dim=-1)
     ids = _choose(scores if router.bias is None else scores + router.bias, rule)
@@ -17,7 +17,10 @@ def route(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
     if router.gains is not None:
         weights = weights * router.gains[ids]
-    return ids.int(), weights * rule.scale
+    taken = torch.ones_like(ids, dtype=torch.bool) if is_real is None else (is_real != 0)[:, None].expand_as(ids)
+    if router.load is not None:
+        router.load.index_add_(0, ids.flatten(), taken.flatten().int())
+    return ids.int().masked_fill(~taken, -1), (weights * rule.scale).masked_fill(~taken, 0)
 
 
 def _choose(merits: Tensor, rule: RoutingRule) -> Tensor:
@@ -38,9 +41,9 @@ def swiglu(gate_up: Tensor) -> Tensor:
 
 
 def grouped(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
-    """[T, top_k, hidden]: each expert's result for each token that chose it."""
+    """[T, top_k, hidden]: each expert's result for each token that chose it. Rows with the id -1 are undefined."""
     results = x.new_empty(*ids.shape, x.shape[1])
-    for expert in ids.unique().tolist():
+    for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
         results[tokens, choices] = swiglu(x[tokens] @ experts.gate_up.data[expert].T) @ experts.down.data[expert].T
     return results
@@ -50,7 +53,7 @@ def gathered(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
     """The same, with static shapes and no read of the device, at the price of copying the chosen weights."""
     rows = max(1, GATHER_ELEMENTS // (ids.shape[1] * experts.gate_up.data[0].numel()))
     results = []
-    for tokens, chosen in zip(x.split(rows), ids.split(rows), strict=True):
+    for tokens, chosen in zip(x.split(rows), ids.clamp(min=0).split(rows), strict=True):
         activated = swiglu((experts.gate_up.data[chosen] @ tokens[:, None, :, None]).squeeze(-1))
         results.append((experts.down.data[chosen] @ activated[..., None]).squeeze(-1))
     return torch.cat(results)

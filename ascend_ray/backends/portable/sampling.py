@@ -13,12 +13,13 @@ from ascend_ray.backends.operands import SamplingBatch
 _WORD = 0xFFFFFFFF
 
 
-def sample(logits: Tensor, params: SamplingBatch) -> Tensor:
+def sample(logits: Tensor, params: SamplingBatch, ids: Tensor | int) -> Tensor:
+    tokens = torch.arange(ids, ids + logits.shape[1], device=logits.device) if isinstance(ids, int) else ids.long()
     peak, likeliest = logits.max(dim=-1)
     greedy = params.temperature == 0
     scaled = (logits - peak[:, None]) / params.temperature.masked_fill(greedy, 1)[:, None]
     kept = scaled.masked_fill(scaled < _floor(scaled, params), -torch.inf)
-    drawn = (kept + _gumbel_noise(params, logits.shape[1])).argmax(dim=-1)
+    drawn = (kept + _gumbel_noise(params, tokens)).argmax(dim=-1)
     return torch.where(greedy, likeliest, drawn).masked_fill(~peak.isfinite(), NOT_FINITE).int()
 
 
@@ -34,11 +35,11 @@ def _floor(scaled: Tensor, params: SamplingBatch) -> Tensor:
     return torch.where(params.top_p[:, None] < 1, ordered.gather(1, last_needed), floor)
 
 
-def _gumbel_noise(params: SamplingBatch, size: int) -> Tensor:
+def _gumbel_noise(params: SamplingBatch, tokens: Tensor) -> Tensor:
     seeds = params.seeds.long() & _WORD
     key0 = _mix(seeds[0] + params.positions)[:, None]
     key1 = _mix(seeds[1][:, None] ^ key0)
-    hashes = _mix(_mix(torch.arange(size, device=key0.device) + key0) ^ key1)
+    hashes = _mix(_mix(tokens + key0) ^ key1)
     # Unlikely tokens win on small uniforms, which float32 resolves finely; hence log1p.
     uniform = (((hashes >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     return -(-torch.log1p(-uniform)).log()

@@ -1,0 +1,123 @@
+"""A group's ranks as Ray actors. Ray only places them: each is called once, and then obeys a socket."""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import time
+from typing import Any
+
+import msgspec
+import ray
+from ray.util.placement_group import remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from ascend_ray.cluster import push
+from ascend_ray.cluster.placement import Bundle, Demand, reserve_tensor_group
+from ascend_ray.engine.loop import EngineLoop
+from ascend_ray.engine.startup import start_group_engine
+from ascend_ray.errors import EngineError
+from ascend_ray.messages import EngineInfo, Launch, Place
+from ascend_ray.parallel.mesh import Mesh
+
+_START_TIMEOUT_S = 300.0
+_GREETING_TIMEOUT_S = 2.0
+
+
+class Rank:
+    def run(self, message: bytes) -> None:
+        with contextlib.suppress(OSError):  # Ray's workers are nice unless the node was started otherwise
+            os.setpriority(os.PRIO_PROCESS, 0, min(0, os.getpriority(os.PRIO_PROCESS, 0)))
+        from ascend_ray.rank.service import RankService
+
+        context = ray.get_runtime_context()
+        npus = context.get_accelerator_ids().get("NPU")
+        device = f"NPU {npus[0]}" if npus else "CPU"
+        place = Place(context.get_node_id(), ray.util.get_node_ip_address(), device, os.getpid())
+        with push.connect(msgspec.msgpack.decode(message, type=push.ReplyAddress), None) as connection:
+            RankService(connection, place).run()
+
+
+class RankActors:
+    """Closing it, or the death of its process, ends the ranks and frees their devices."""
+
+    def __init__(self, launch: Launch, demand: Demand) -> None:
+        self._launch, self._demand = launch, demand
+        self._bundles: list[Bundle] = []
+        self._actors: list[Any] = []
+
+    def __enter__(self) -> "RankActors":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start_engine(self) -> tuple[EngineLoop, EngineInfo]:
+        mesh, demand = Mesh.of(self._launch), self._demand
+        for _ in range(mesh.members * mesh.stages):
+            self._bundles += reserve_tensor_group(demand, mesh.tensor_size)
+        share = {"num_cpus": demand.amount} if demand.resource == "CPU" else {"num_cpus": 0, "resources": {"NPU": 1}}
+        actor_type: Any = ray.remote(Rank)
+        for group, number, _node in self._bundles:
+            strategy = PlacementGroupSchedulingStrategy(group, number)
+            self._actors.append(actor_type.options(scheduling_strategy=strategy, **share).remote())
+
+        engine, info = start_group_engine(list(map(self._launch_for, self._bundles)), self._connect())
+        if demand.resource == "NPU":
+            info.notices.append("each rank holds an NPU, but this release has no back end for them: running on CPUs")
+        return engine, info
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+        for group in {bundle.group.id: bundle.group for bundle in self._bundles}.values():
+            remove_placement_group(group)
+        self._actors, self._bundles = [], []
+
+    def _launch_for(self, bundle: Bundle) -> Launch:
+        launch = self._launch
+        if not launch.settings.ray_address:
+            return launch
+        # Other replicas are placed independently, so allow for as many of their ranks as the node can take.
+        others = launch.settings.total_ranks - len(self._bundles)
+        own = sum(each.node["NodeID"] == bundle.node["NodeID"] for each in self._bundles)
+        ranks = min(own + others, self._demand.fits(bundle.node["Resources"]))
+        return msgspec.structs.replace(launch, ranks_on_host=ranks, free_bytes=None)
+
+    def _connect(self) -> list[socket.socket]:
+        """Each rank dials us, and its secret tells which one it is."""
+        host, keys = ray.util.get_node_ip_address(), [secrets.token_bytes(push.SECRET_BYTES) for _ in self._actors]
+        connections: dict[int, socket.socket] = {}
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+            listener.settimeout(0.2)
+            addresses = (push.ReplyAddress(host, listener.getsockname()[1], key) for key in keys)
+            calls = [
+                each.run.remote(msgspec.msgpack.encode(to)) for each, to in zip(self._actors, addresses, strict=True)
+            ]
+            deadline = time.monotonic() + _START_TIMEOUT_S
+            while missing := [rank for rank in range(len(keys)) if rank not in connections]:
+                self._check_starting(calls, missing[0], deadline)
+                with contextlib.suppress(OSError):
+                    connection = listener.accept()[0]
+                    connection.settimeout(_GREETING_TIMEOUT_S)
+                    offered = connection.recv(push.SECRET_BYTES, socket.MSG_WAITALL)
+                    connection.settimeout(None)
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    connections |= {rank: connection for rank in missing if hmac.compare_digest(offered, keys[rank])}
+        return [connections[rank] for rank in range(len(keys))]
+
+    def _check_starting(self, calls: list[Any], awaited: int, deadline: float) -> None:
+        def name(rank: int) -> str:
+            return f"rank {rank} on node {self._bundles[rank].node['NodeManagerAddress']}"
+
+        for call in ray.wait(calls, timeout=0)[0]:
+            try:
+                ray.get(call)
+            except Exception as error:
+                cause = getattr(error, "cause", None) or error
+                where = f"could not reach the engine on node {ray.util.get_node_ip_address()}"
+                problem = where if isinstance(cause, OSError) else "could not start"
+                raise EngineError(f"{name(calls.index(call))} {problem}: {str(cause).splitlines()[-1]}") from None
+        if time.monotonic() > deadline:
+            raise EngineError(f"{name(awaited)} did not start within {_START_TIMEOUT_S:g} s")

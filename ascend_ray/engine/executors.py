@@ -1,0 +1,128 @@
+"""What runs the engine's steps: a rank in this process, or a group of ranks behind sockets."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ascend_ray import wire
+from ascend_ray.engine.rank_sockets import RankSockets
+from ascend_ray.messages import Step, StepResult
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.parallel.protocol import Done
+
+_LONGEST_PAUSE_S = 5.0  # between two looks at the ranks of an idle group
+
+
+@dataclass
+class Outcome:
+    results: dict[int, StepResult]  # by member
+    expert_load: list[list[int]]
+
+
+Report = Callable[[Outcome | Exception], None]
+
+
+class Executor(Protocol):
+    def start(self, report: Report) -> None:
+        """Outcomes are reported from another thread, in the order of their steps. An exception is the last report."""
+
+    def submit(self, steps: list[Step]) -> None:
+        """One step for each member."""
+
+    @property
+    def step_age(self) -> float:
+        """Seconds that a step has been running, unless the executor watches that itself."""
+
+
+class InProcess:
+    def __init__(self, execute: Callable[[Step], StepResult], take_load: Callable[[], list[int] | None]) -> None:
+        self._execute, self._take_load = execute, take_load
+        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._started: float | None = None
+
+    def start(self, report: Report) -> None:
+        threading.Thread(target=self._run, args=(report,), name="rank", daemon=True).start()
+
+    def submit(self, steps: list[Step]) -> None:
+        self._steps.put(steps[0])
+
+    @property
+    def step_age(self) -> float:
+        started = self._started
+        return 0.0 if started is None else time.monotonic() - started
+
+    def _run(self, report: Report) -> None:
+        try:
+            while True:
+                step = self._steps.get()
+                self._started = time.monotonic()
+                result, load = self._execute(step), self._take_load()
+                report(Outcome({0: result}, [load] if load else []))
+                self._started = None
+        except Exception as error:
+            report(error)
+
+
+class Group:
+    """A step is over when every rank has answered it. An idle group gets an empty one now and then, to the same end."""
+
+    step_age = 0.0
+
+    def __init__(self, ranks: RankSockets, mesh: Mesh, stall_timeout: float) -> None:
+        self._ranks, self._mesh, self._stall_timeout = ranks, mesh, stall_timeout
+        self._ranks_per_member = mesh.size // mesh.members
+        self._answers: list[deque[Done]] = [deque() for _ in range(mesh.size)]
+        self._is_wanted: deque[bool] = deque()  # for each step in flight; false for our own empty ones
+        self._sending = threading.Lock()
+        self._last_progress = time.monotonic()
+
+    def start(self, report: Report) -> None:
+        threading.Thread(target=self._watch, args=(report,), name="ranks", daemon=True).start()
+
+    def submit(self, steps: list[Step]) -> None:
+        if self._mesh.expert_parallel and len(steps) > 1:  # the gang must agree on the shape of its collectives
+            tokens = max(sum(step.counts) for step in steps)
+            prefills = any(sum(step.counts) > len(step.seats) for step in steps)
+            for step in steps:
+                step.gang_tokens, step.gang_prefills = tokens, prefills
+        with self._sending:
+            self._send(steps, is_wanted=True)
+
+    def _send(self, steps: list[Step], is_wanted: bool) -> None:
+        if not self._is_wanted:
+            self._last_progress = time.monotonic()
+        self._is_wanted.append(is_wanted)
+        packed = list(map(wire.pack, steps))
+        for rank in range(self._mesh.size):
+            self._ranks.send(rank, packed[rank // self._ranks_per_member])
+
+    def _watch(self, report: Report) -> None:
+        ranks, pause = self._ranks, min(_LONGEST_PAUSE_S, self._stall_timeout / 4)
+        try:
+            while True:
+                for rank, message in ranks.receive(pause):
+                    if isinstance(message, Done):
+                        self._answers[rank].append(message)
+                while all(self._answers):
+                    self._finish_step(report)
+                is_busy = bool(self._is_wanted)
+                waited = time.monotonic() - self._last_progress
+                if ranks.stuck or (is_busy and waited > self._stall_timeout):
+                    raise ranks.blame([rank for rank, answers in enumerate(self._answers) if answers])
+                if not is_busy and waited > pause / 2 and self._sending.acquire(blocking=False):
+                    self._send([Step.empty()] * self._mesh.members, is_wanted=False)
+                    self._sending.release()
+        except Exception as error:
+            ranks.close()
+            report(error)
+
+    def _finish_step(self, report: Report) -> None:
+        answers = [each.popleft() for each in self._answers]
+        self._last_progress = time.monotonic()
+        if self._is_wanted.popleft():
+            results = {rank // self._ranks_per_member: done.result for rank, done in enumerate(answers) if done.result}
+            report(Outcome(results, [done.expert_load for done in answers if done.expert_load]))

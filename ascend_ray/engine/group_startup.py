@@ -1,0 +1,80 @@
+"""Leads the ranks of a group through their start-up, phase by phase."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from ascend_ray import wire
+from ascend_ray.console import progress
+from ascend_ray.engine.rank_sockets import RankSockets
+from ascend_ray.messages import EngineInfo, Launch, Limits
+from ascend_ray.parallel import protocol
+
+_LEAST_PATIENCE_S = 30.0  # a rank's imports can hold up its heartbeat for longer than a short stall timeout
+
+
+def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
+    """`launches` has one for each rank."""
+    meeting = _Meeting(ranks, max(launches[0].settings.stall_timeout, _LEAST_PATIENCE_S))
+    hellos: list[protocol.Hello] = meeting.ask([])
+    ranks.places = {rank: hello.place for rank, hello in enumerate(hellos)}
+    rooms = meeting.ask([protocol.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])
+    with progress("Loading weights, in percent of each rank's", 100 * len(ranks)) as advance:
+        meeting.ask([protocol.Load(_common_limits([room.limits for room in rooms]))] * len(ranks), advance)
+    infos: list[EngineInfo] = meeting.ask([protocol.WarmUp()] * len(ranks))
+    return structs.replace(
+        max(infos, key=lambda info: info.weight_bytes),
+        state_bytes=max(info.state_bytes for info in infos),
+        notices=list(dict.fromkeys(notice for info in infos for notice in info.notices)),
+        links=sorted({link for info in infos for link in info.links}),
+        ranks=[hello.place for hello in hellos],
+        members=launches[0].members,
+    )
+
+
+def _common_limits(each: list[Limits]) -> Limits:
+    """A stage without recurrent state has no opinion on snapshots."""
+    columns = zip(*map(structs.astuple, each), strict=True)
+    least: list[Any] = [min((value for value in column if value is not None), default=None) for column in columns]
+    return Limits(*least)
+
+
+class _Meeting:
+    def __init__(self, ranks: RankSockets, patience: float) -> None:
+        self._ranks, self._patience = ranks, patience
+        self._values: dict[str, bytes] = {}
+        self._takers: defaultdict[str, list[int]] = defaultdict(list)
+        self._percents = [0] * len(ranks)
+
+    def ask(self, orders: Sequence[object], advance: Callable[[int], None] = lambda amount: None) -> list[Any]:
+        ranks = self._ranks
+        answers: dict[int, Any] = {}
+        for rank, order in enumerate(orders):
+            ranks.send(rank, wire.pack(order))
+        heard = dict.fromkeys(range(len(ranks)), time.monotonic())
+        while len(answers) < len(ranks):
+            for rank, message in ranks.receive(1.0):
+                heard[rank] = time.monotonic()
+                if isinstance(message, protocol.Alive):
+                    advance(message.percent_loaded - self._percents[rank])
+                    self._percents[rank] = message.percent_loaded
+                elif isinstance(message, protocol.Put | protocol.Take):
+                    self._serve_store(rank, message)
+                else:
+                    answers[rank] = message
+            longest_silence = max((time.monotonic() - heard[rank] for rank in heard.keys() - answers), default=0)
+            if ranks.stuck or longest_silence > self._patience:
+                raise ranks.blame(answers)
+        return [answers[rank] for rank in range(len(ranks))]
+
+    def _serve_store(self, rank: int, message: protocol.Put | protocol.Take) -> None:
+        if isinstance(message, protocol.Put):
+            self._values[message.key] = wire.pack(message)
+        else:
+            self._takers[message.key].append(rank)
+        if message.key in self._values:
+            for taker in self._takers.pop(message.key, []):
+                self._ranks.send(taker, self._values[message.key])

@@ -1,0 +1,69 @@
+"""The engine's sockets to its ranks, and the question of which rank is to blame."""
+
+import contextlib
+import selectors
+import socket
+import time
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from ascend_ray import wire
+from ascend_ray.errors import EngineError, UserError
+from ascend_ray.messages import Failure, Place
+from ascend_ray.parallel import protocol
+
+_GRACE_S = 1.5  # for the ranks that wait on the same peer to say so too
+
+
+class RankSockets:
+    def __init__(self, connections: list[socket.socket], stall_timeout: float) -> None:
+        self.places: dict[int, Place] = {}
+        self._connections, self._stall_timeout = connections, stall_timeout
+        self._selector = selectors.DefaultSelector()
+        for rank, connection in enumerate(connections):
+            self._selector.register(connection, selectors.EVENT_READ, (rank, wire.Unpacker(protocol.FromRank)))
+        self.stuck: dict[int, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._connections)
+
+    def send(self, rank: int, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # `receive` reports a rank that has gone
+            self._connections[rank].sendall(data)
+
+    def receive(self, timeout: float) -> Iterator[tuple[int, Any]]:
+        """What arrives first. Raises if a rank has died or failed, and notes those that are stuck."""
+        for key, _ in self._selector.select(timeout):
+            rank, unpacker = key.data
+            data = b""
+            with contextlib.suppress(OSError):
+                data = self._connections[rank].recv(1 << 20)
+            if not data:
+                raise EngineError(f"{self.name(rank)} has died")
+            for message in unpacker.feed(data):
+                if isinstance(message, Failure):
+                    raise (UserError if message.user_error else EngineError)(f"{self.name(rank)}: {message.message}")
+                if isinstance(message, protocol.Stuck):
+                    self.stuck[rank] = message.message
+                else:
+                    yield rank, message
+
+    def blame(self, finished: Collection[int]) -> EngineError:
+        """A rank that has neither finished nor complained of a peer is the one that the others wait for."""
+        innocent, deadline = set(finished), time.monotonic() + _GRACE_S
+        while (left := deadline - time.monotonic()) > 0:
+            innocent.update(rank for rank, message in self.receive(left) if isinstance(message, protocol.Alive))
+        if silent := [rank for rank in range(len(self)) if rank not in innocent and rank not in self.stuck]:
+            names = " and ".join(map(self.name, silent[:4])) + (" and more" if silent[4:] else "")
+            return EngineError(f"{names} did not answer within {self._stall_timeout:g} s (--stall-timeout)")
+        reports = "; ".join(f"{self.name(rank)}: {message}" for rank, message in sorted(self.stuck.items())[:4])
+        return EngineError(f"a collective failed though every rank is alive, so check the network. {reports}")
+
+    def name(self, rank: int) -> str:
+        return f"rank {rank} ({self.places[rank]})" if rank in self.places else f"rank {rank}"
+
+    def close(self) -> None:
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)  # this also ends a send that is blocked on a frozen rank
+            connection.close()

@@ -1,0 +1,100 @@
+"""Collectives through torch.distributed's gloo. Its groups stand alone, so they need no environment variable."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _distributed_c10d as distributed
+
+from ascend_ray.parallel.link import Host, Link, Meeting, Pending, Store
+
+_CONNECT_TIMEOUT = timedelta(seconds=15)
+
+
+class _GlooStore(distributed.Store):
+    def __init__(self, store: Store, prefix: str) -> None:
+        super().__init__()
+        self._store, self._prefix = store, prefix
+
+    def set(self, key: str, value: Any) -> None:
+        self._store.put(self._prefix + key, bytes(value))
+
+    def get(self, key: str) -> bytes:
+        return self._store.take(self._prefix + key)
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        """`get` waits."""
+
+
+class GlooLink(Link):
+    kind = "gloo"
+
+    def __init__(self, meeting: Meeting, host: Host, lanes: int) -> None:
+        self.size, self.rank = meeting.size, meeting.rank
+        self._host = host
+        self._deadline = timedelta(seconds=meeting.deadline_s)
+        self._stores: list[_GlooStore] = []  # gloo does not keep their Python halves alive
+        self._groups = {lane: self._connect(meeting, lane) for lane in (None, *range(lanes))}
+        self._threads = [ThreadPoolExecutor(1, f"lane {lane}") for lane in range(lanes)]
+
+    def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
+        out = self._host.empty(*x.shape, like=x)
+        pending = self.start(lambda group, x, out: group.allreduce([out.copy_(x)]).wait(), lane, x, out)
+        return lambda: pending()[rows]
+
+    def all_gather(self, x: Tensor, lane: int | None = None) -> Pending:
+        def gather(group: Any, x: Tensor, out: Tensor) -> None:
+            group.allgather([list(out.chunk(self.size))], [x.contiguous()]).wait()
+
+        return self.start(gather, lane, x, self._host.empty(self.size * len(x), x.shape[1], like=x))
+
+    def send(self, x: Tensor) -> Callable[[], object]:
+        return self.start(lambda group, x: group.send([x], 1, 0).wait(self._deadline), 0, x.clone())
+
+    def receive(self, out: Tensor) -> None:
+        self._run(lambda group, out: group.recv([out], 0, 0).wait(self._deadline), 0, out)
+
+    def start(self, exchange: Callable[..., object], lane: int | None, *tensors: Tensor) -> Pending:
+        """Run `exchange(process group, *tensors)`, whose result is the last of them."""
+        if lane is None:
+            self._host.call(lambda *own: self._run(exchange, lane, *own), *tensors)
+            return lambda: tensors[-1]
+        running: list[Future[None]] = []
+        thread = self._threads[lane]
+        self._host.call(lambda *own: running.append(thread.submit(self._run, exchange, lane, *own)), *tensors)
+
+        def wait() -> Tensor:
+            self._host.call(lambda: running.pop().result())
+            return tensors[-1]  # and until here, their memory was not lent to anyone else
+
+        return wait
+
+    def _run(self, exchange: Callable[..., object], lane: int | None, *tensors: Tensor) -> None:
+        try:
+            exchange(self._groups[lane], *tensors)
+        except RuntimeError as error:
+            raise _translate(error) from None
+
+    def _connect(self, meeting: Meeting, lane: int | None) -> Any:
+        gloo: Any = distributed.ProcessGroupGloo
+        self._stores.append(store := _GlooStore(meeting.store, f"{meeting.name}/{lane}/"))
+        options = gloo._Options()
+        options._timeout, options._threads = _CONNECT_TIMEOUT, 1
+        try:
+            options._devices = [gloo.create_device(hostname=meeting.address)]
+            group = gloo(store, meeting.rank, meeting.size, options)
+            group.allreduce([torch.zeros(1)]).wait()
+        except RuntimeError as error:
+            raise _translate(error) from None
+        group._set_default_timeout(self._deadline)
+        return group
+
+
+def _translate(error: RuntimeError) -> Exception:
+    text = str(error).splitlines()[0]
+    if "gloo" not in text.lower():
+        return error
+    return (TimeoutError if "timed out" in text.lower() else ConnectionError)(text.rpartition("] ")[2])

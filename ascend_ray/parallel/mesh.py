@@ -1,0 +1,83 @@
+"""Where a rank stands among the ranks of one engine."""
+
+from dataclasses import dataclass
+
+from ascend_ray.messages import Launch
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks are numbered by member, then by pipeline stage, then within the tensor group.
+
+    A member has its own sequences and scheduler. With expert parallelism, the members form a gang that shares experts.
+    """
+
+    members: int = 1
+    stages: int = 1
+    tensor_size: int = 1
+    expert_parallel: bool = False
+    rank: int = 0
+
+    @classmethod
+    def of(cls, launch: Launch, rank: int = 0) -> "Mesh":
+        settings = launch.settings
+        sizes = launch.members, settings.pipeline_parallel_size, settings.tensor_parallel_size
+        return cls(*sizes, settings.enable_expert_parallel, rank)
+
+    @property
+    def size(self) -> int:
+        return self.members * self.stages * self.tensor_size
+
+    @property
+    def member(self) -> int:
+        return self.rank // (self.stages * self.tensor_size)
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.tensor_size % self.stages
+
+    @property
+    def tensor_rank(self) -> int:
+        return self.rank % self.tensor_size
+
+    @property
+    def is_first_stage(self) -> bool:
+        return self.stage == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.stages - 1
+
+    @property
+    def tensor_group(self) -> list[int]:
+        first = self.rank - self.tensor_rank
+        return list(range(first, first + self.tensor_size))
+
+    @property
+    def gang_group(self) -> list[int]:
+        """This rank's counterpart in each member that it shares experts with."""
+        stride = self.stages * self.tensor_size
+        return list(range(self.rank % stride, self.size, stride)) if self.expert_parallel else [self.rank]
+
+    @property
+    def expert_group(self) -> list[int]:
+        """The ranks over which a layer's experts are spread, if they are kept whole."""
+        return [peer - self.tensor_rank + place for peer in self.gang_group for place in range(self.tensor_size)]
+
+
+def even_part(total: int, parts: int, index: int) -> range:
+    """The first `total % parts` parts are one longer."""
+    size, longer = divmod(total, parts)
+    start = index * size + min(index, longer)
+    return range(start, start + size + (index < longer))
+
+
+def grouped_part(heads: int, groups: int, parts: int, index: int) -> tuple[range, range]:
+    """Heads, and the groups that they belong to. With fewer groups than parts, several parts hold the same group."""
+    size = heads // groups
+    if parts <= groups:
+        own = even_part(groups, parts, index)
+        return range(own.start * size, own.stop * size), own
+    group, sharers = next((g, among) for g in range(groups) if index in (among := even_part(parts, groups, g)))
+    own = even_part(size, len(sharers), sharers.index(index))
+    return range(group * size + own.start, group * size + own.stop), range(group, group + 1)

@@ -1,0 +1,71 @@
+"""What an engine and the ranks of its group say to each other. A rank answers every order, in turn."""
+
+from msgspec import Struct
+
+from ascend_ray.messages import EngineInfo, Failure, Launch, Limits, Place, Step, StepResult
+
+
+class Hello(Struct, tag=True):
+    """A rank's first message."""
+
+    place: Place
+    isas: list[str]  # the kernels that its CPU can run, best first
+    probe_port: int
+
+
+class Join(Struct, tag=True):
+    """Connect to the other ranks. The answer is Room."""
+
+    launch: Launch
+    rank: int
+    everyone: list[Hello]
+
+
+class Room(Struct, tag=True):
+    limits: Limits
+
+
+class Load(Struct, tag=True):
+    """Read the weights and capture the graphs, for the limits that all ranks can meet. The answer is Done."""
+
+    limits: Limits
+
+
+class WarmUp(Struct, tag=True):
+    """The answer is EngineInfo."""
+
+
+class Done(Struct, tag=True):
+    """Also the answer to a Step. Only one rank of each member has its result."""
+
+    result: StepResult | None = None
+    expert_load: list[int] | None = None
+
+
+class Alive(Struct, tag=True):
+    """Sent every second during start-up."""
+
+    percent_loaded: int
+
+
+class Put(Struct, tag=True):
+    """The engine keeps the few values by which ranks find each other, which spares them a store on an open port."""
+
+    key: str
+    value: bytes
+
+
+class Take(Struct, tag=True):
+    """The engine answers with the Put, once it has had it."""
+
+    key: str
+
+
+class Stuck(Struct, tag=True):
+    """A collective failed, so the fault lies with another rank or with the network."""
+
+    message: str
+
+
+ToRank = Join | Load | WarmUp | Step | Put
+FromRank = Hello | Room | Done | EngineInfo | Alive | Put | Take | Stuck | Failure

@@ -1,0 +1,142 @@
+"""A rank of a group. It obeys its engine over one socket, until that closes."""
+
+import contextlib
+import gc
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import structs
+
+from ascend_ray import wire
+from ascend_ray.backends.cpu import available_isas
+from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.console import log
+from ascend_ray.errors import EngineError, UserError
+from ascend_ray.messages import Failure, Launch, Place
+from ascend_ray.parallel import protocol
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.links import connect_links, probe_nodes
+from ascend_ray.rank.runner import SCORED_ROWS, Runner
+from ascend_ray.rank.startup import RankStartup
+
+_HEARTBEAT_S = 1.0
+_ROUTING_COLUMNS = 1024  # room beside a hidden state for its experts' ids and weights, or for sampling's contenders
+
+
+class RankService:
+    def __init__(self, connection: socket.socket, place: Place) -> None:
+        self._connection, self._place = connection, place
+        self._orders = wire.receive(connection, protocol.ToRank)
+        self._sending = threading.Lock()
+        self._percent_loaded = 0
+
+    def run(self) -> None:
+        try:
+            with self._heartbeat():
+                runner, mesh = self._start()
+            gc.freeze()  # or each full collection would pause a step to walk all of torch
+            for step in self._orders:
+                result = runner.execute(step)
+                if mesh.tensor_rank == 0:
+                    self._send(protocol.Done(result if mesh.is_last_stage else None, runner.take_expert_load()))
+                else:
+                    self._send(protocol.Done())
+        except Exception as error:
+            with contextlib.suppress(OSError):
+                self._send(_report(error))
+            for _ in self._orders:  # stay, or the engine would take this rank for dead
+                pass
+
+    def put(self, key: str, value: bytes) -> None:
+        self._send(protocol.Put(key, value))
+
+    def take(self, key: str) -> bytes:
+        return bytes(self._ask(protocol.Take(key)).value)
+
+    def _start(self) -> tuple[Runner, Mesh]:
+        family = socket.AF_INET6 if ":" in self._place.address else socket.AF_INET
+        with socket.create_server((self._place.address, 0), family=family, backlog=1024) as probe:
+            join: protocol.Join = self._ask(protocol.Hello(self._place, available_isas(), probe.getsockname()[1]))
+            probe_nodes(join)
+            launch, source = self._find_model(join.launch)
+            mesh = Mesh.of(launch, join.rank)
+            startup = RankStartup(launch, mesh, _common_isa(join))
+            largest, may_spin = _largest_message(startup, mesh), startup.cores.is_exclusive
+            startup.backend.links = connect_links(startup.backend, join, self, largest, may_spin)
+            load: protocol.Load = self._ask(protocol.Room(startup.budget.limits))
+        if source and launch.settings.load_format != "dummy":
+            source.fetch_weights()
+        runner = startup.load(load.limits, self._track)
+        self._ask(protocol.Done())
+        self._send(startup.warm_up(runner))
+        return runner, mesh
+
+    def _find_model(self, launch: Launch) -> tuple[Launch, ModelSource | None]:
+        """A node that does not see the gateway's folder gets the model for itself."""
+        if Path(launch.folder, "config.json").exists():
+            return launch, None
+        source = ModelSource.from_settings(launch.settings)
+        return structs.replace(launch, folder=str(source.fetch_config())), source
+
+    def _ask(self, message: object) -> Any:
+        self._send(message)
+        if (answer := next(self._orders, None)) is None:
+            raise ConnectionError("the engine has gone")
+        return answer
+
+    def _send(self, message: object) -> None:
+        with self._sending:
+            self._connection.sendall(wire.pack(message))
+
+    @contextlib.contextmanager
+    def _heartbeat(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            with contextlib.suppress(OSError):
+                while not done.wait(_HEARTBEAT_S):
+                    self._send(protocol.Alive(self._percent_loaded))
+
+        threading.Thread(target=beat, name="heartbeat", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    @contextlib.contextmanager
+    def _track(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        done = 0
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            self._percent_loaded = 100 * done // total
+
+        yield advance
+
+
+def _common_isa(join: protocol.Join) -> str | None:
+    """Each rank routes and samples for itself, so all must round alike."""
+    first, *others = (hello.isas for hello in join.everyone)
+    common = next((isa for isa in first if all(isa in isas for isas in others)), None)
+    if not common and any([first, *others]) and join.launch.settings.device != "portable":
+        raise UserError("the native kernels are installed on only some nodes; install them on all")
+    return common
+
+
+def _largest_message(startup: RankStartup, mesh: Mesh) -> int:
+    config, limits = startup.blueprint.config, startup.budget.limits
+    hidden = mesh.members * (limits.max_step_tokens + 1) * (config.hidden_size + _ROUTING_COLUMNS)
+    return max(hidden, max(limits.max_step_tokens, SCORED_ROWS) * -(-config.vocab_size // mesh.tensor_size))
+
+
+def _report(error: Exception) -> protocol.Stuck | Failure:
+    if isinstance(error, TimeoutError | ConnectionError):
+        return protocol.Stuck(str(error))
+    if isinstance(error, UserError | EngineError):
+        return Failure(str(error), user_error=isinstance(error, UserError))
+    log.exception("The rank has failed")
+    return Failure(f"{type(error).__name__}: {error}")

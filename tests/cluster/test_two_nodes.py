@@ -1,0 +1,112 @@
+"""Groups of real Ray actors on a cluster that we join, across two network namespaces."""
+
+import re
+import signal
+
+import psutil
+import pytest
+
+from ascend_ray import LLM, SamplingParams
+from ascend_ray.errors import UserError
+from ascend_ray.messages import TokenScore
+from tests.api.test_known_failures import COMPLETIONS
+from tests.parallel.test_layouts import GANG, PROMPTS, SCORED
+from tests.support import two_nodes
+from tests.support.group import spell_out
+from tests.support.harness import Result, assert_parity
+from tests.support.server import Server, is_alive, parse_events, wait_until
+from tests.support.two_nodes import ADDRESS, HEAD, WORKER
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not two_nodes.is_possible(), reason="needs root and ip")]
+ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 8000, "ignore_eos": True, "stream": True}
+
+
+@pytest.fixture(scope="module")
+def head():
+    with pytest.MonkeyPatch.context() as monkeypatch, two_nodes.two_nodes(monkeypatch) as namespace:
+        yield namespace
+
+
+@pytest.fixture
+def folders(tiny, head):
+    """The test then runs on the head node."""
+    with two_nodes.inside(head):
+        yield tiny
+
+
+def as_result(output):
+    def scores(token_ids, entries):
+        for token, entry in zip(token_ids, entries, strict=True):
+            top = sorted(entry, key=lambda each: entry[each].rank)
+            yield TokenScore(entry[token].logprob, entry[token].rank, top, [entry[each].logprob for each in top])
+
+    prompt, [reply] = output.prompt_token_ids, output.outputs
+    prompt_scores = list(scores(prompt[1:], output.prompt_logprobs[1:]))
+    return Result(prompt, reply.token_ids, list(scores(reply.token_ids, reply.logprobs)), prompt_scores)
+
+
+def places(log):
+    """(node, NPU, process) for each rank."""
+    found = re.findall(r"\d: node ([\d.]+), NPU (\d), pid (\d+)", log)
+    return [(node, npu, psutil.Process(int(pid))) for node, npu, pid in found]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "links"),
+    [
+        ("llama-biased", {"tp": 2}, ["tensor group by shared memory"]),
+        ("qwen3-next", {"tp": 4}, ["tensor group by gloo"]),
+        ("deepseek-v3.2", {"tp": 2, "ep": True}, ["tensor group by shared memory"]),
+        ("qwen3-moe", {"dp": 2, "ep": True}, None),
+        ("deepseek-v3", GANG, ["gang by gloo", "tensor group by shared memory"]),
+        ("qwen3-next", {"dp": 2, "ep": True, "dbo": True, "expert_exchange": "all-to-all"}, ["experts by gloo"]),
+        ("qwen3.5-moe", {"pp": 2, "tp": 2}, ["stages by gloo", "tensor group by shared memory"]),
+    ],
+    ids=str,
+)
+def test_parity(folders, name, layout, links):
+    settings = {"max_num_seqs": 4, "max_num_batched_tokens": 45, "ray_address": ADDRESS} | spell_out(layout)
+    llm = LLM(str(folders(name)), **settings)
+    outputs = llm.generate(PROMPTS, SamplingParams(prompt_logprobs=3, ignore_eos=True, **SCORED))
+    assert links in (None, llm._engine._info.links)
+    del llm
+    assert_parity(folders(name), map(as_result, outputs))
+
+
+def test_too_few_devices(folders):
+    with pytest.raises(UserError, match=rf"asked for 6 NPUs .* but 4 are free: .*2 of 2 on {WORKER}"):
+        LLM(str(folders("qwen3")), tensor_parallel_size=6, ray_address=ADDRESS)
+
+
+def test_one_model_across_both_nodes_outlives_a_dead_and_a_frozen_rank(folders):
+    flags = "--ray-address", ADDRESS, "-tp", 2, "-dp", 2, "-ep", "--stall-timeout", 8, "--max-num-seqs", 2
+    with Server(folders("hybrid-chat"), *flags) as server:
+        ranks = places(server.log)
+        assert sorted(place[:2] for place in ranks) == [(HEAD, "0"), (HEAD, "1"), (WORKER, "4"), (WORKER, "5")]
+        assert ranks[0][0] == ranks[1][0]
+        assert all(process.environ()["ASCEND_RT_VISIBLE_DEVICES"] != "" for *_, process in ranks)
+        greedy = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        reply = server.post(COMPLETIONS, greedy)["choices"]
+        assert server.metric("ascend_ray:expert_tokens_total") == 10 * 3 * 3
+
+        for number, symptom in ((signal.SIGKILL, "has died"), (signal.SIGSTOP, "did not answer within 8 s")):
+            ranks = places(server.log.rpartition("Ranks:")[2])
+            with server.open(COMPLETIONS, ENDLESS) as response:
+                first = response.readline()
+                ranks[3][2].send_signal(number)
+                message = parse_events(first + response.read())[-1]["error"]["message"]
+            assert message.startswith(
+                f"rank 3 (node {ranks[3][0]}, NPU {ranks[3][1]}, pid {ranks[3][2].pid}) {symptom}"
+            )
+            with server.open("/health") as health:
+                assert (health.status, symptom in health.read().decode()) == (503, True)
+            wait_until(lambda: server.status("/health") == 200, timeout=180)  # on the same four NPUs
+            wait_until(lambda ranks=ranks: not any(is_alive(process) for *_, process in ranks))
+            assert server.post(COMPLETIONS, greedy)["choices"] == reply
+
+
+def test_independent_replicas_of_two_ranks(folders):
+    with Server(folders("chat"), "--ray-address", ADDRESS, "-dp", 2, "-tp", 2, "--max-num-seqs", 2) as server:
+        body = {"prompt": [[5, 6, 7]] * 12, "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+        assert len({choice["text"] for choice in server.post(COMPLETIONS, body)["choices"]}) == 1
+        assert all(server.metric("vllm:generation_tokens_total", engine=engine) > 0 for engine in "01")

@@ -1,0 +1,117 @@
+"""How a group behaves: what it reads, when it overlaps and rests, and whom it blames."""
+
+import socket
+import threading
+from collections import Counter
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ascend_ray.backends.cpu import CpuBackend
+from ascend_ray.checkpoint.catalogue import Entry
+from ascend_ray.errors import EngineError
+from ascend_ray.parallel.gloo import GlooLink
+from ascend_ray.parallel.mesh import grouped_part
+from ascend_ray.rank.forward import Forward
+from tests.parallel.test_layouts import PROMPTS
+from tests.support.group import ThreadGroup
+from tests.support.harness import Harness
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.data())
+def test_every_head_has_one_rank_which_holds_its_key_head(groups, size, data):
+    ranks = data.draw(st.integers(1, groups * size))
+    parts = [grouped_part(groups * size, groups, ranks, rank) for rank in range(ranks)]
+    assert [head for heads, _ in parts for head in heads] == list(range(groups * size))
+    for heads, keys in parts:
+        assert [keys[i // (len(heads) // len(keys))] for i in range(len(heads))] == [head // size for head in heads]
+        assert heads
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 2, "ep": True}, {"pp": 2}], ids=str)
+def test_between_them_the_ranks_read_each_large_weight_once(tiny, monkeypatch, layout):
+    counts, lock, read = Counter(), threading.Lock(), Entry.read
+
+    def counted(entry, rows, columns):
+        values = read(entry, rows, columns)
+        with lock:
+            counts[entry.stored.name] += values.numel() * ("_proj" in entry.stored.name or "head" in entry.stored.name)
+        return values
+
+    monkeypatch.setattr(Entry, "read", counted)
+    Harness(tiny("qwen3-next"))
+    whole = counts.copy()
+    counts.clear()
+    with ThreadGroup(tiny("qwen3-next"), **layout):
+        assert counts == whole
+        assert whole.total() > 200_000
+
+
+@pytest.mark.parametrize("dbo", [False, True])
+def test_one_micro_batch_computes_while_the_others_tokens_travel(tiny, monkeypatch, dbo):
+    travelling, overlapped, start, experts = threading.local(), [], GlooLink.start, CpuBackend.experts
+
+    def watched_start(link, exchange, lane, *tensors):
+        pending = start(link, exchange, lane, *tensors)
+        travelling.count = getattr(travelling, "count", 0) + 1
+
+        def wait():
+            travelling.count -= 1
+            return pending()
+
+        return wait
+
+    def watched_experts(*args):
+        overlapped.append(travelling.count > 0)
+        return experts(*args)
+
+    monkeypatch.setattr(GlooLink, "start", watched_start)
+    monkeypatch.setattr(CpuBackend, "experts", watched_experts)
+    with ThreadGroup(tiny("qwen3-moe"), dp=2, ep=True, dbo=dbo, ranks_per_node=1, enforce_eager=True) as group:
+        overlapped.clear()
+        group.generate(PROMPTS[1:], max_tokens=1)
+    assert set(overlapped) == {dbo}
+
+
+def test_an_idle_gang_runs_no_step_but_is_still_watched(tiny, monkeypatch):
+    with ThreadGroup(tiny("qwen3-moe"), dp=2, ep=True, stall_timeout=4) as group:
+        group.generate(PROMPTS[:1], max_tokens=1)
+        monkeypatch.setattr(Forward, "run", lambda *args: pytest.fail("an idle gang ran a step"))
+        group.pairs[1][1].shutdown(socket.SHUT_RDWR)
+        assert group.engine.stopped.wait(60)
+    assert group.engine.failure.startswith("rank 1 (node 127.0.0.1, CPU, pid ")
+    assert group.engine.failure.endswith("has died")
+
+
+@pytest.mark.parametrize(
+    ("layout", "frozen"),
+    [({"tp": 3}, 1), ({"dp": 2, "ep": True, "ranks_per_node": 1}, 0), ({"pp": 2, "ranks_per_node": 1}, 0)],
+    ids=str,
+)
+def test_the_rank_that_the_others_wait_for_is_named(tiny, monkeypatch, layout, frozen):
+    thaw, run = threading.Event(), Forward.run
+    with ThreadGroup(tiny("qwen3-moe"), stall_timeout=3, **layout) as group:
+
+        def freezing(*args):
+            if threading.current_thread() is group.threads[frozen]:
+                thaw.wait()
+                raise EngineError("thawed")
+            return run(*args)
+
+        monkeypatch.setattr(Forward, "run", freezing)
+        try:
+            with pytest.raises(EngineError, match=rf"^rank {frozen} \([^)]*\) did not answer within 3 s"):
+                group.generate(PROMPTS, max_tokens=4)
+        finally:
+            thaw.set()
+
+
+def test_a_node_that_cannot_be_reached_is_named_before_any_weight_is_read(tiny, monkeypatch):
+    def refuse(*args):
+        raise ConnectionRefusedError("refused")
+
+    monkeypatch.setattr(socket, "create_connection", refuse)
+    monkeypatch.setattr(Entry, "read", lambda *args: pytest.fail("a weight was read"))
+    with pytest.raises(EngineError, match=r"rank \d .*: node 127.0.0.1 cannot reach node 127.0.0.1 \(refused\)"):
+        ThreadGroup(tiny("qwen2"), tp=2, ranks_per_node=1)

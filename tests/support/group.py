@@ -1,0 +1,67 @@
+"""A real engine and group, with each rank on a thread of this process instead of in a Ray actor."""
+
+import contextlib
+import os
+import queue
+import socket
+import threading
+
+from ascend_ray.config import EngineSettings
+from ascend_ray.engine.startup import start_group_engine
+from ascend_ray.errors import EngineError
+from ascend_ray.messages import Failure, Launch, Place, Sampling, SequenceRequest, Submit
+from ascend_ray.rank.service import RankService
+from tests.support.harness import Result
+
+SHORT = {"tp": "tensor_parallel_size", "pp": "pipeline_parallel_size", "dp": "data_parallel_size"}
+SHORT |= {"ep": "enable_expert_parallel", "dbo": "enable_dbo"}
+
+
+def spell_out(settings):
+    return {SHORT.get(name, name): value for name, value in settings.items()}
+
+
+class ThreadGroup:
+    def __init__(self, folder, ranks_per_node=64, **settings):
+        """Ranks on different nodes talk through gloo."""
+        defaults = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 45, "stall_timeout": 60}
+        settings = EngineSettings(model=str(folder), **defaults | spell_out(settings))
+        ranks = settings.total_ranks
+        self.pairs = [socket.socketpair() for _ in range(ranks)]
+        self.threads = []
+        for rank, (_, theirs) in enumerate(self.pairs):
+            service = RankService(theirs, Place(str(rank // ranks_per_node), "127.0.0.1", "CPU", os.getpid()))
+            self.threads.append(threading.Thread(target=service.run, daemon=True))
+            self.threads[-1].start()
+        launch = Launch(settings, str(folder), settings.data_parallel_size, ranks_on_host=ranks)
+        self.engine, self.info = start_group_engine([launch] * ranks, [ours for ours, _ in self.pairs])
+        self._inbox = queue.SimpleQueue()
+        self._sink = self._inbox.put
+        self.frames = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for ours, _ in self.pairs:
+            with contextlib.suppress(OSError):  # the engine closes them all once the first has gone
+                ours.shutdown(socket.SHUT_RDWR)
+        assert self.engine.stopped.wait(60)
+
+    @property
+    def preemptions(self):
+        return sum(frame.stats.preemptions for frame in self.frames)
+
+    def generate(self, prompts, samplings=None, **sampling):
+        samplings = samplings or [Sampling(**sampling)] * len(prompts)
+        results = [Result(prompt) for prompt in prompts]
+        requests = [SequenceRequest(str(n), *pair) for n, pair in enumerate(zip(prompts, samplings, strict=True))]
+        self.engine.handle(Submit(requests), self._sink)
+        while not all(result.finish_reason for result in results):
+            frame = self._inbox.get(timeout=120)
+            if isinstance(frame, Failure):
+                raise EngineError(frame.message)
+            self.frames.append(frame)
+            for update in frame.updates:
+                results[int(update.id)].record(update)
+        return results

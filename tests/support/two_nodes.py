@@ -1,0 +1,85 @@
+"""A Ray cluster of two nodes, each in its own network namespace, which reach each other and nothing else."""
+
+import contextlib
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+from tests.support.server import wait_until
+
+HEAD, WORKER = "10.77.0.1", "10.77.0.2"
+ADDRESS = f"{HEAD}:6379"
+_CLONE_NEWNET = 0x40000000
+_CONFINE = Path(__file__).parents[3] / "shared/bin/loopback"
+
+
+def is_possible():
+    return os.geteuid() == 0 and shutil.which("ip")
+
+
+@contextlib.contextmanager
+def inside(namespace):
+    """Moves this thread, and so the processes and sockets that it makes."""
+    setns = ctypes.CDLL(None).setns
+    with Path("/proc/thread-self/ns/net").open() as home, Path("/run/netns", namespace).open() as target:
+        assert setns(target.fileno(), _CLONE_NEWNET) == 0
+        try:
+            yield
+        finally:
+            assert setns(home.fileno(), _CLONE_NEWNET) == 0
+
+
+@contextlib.contextmanager
+def two_nodes(monkeypatch):
+    """Yields the head's namespace. Each node declares two NPUs: 0 and 1 on the head, 4 and 5 on the worker."""
+    names = [f"ascend-ray-{os.getpid()}-{role}" for role in ("head", "worker")]
+    with contextlib.ExitStack() as stack:
+        for name in names:
+            _ip(f"netns add {name}")
+            stack.callback(_ip, f"netns delete {name}")
+        _ip(f"link add name wire netns {names[0]} type veth peer name wire netns {names[1]}")
+        for name, address in zip(names, (HEAD, WORKER), strict=True):
+            for command in (f"address add {address}/24 dev wire", "link set lo up", "link set wire up"):
+                _ip(f"-n {name} {command}")
+            _ip(f"-n {name} route add default dev wire")  # by which Ray's clients find their own address
+
+        for name in [name for name in os.environ if name.startswith(("RAY_", "GLOO_"))]:
+            monkeypatch.delenv(name)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
+        (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")  # or Ray asks which cloud it is
+        head = ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={folder}"]
+        stack.enter_context(_node(names[0], HEAD, "0,1", folder, head))
+        stack.enter_context(_node(names[1], WORKER, "4,5", folder, [f"--address={ADDRESS}"]))
+        yield names[0]
+
+
+def _ip(command):
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+@contextlib.contextmanager
+def _node(namespace, address, npus, folder, flags):
+    confine = [_CONFINE, "--multi-node"] if _CONFINE.exists() else []
+    ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={address}"]
+    resources = ["--num-cpus=2", '--resources={"NPU": 2}', f"--object-store-memory={100 << 20}"]
+    environment = {"HOME": str(folder), "ASCEND_RT_VISIBLE_DEVICES": npus, "RAY_USAGE_STATS_REPORT_URL": "off"}
+    environment |= {"PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"}
+    with inside(namespace), (log := folder / f"{address}.log").open("w") as output:
+        command = [*confine, *ray, *resources, *flags]
+        process = subprocess.Popen(command, env=os.environ | environment, stdout=output, stderr=output)
+    try:
+        wait_until(lambda: "--block" in log.read_text() or process.poll() is not None, timeout=180)
+        assert process.poll() is None, log.read_text()
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for each in [parent := psutil.Process(process.pid), *parent.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
+        process.wait()
