@@ -1,5 +1,7 @@
 """Collectives through torch.distributed's gloo. Its groups stand alone, so they need no environment variable."""
 
+import contextlib
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
@@ -12,6 +14,7 @@ from torch._C import _distributed_c10d as distributed
 from ascend_ray.parallel.link import Host, Link, Meeting, Pending, Store
 
 _CONNECT_TIMEOUT = timedelta(seconds=15)
+_DIRECT_BYTES = 1 << 18  # up to this much for all peers together, one round of messages beats gloo's own rings
 
 
 class _GlooStore(distributed.Store):
@@ -42,14 +45,11 @@ class GlooLink(Link):
 
     def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
         out = self._host.empty(*x.shape, like=x)
-        pending = self.start(lambda group, x, out: group.allreduce([out.copy_(x)]).wait(), lane, x, out)
+        pending = self.start(self._sum, lane, x, out)
         return lambda: pending()[rows]
 
     def all_gather(self, x: Tensor, lane: int | None = None) -> Pending:
-        def gather(group: Any, x: Tensor, out: Tensor) -> None:
-            group.allgather([list(out.chunk(self.size))], [x.contiguous()]).wait()
-
-        return self.start(gather, lane, x, self._host.empty(self.size * len(x), x.shape[1], like=x))
+        return self.start(self._gather, lane, x, self._host.empty(self.size * len(x), x.shape[1], like=x))
 
     def send(self, x: Tensor) -> Callable[[], object]:
         return self.start(lambda group, x: group.send([x], 1, 0).wait(self._deadline), 0, x.clone())
@@ -72,6 +72,20 @@ class GlooLink(Link):
 
         return wait
 
+    def _sum(self, group: Any, x: Tensor, out: Tensor) -> None:
+        if x.nbytes * (self.size - 1) > _DIRECT_BYTES:
+            group.allreduce([out.copy_(x)]).wait()
+        else:
+            self._gather(group, x, parts := x.new_empty(self.size, *x.shape))
+            torch.sum(parts, dim=0, out=out)
+
+    def _gather(self, group: Any, x: Tensor, out: Tensor) -> None:
+        parts, peers = out.view(self.size, *x.shape).unbind(), set(range(self.size)) - {self.rank}
+        own = parts[self.rank].copy_(x)
+        receipts = [group.recv([parts[peer]], peer, 0) for peer in peers]
+        for work in [*(group.send([own], peer, 0) for peer in peers), *receipts]:
+            work.wait(self._deadline)
+
     def _run(self, exchange: Callable[..., object], lane: int | None, *tensors: Tensor) -> None:
         try:
             exchange(self._groups[lane], *tensors)
@@ -84,13 +98,25 @@ class GlooLink(Link):
         options = gloo._Options()
         options._timeout, options._threads = _CONNECT_TIMEOUT, 1
         try:
-            options._devices = [gloo.create_device(hostname=meeting.address)]
+            options._devices = [_start_device(meeting.address)]
             group = gloo(store, meeting.rank, meeting.size, options)
             group.allreduce([torch.zeros(1)]).wait()
         except RuntimeError as error:
             raise _translate(error) from None
         group._set_default_timeout(self._deadline)
         return group
+
+
+def _start_device(address: str) -> Any:
+    """Its thread spins on a lock that a sender holds. If it could preempt that sender, it would waste a time slice."""
+
+    def start() -> Any:
+        with contextlib.suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        return distributed.ProcessGroupGloo.create_device(hostname=address)
+
+    with ThreadPoolExecutor(1) as parent:  # a thread inherits its parent's policy
+        return parent.submit(start).result()
 
 
 def _translate(error: RuntimeError) -> Exception:

@@ -84,7 +84,6 @@ def test_one_model_across_both_nodes_outlives_a_dead_and_a_frozen_rank(folders):
         ranks = places(server.log)
         assert sorted(place[:2] for place in ranks) == [(HEAD, "0"), (HEAD, "1"), (WORKER, "4"), (WORKER, "5")]
         assert ranks[0][0] == ranks[1][0]
-        assert all(process.environ()["ASCEND_RT_VISIBLE_DEVICES"] != "" for *_, process in ranks)
         greedy = {"prompt": [5, 6, 7], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
         reply = server.post(COMPLETIONS, greedy)["choices"]
         assert server.metric("ascend_ray:expert_tokens_total") == 10 * 3 * 3

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -51,6 +52,8 @@ def two_nodes(monkeypatch):
 
         for name in [name for name in os.environ if name.startswith(("RAY_", "GLOO_"))]:
             monkeypatch.delenv(name)
+        monkeypatch.setenv("RAY_AUTH_MODE", "token")
+        monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
         (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")  # or Ray asks which cloud it is
         head = ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={folder}"]
