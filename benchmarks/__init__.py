@@ -1,0 +1,1 @@
+"""Measurements beside peers. Run each with `python -m benchmarks.NAME`."""
