@@ -1,0 +1,286 @@
+"""What a host with Ascend NPUs needs before a device is opened: the vendor's library, its variables, and near cores."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import ipaddress
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from ascend_ray.errors import UserError
+
+ROOT = Path("/")
+VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
+INSTALL_TORCH_NPU = 'pip install ".[npu]"'
+
+# Kept in the environment, so that a child process can also tell our defaults from the user's choices.
+_OUR_DEFAULTS = "ASCEND_RAY_VENDOR_DEFAULTS"
+_ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_CANN_LIBRARY = re.compile(r"lib(?:ascend|acl|hccl|hcomm|ge_|graph|runtime|opapi|nnopbase)\w*\.so")
+_DRIVER_LIBRARY = re.compile(r"lib(?:ascend_hal|drvdsmi_host|dcmi)\.so")
+_CPU_LIST = re.compile(r"\d{1,5}(-\d{1,5})?(,\d{1,5}(-\d{1,5})?)*")
+_TOPOLOGY_SECONDS = 5.0
+
+
+def device_files() -> list[Path]:
+    """One file for each chip."""
+    return sorted((ROOT / "dev").glob("davinci[0-9]*"), key=lambda path: (len(path.name), path.name))
+
+
+def has_npus() -> bool:
+    return bool(device_files())
+
+
+def visible_devices() -> list[int] | None:
+    """The ids in ASCEND_RT_VISIBLE_DEVICES, or None if it is not set. Raises UserError if CANN would misread it."""
+    text = os.environ.get(VISIBLE_DEVICES)
+    if text is None:
+        return None
+    if not re.fullmatch(r"([0-9]{1,5}(,[0-9]{1,5})*)?", text):
+        raise UserError(f"{VISIBLE_DEVICES} is {text!r}; give device ids with commas and no spaces, such as 0,1")
+    devices = [int(word) for word in text.split(",") if word]
+    if devices != (ordered := sorted(set(devices))):
+        raise UserError(
+            f"{VISIBLE_DEVICES} is {text!r}, but CANN needs distinct ids in ascending order; "
+            f"set it to {','.join(map(str, ordered))}"
+        )
+    return devices
+
+
+def cann_script() -> Path | None:
+    """The set_env.sh of the CANN that is installed."""
+    homes = [Path(home) for name in ("ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME") if (home := os.environ.get(name))]
+    folders = [folder for home in homes for folder in (home, home.parent)]
+    for base in _install_folders():
+        folders += [base / "cann", base / "ascend-toolkit", *sorted(base.glob("cann-*"), reverse=True)]
+    return _first_script(folders)
+
+
+def nnal_script() -> Path | None:
+    """The set_env.sh of the NNAL that is installed."""
+    folders = list(Path(os.environ.get("ATB_HOME_PATH", "/")).parents)[:3]
+    return _first_script([*folders, *(base / "nnal/atb" for base in _install_folders())])
+
+
+def _install_folders() -> list[Path]:
+    """Where the vendor's installers put things, for root and for other users."""
+    return [ROOT / "usr/local/Ascend", Path(os.environ.get("HOME", ROOT / "root")) / "Ascend"]
+
+
+def _first_script(folders: list[Path]) -> Path | None:
+    return next((script for folder in folders if os.access(script := folder / "set_env.sh", os.R_OK)), None)
+
+
+def cann_fix() -> str:
+    if script := cann_script():
+        return f"run `source {shlex.quote(str(script))}` in this shell, and on every node before Ray starts"
+    return "install the CANN toolkit and its operator package, 9.1.0 or later, and source its set_env.sh"
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def load_torch_npu() -> ModuleType:
+    """Import torch_npu and see that it has a device. Raises UserError with the cause and the fix."""
+    # Left to itself, `import torch` loads torch_npu and hides the cause of a failure behind its own error.
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    if importlib.util.find_spec("torch_npu") is None:
+        raise UserError(f"torch_npu is not installed; run `{INSTALL_TORCH_NPU}`")
+    ours, theirs = installed_version("torch"), installed_version("torch_npu")
+    if ours and theirs and re.findall(r"\d+", ours)[:3] != re.findall(r"\d+", theirs)[:3]:
+        raise UserError(f"torch_npu {theirs} does not pair with torch {ours}; run `{INSTALL_TORCH_NPU}`")
+    visible = visible_devices()
+    try:
+        torch_npu = importlib.import_module("torch_npu")
+        count = torch_npu.npu.device_count()
+    except Exception as error:  # it raises plain Exception for a broken CANN folder
+        raise UserError(_explain_import_failure(error, ours)) from error
+    if count:
+        return torch_npu
+    if not has_npus():
+        raise UserError(
+            "no NPU is visible, as there is no /dev/davinciN; install the Ascend driver or, in a container, pass "
+            "--device for each /dev/davinciN and for /dev/davinci_manager, /dev/devmm_svm and /dev/hisi_hdc"
+        )
+    if visible is not None:
+        raise UserError(
+            f"no NPU is visible with {VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]!r}; "
+            "unset it, or take its ids from the Chip Logic ID column of `npu-smi info -m`"
+        )
+    raise UserError(
+        "no NPU is visible although /dev/davinciN exists; check that this user may open it and that no other "
+        "container holds it (`ascend-ray doctor` shows more)"
+    )
+
+
+def _explain_import_failure(error: Exception, torch_version: str | None) -> str:
+    text = str(error)
+    first_line = text.strip().partition("\n")[0]
+    if "Two accelerators" in text:
+        release = (torch_version or "").partition("+")[0]
+        return (
+            f"torch {torch_version} is built for another accelerator, which torch_npu refuses; run `pip install "
+            f"--force-reinstall torch=={release} --index-url https://download.pytorch.org/whl/cpu`"
+        )
+    if "undefined symbol" in text:
+        return (
+            f"torch_npu does not match this build of torch or CANN ({first_line}); "
+            f"use CANN 9.1.0 or later and the CPU build of torch, then run `{INSTALL_TORCH_NPU}`"
+        )
+    if library := _DRIVER_LIBRARY.search(text):
+        return (
+            f"the Ascend driver's {library[0]} cannot be loaded; install the driver or, in a container, mount "
+            "/usr/local/Ascend/driver/lib64, and put its `driver` and `common` folders on LD_LIBRARY_PATH"
+        )
+    if library := _CANN_LIBRARY.search(text):
+        return f"CANN's {library[0]} cannot be loaded; {cann_fix()}"
+    if "set_env.sh" in text:
+        return f"CANN's variables do not point at a complete installation; {cann_fix()}"
+    return f"torch_npu failed to load ({type(error).__name__}: {first_line}); run `ascend-ray doctor` to find out why"
+
+
+def set_vendor_defaults(*, is_310p: bool | None, address: str | None, several_communicators: bool) -> list[str]:
+    """Set the variables that the user has not, replacing our earlier defaults. Returns notices about the user's."""
+    for name, value in json.loads(os.environ.get(_OUR_DEFAULTS, "{}")).items():
+        if os.environ.get(name) == value:
+            del os.environ[name]
+    defaults = {
+        "TASK_QUEUE_ENABLE": "1",  # launches leave the Python thread, and unlike level 2 it can be captured
+        "HCCL_BUFFSIZE": "200",  # MB for each communicator: the least that published recipes use
+        "HCCL_CONNECT_TIMEOUT": "600",  # ranks can finish loading their weights minutes apart
+    }
+    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):  # torch_npu refuses to have both
+        defaults["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True"
+    can_use_vector_cores = is_310p is False and not several_communicators
+    if can_use_vector_cores:
+        defaults["HCCL_OP_EXPANSION_MODE"] = "AIV"
+    if address and _reaches_other_hosts(address) and "HCCL_SOCKET_IFNAME" not in os.environ:
+        defaults["HCCL_IF_IP"] = address  # it would override the interface that the user named
+
+    notices = capture_notices()
+    if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV" and (is_310p or several_communicators):
+        reason = "a 310P does not have that mode" if is_310p else "several communicators cannot use it at once"
+        notices.append(f"HCCL_OP_EXPANSION_MODE=AIV may make collectives fail or hang, as {reason}; unset it")
+    defaults = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(defaults | {_OUR_DEFAULTS: json.dumps(defaults)})
+    return notices
+
+
+def capture_notices() -> list[str]:
+    """The settings in this environment under which a graph cannot be captured."""
+    notices = []
+    if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
+        notices.append("TASK_QUEUE_ENABLE=2 prevents graph capture; unset it, or set it to 1")
+    if os.environ.get("ASCEND_LAUNCH_BLOCKING", "").strip() == "1":
+        notices.append("ASCEND_LAUNCH_BLOCKING=1 prevents graph capture; unset it")
+    for name in _ALLOCATOR_VARIABLES:
+        if "pin_memory_expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
+            notices.append(f"pin_memory_expandable_segments in {name} prevents graph capture; take it out")
+    return notices
+
+
+def _reaches_other_hosts(address: str) -> bool:
+    try:
+        ip = ipaddress.ip_address(address)
+    except ValueError:  # HCCL takes no host names
+        return False
+    return not (ip.is_loopback or ip.is_unspecified)
+
+
+class _Chip(NamedTuple):
+    card: int
+    place: int  # on its card
+
+
+def cores_near(device: int) -> set[int]:
+    """This NPU's own share of the allowed CPUs that are local to it; empty if that is unknown.
+
+    `device` is numbered as in ASCEND_RT_VISIBLE_DEVICES. Hidden NPUs keep their shares: other ranks may use them.
+    """
+    try:
+        local = _local_cpus(time.monotonic() + _TOPOLOGY_SECONDS)
+        pools: dict[tuple[int, ...], dict[str, set[int]]] = {}
+        for cpu in sorted(local.get(device, set()) & os.sched_getaffinity(0)):
+            sharers = tuple(sorted(npu for npu, cpus in local.items() if cpu in cpus))
+            siblings = read_text(ROOT / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            pools.setdefault(sharers, {}).setdefault(siblings or str(cpu), set()).add(cpu)
+    except (OSError, ValueError, LookupError, subprocess.SubprocessError):
+        return set()
+    share: set[int] = set()
+    for sharers, cores in pools.items():
+        start, end = ((sharers.index(device) + step) * len(cores) // len(sharers) for step in (0, 1))
+        share.update(*list(cores.values())[start:end])
+    return share
+
+
+def _local_cpus(deadline: float) -> dict[int, set[int]]:
+    chips = _chips(deadline)
+    rows = [line.split() for line in _npu_smi(deadline, "-t", "topo").splitlines()]
+    affinity = {
+        int(row[0][3:]): cpus for row in rows if row and re.fullmatch(r"NPU\d+", row[0]) and (cpus := _cpus(row[-1]))
+    }
+    # The table may be numbered by card, and a container that is given only some cards renumbers their chips.
+    if affinity.keys() == chips.keys():
+        return affinity
+    if affinity.keys() >= {chip.card for chip in chips.values()}:
+        return {device: affinity[chip.card] for device, chip in chips.items()}
+    return {device: _cpus_on_bus(chip, deadline) for device, chip in chips.items()}
+
+
+def _chips(deadline: float) -> dict[int, _Chip]:
+    header, *lines = _npu_smi(deadline, "-m").strip().splitlines()
+    columns = re.split(r"\s{2,}", header.strip())
+    chips = {}
+    for line in filter(str.strip, lines):
+        row = dict(zip(columns, line.split(), strict=False))
+        if (device := row.get("Chip Logic ID", row["NPU ID"])).isdigit():  # a card's controller has a dash
+            chips[int(device)] = _Chip(int(row["NPU ID"]), int(row.get("Chip ID", 0)))
+    return chips
+
+
+def _cpus_on_bus(chip: _Chip, deadline: float) -> set[int]:
+    for selector in (("-c", str(chip.place)), ()):  # a card may report one address for all of its chips
+        board = _npu_smi(deadline, "-t", "board", "-i", str(chip.card), *selector)
+        if bus := re.search(r"PCIe Bus Info[\s:]+([0-9A-Fa-f:.]+)", board):
+            return _cpus(read_text(ROOT / "sys/bus/pci/devices" / bus[1].lower() / "local_cpulist"))
+    return set()
+
+
+def _cpus(text: str) -> set[int]:
+    if not _CPU_LIST.fullmatch(text):
+        return set()
+    spans = (span.split("-") for span in text.split(","))
+    return {cpu for span in spans for cpu in range(int(span[0]), int(span[-1]) + 1)}
+
+
+def _npu_smi(deadline: float, *arguments: str) -> str:
+    folders = [os.environ.get("PATH", os.defpath), str(ROOT / "usr/local/bin"), str(ROOT / "usr/local/sbin")]
+    return subprocess.run(
+        [shutil.which("npu-smi", path=os.pathsep.join(folders)) or "npu-smi", "info", *arguments],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        env=os.environ | {"LC_ALL": "C"},
+        timeout=deadline - time.monotonic(),
+    ).stdout
+
+
+def read_text(path: Path) -> str:
+    """A small file's text without the space around it; empty if it cannot be read."""
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
