@@ -1,0 +1,32 @@
+"""Runs the real torch_npu operators on CPU tensors, through kernels written from the vendor's documents.
+
+It shows that calls are well formed and agree with our reading of those documents. It says nothing about a card.
+"""
+
+import threading
+from types import ModuleType
+
+from ascend_ray.backends.emulator import graphs, hccl, kernels, placeholders, registry, runtime
+from ascend_ray.backends.emulator.device import SOC_VERSIONS, Chip, device
+from ascend_ray.errors import UserError
+
+__all__ = ["Chip", "graphs", "install", "kernels"]
+
+_lock = threading.Lock()
+_torch_npu: ModuleType | None = None
+
+
+def install(chip: Chip, *, strict: bool = False) -> ModuleType:
+    """Return torch_npu, with the whole process emulating `chip`. `strict` refuses uses that are not documented."""
+    global _torch_npu
+    if chip not in SOC_VERSIONS:
+        raise UserError(f"There is no emulator for the chip {chip!r}. Choose from {', '.join(SOC_VERSIONS)}.")
+    with _lock:
+        if _torch_npu is None:
+            torch_npu = placeholders.import_torch_npu()
+            registry.register(torch_npu)
+            runtime.patch(torch_npu)
+            torch_npu._C._distributed_c10d.ProcessGroupHCCL = hccl.ProcessGroupHCCL
+            _torch_npu = torch_npu
+        device.chip, device.strict = chip, strict
+        return _torch_npu

@@ -1,0 +1,17 @@
+"""Which chip this process is emulating."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Chip = Literal["a2", "310p"]
+SOC_VERSIONS: dict[Chip, int] = {"a2": 220, "310p": 202}
+
+
+@dataclass
+class Device:
+    chip: Chip = "a2"
+    strict: bool = False
+    allow_internal_format: bool = True
+
+
+device = Device()

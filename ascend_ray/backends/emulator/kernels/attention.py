@@ -1,0 +1,126 @@
+"""The A2's fused attention over paged caches."""
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.emulator.kernels.paging import attend, check_causal_mask, future, read, spans
+from ascend_ray.backends.emulator.limits import (
+    HALVES,
+    RefusalError,
+    check,
+    emulated_only,
+    require,
+    undefined,
+    undocumented,
+)
+from ascend_ray.backends.emulator.registry import A2, kernel
+
+LATENT_SIZE, ROPE_SIZE = 512, 64
+LATENT_HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+@kernel(A2)
+def npu_fused_infer_attention_score(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *,
+    atten_mask: Tensor | None = None,
+    actual_seq_lengths: list[int] | None = None,
+    actual_seq_lengths_kv: list[int] | None = None,
+    block_table: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    num_heads: int = 1,
+    scale: float = 1.0,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    sparse_mode: int = 0,
+    block_size: int = 0,
+) -> tuple[Tensor, Tensor]:
+    emulated_only(input_layout in ("TND", "BSND", "BSH"), "the layouts TND, BSND and BSH")
+    emulated_only(block_table is not None, "paged attention")
+    emulated_only(sparse_mode == 3 or (sparse_mode == 0 and atten_mask is None), "sparse_mode 3, or 0 with no mask")
+    if sparse_mode == 3:
+        check_causal_mask(check("atten_mask", atten_mask, (torch.int8, torch.uint8, torch.bool), contiguous=True), 1)
+    packed, kv_heads = input_layout == "TND", num_key_value_heads or num_heads
+    shapes = {"TND": (None, num_heads, None), "BSND": (None, None, num_heads, None), "BSH": (None, None, None)}
+    check("query", query, HALVES, shapes[input_layout], contiguous=True)
+    require(
+        num_heads <= 256 and num_heads % kv_heads == 0, "num_heads must be up to 256, and a multiple of the KV heads"
+    )
+    require(input_layout != "BSH" or query.shape[2] % num_heads == 0, "query must hold whole heads")
+    rows = query if packed else query.flatten(0, 1).flatten(1).unflatten(1, (num_heads, -1))
+    size = rows.shape[2]
+    keys, values = (
+        _pages(name, cache, query.dtype, block_size, kv_heads, packed)
+        for name, cache in (("key", key), ("value", value))
+    )
+    value_size = values.shape[3]
+    require(keys.shape[3] == size, "key and query must have the same head size")
+    require(key.shape == value.shape or (packed and (size, value_size) == (192, 128)), "key and value must be alike")
+
+    ropes = None
+    if query_rope is None and key_rope is None:
+        _check_head_sizes(size, num_heads // kv_heads, packed)
+    else:
+        emulated_only(packed and size == LATENT_SIZE, "absorbed latent attention (head size 512) in TND")
+        require(kv_heads == 1 and num_heads in LATENT_HEAD_COUNTS, "MLA needs one KV head and 1, 2, 4 ... 128 heads")
+        query_rope = check("query_rope", query_rope, query.dtype, (*query.shape[:2], ROPE_SIZE), contiguous=True)
+        key_rope = check("key_rope", key_rope, query.dtype, (*key.shape[:-1], ROPE_SIZE))
+        rows, ropes = (
+            torch.cat([rows, query_rope], -1),
+            _pages("key_rope", key_rope, query.dtype, block_size, 1, packed),
+        )
+
+    step, largest = (16, 1024) if packed else (16, 512) if query.shape[1] == 1 else (128, 512)
+    require(
+        block_size % step == 0 and block_size <= largest, f"block_size must be a multiple of {step} up to {largest}"
+    )
+    if packed:
+        sequences, lengths = spans(actual_seq_lengths or [], len(query)), actual_seq_lengths_kv or []
+        require(len(lengths) == len(sequences) <= 4096, "there must be one KV length per sequence, 4096 at most")
+    else:
+        sequences, lengths = _padded_spans(query, actual_seq_lengths), _per_sequence(actual_seq_lengths_kv, len(query))
+    table = check("block_table", block_table, torch.int32, (len(sequences), None))
+
+    out = undefined(len(rows), num_heads, value_size, dtype=query.dtype)
+    for span, blocks, length in zip(sequences, table, lengths, strict=True):
+        seen = read(keys, blocks, length, kv_heads)
+        if ropes is not None:
+            seen = torch.cat([seen, read(ropes, blocks, length)], -1)
+        hidden = future(span.stop - span.start, length) & (sparse_mode == 3)
+        out[span] = attend(rows[span], seen, read(values, blocks, length, kv_heads), scale, hidden)
+    return out if packed else out.view(query.shape), undefined(0)
+
+
+def _pages(name: str, cache: Tensor, dtype: torch.dtype, block: int, heads: int, packed: bool) -> Tensor:
+    """The cache, viewed as [blocks, block, heads, size]."""
+    if packed and cache.dim() == 4:
+        return check(name, cache, dtype, (None, heads, block, None), contiguous=True).transpose(1, 2)
+    check(name, cache, dtype, (None, block, None), contiguous=True)
+    require(cache.shape[2] % heads == 0 and cache.shape[2] <= 65535, f"{name} must hold whole heads, up to 65535 wide")
+    return cache.view(len(cache), block, heads, -1)
+
+
+def _check_head_sizes(size: int, group: int, packed: bool) -> None:
+    require(group <= 64, "at most 64 query heads may share a KV head")
+    if not packed:
+        require(size <= 512 and size % 8 == 0, "the head size must be a multiple of 8 up to 512")
+    elif size == 256:
+        undocumented("head size 256 in TND")
+    else:
+        require(size in (128, 192), f"in TND the head size must be 128 or 192, not {size}")
+
+
+def _padded_spans(query: Tensor, lengths: list[int] | None) -> list[slice]:
+    batch, width = query.shape[:2]
+    counts = _per_sequence(lengths if lengths and width > 1 else [width], batch)  # decoding ignores them
+    require(all(0 <= count <= width for count in counts), "a query length exceeds the query")
+    return [slice(i * width, i * width + count) for i, count in enumerate(counts)]
+
+
+def _per_sequence(lengths: list[int] | None, batch: int) -> list[int]:
+    if not lengths or 1 < len(lengths) < batch:
+        raise RefusalError("lengths must be given once for all sequences, or for each")
+    return lengths * batch if len(lengths) == 1 else lengths[:batch]

@@ -1,0 +1,98 @@
+"""Rotary position embeddings."""
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.emulator.device import device
+from ascend_ray.backends.emulator.limits import FLOATS, INDICES, check, check_range, emulated_only, require
+from ascend_ray.backends.emulator.registry import A2, BOTH, ONLY_310P, kernel
+
+
+@kernel(A2)
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: list[int] | None = None,
+    rotary_mode: str | None = "half",
+) -> tuple[Tensor, Tensor]:
+    emulated_only(not any(mrope_section or ()) and positions.dim() == 1, "one position per token")
+    require(rotary_mode in ("half", "interleaved"), "rotary_mode must be half or interleaved")
+    multiple = 16 if query.dtype == torch.float32 else 32
+    require(
+        head_size % multiple == 0 and cos_sin_cache.shape[-1] % multiple == 0,
+        f"head_size and the rotary width must be multiples of {multiple}",
+    )
+    return _by_position(positions, query, key, cos_sin_cache, head_size, halves=rotary_mode == "half")
+
+
+@kernel(ONLY_310P, "atb")
+def _npu_rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
+) -> None:
+    check("query", query, torch.float16, contiguous=True)
+    check("key", key, torch.float16, contiguous=True)
+    require(cos_sin_cache.shape[-1] == head_size, "the whole head is rotated, so the cache must be head_size wide")
+    require(head_size % 16 == 0, "head_size must be a multiple of 16")
+    new_query, new_key = _by_position(positions, query, key, cos_sin_cache, head_size, halves=is_neox_style)
+    query.copy_(new_query)
+    key.copy_(new_key)
+
+
+@kernel(BOTH)
+def npu_rotary_mul(
+    x: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half", rotate: Tensor | None = None
+) -> Tensor:
+    emulated_only(rotate is None, "rotation without a matrix")
+    require(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
+    check("input", x, FLOATS)
+    require(x.dim() in (3, 4), "input must have 3 or 4 dimensions")
+    width, halves = x.shape[-1], rotary_mode == "half"
+    require(width < 896 and width % 2 == 0, "the head size must be even and below 896")
+    require(
+        device.chip == "a2" or (halves and x.dim() == 4 and width == 128), "the 310P takes 4-D heads of 128 by halves"
+    )
+    check("r1", r1, x.dtype, (*[None] * (x.dim() - 1), width))
+    check("r2", r2, x.dtype, r1.shape)
+    require(all(size in (1, full) for size, full in zip(r1.shape, x.shape, strict=True)), "r1 must broadcast to input")
+    require(x.dim() == 4 or len(r1) == len(x), "in TND, r1 must have a row for each token")
+    if not halves:
+        varying = sum(size > 1 for size in r1.shape[:-1])
+        require(varying <= 1 and (x.dim() == 4 or r1.shape[1] == 1), "in interleave mode r1 varies by position only")
+        require(x.numel() < 1000 * r1.numel(), "in interleave mode, batch times heads must be below 1000")
+    check_range("r1", r1, -1, 1)
+    check_range("r2", r2, -1, 1)
+    return _rotate(x.float(), r1.float(), r2.float(), halves).to(x.dtype).contiguous()
+
+
+def _by_position(
+    positions: Tensor, query: Tensor, key: Tensor, cache: Tensor, head_size: int, *, halves: bool
+) -> tuple[Tensor, Tensor]:
+    check("positions", positions, INDICES, (None,))
+    check("query", query, FLOATS, (len(positions), None))
+    check("key", key, query.dtype, (len(positions), None))
+    check("cos_sin_cache", cache, query.dtype, (None, None))
+    check_range("positions", positions, 0, len(cache) - 1)
+    width = cache.shape[1]
+    require(width <= head_size, "the rotary width must not exceed head_size")
+    require(query.shape[1] % head_size == key.shape[1] % head_size == 0, "query and key must hold whole heads")
+    cos, sin = (
+        part.repeat(1, 1, 2) if halves else part.repeat_interleave(2, -1)
+        for part in cache[positions, None].float().chunk(2, -1)
+    )
+
+    def apply(x: Tensor) -> Tensor:
+        heads = x.float().unflatten(1, (-1, head_size))
+        rotated = torch.cat([_rotate(heads[..., :width], cos, sin, halves), heads[..., width:]], -1)
+        return rotated.flatten(1).to(x.dtype)
+
+    return apply(query), apply(key)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, halves: bool) -> Tensor:
+    axis = -2 if halves else -1
+    first, second = x.unflatten(-1, (2, -1) if halves else (-1, 2)).unbind(axis)
+    return x * cos + torch.stack([-second, first], axis).flatten(-2) * sin

@@ -1,0 +1,99 @@
+"""DeepSeek's sparse attention: choosing keys, and attending to the chosen."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.emulator.kernels.attention import LATENT_HEAD_COUNTS, LATENT_SIZE, ROPE_SIZE
+from ascend_ray.backends.emulator.kernels.paging import attend, future, read, spans
+from ascend_ray.backends.emulator.limits import HALVES, check, check_range, emulated_only, require, undefined
+from ascend_ray.backends.emulator.registry import A2, kernel
+
+_INDEX_SIZE = 128
+
+
+@kernel(A2)
+def npu_lightning_indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    *,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_key: Tensor | None = None,
+    block_table: Tensor | None = None,
+    layout_query: str = "BSND",
+    layout_key: str = "BSND",
+    sparse_count: int = 2048,
+) -> tuple[Tensor, Tensor]:
+    emulated_only((layout_query, layout_key) == ("TND", "PA_BSND"), "TND queries with PA_BSND keys")
+    tokens, heads, _ = check("query", query, HALVES, (None, None, _INDEX_SIZE), contiguous=True).shape
+    require(heads <= 64, "query must have at most 64 heads")
+    _check_cache("key", key, query.dtype, _INDEX_SIZE)
+    check("weights", weights, (query.dtype, torch.float32), (tokens, heads), contiguous=True)
+    require(
+        1 <= sparse_count <= 2048 or sparse_count in range(3072, 8193, 1024),
+        "sparse_count must be 1 to 2048, or a multiple of 1024 up to 8192",
+    )
+    chosen = torch.full((tokens, 1, sparse_count), -1, dtype=torch.int32)
+    for span, blocks, length in _sequences(tokens, actual_seq_lengths_query, actual_seq_lengths_key, block_table):
+        keys, hidden = read(key, blocks, length)[:, 0], future(span.stop - span.start, length)
+        scores = torch.einsum("qh,qhk->qk", weights[span].float(), (query[span].float() @ keys.T).relu())
+        best = scores.masked_fill(hidden, -torch.inf).argsort(dim=-1, descending=True, stable=True)[:, :sparse_count]
+        chosen[span, 0, : best.shape[1]] = best.masked_fill(hidden.gather(1, best), -1)
+    return chosen, undefined(0, dtype=query.dtype)
+
+
+@kernel(A2)
+def npu_sparse_flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor | None,
+    sparse_indices: Tensor,
+    scale_value: float,
+    *,
+    block_table: Tensor | None = None,
+    actual_seq_lengths_query: Tensor | None = None,
+    actual_seq_lengths_kv: Tensor | None = None,
+    query_rope: Tensor | None = None,
+    key_rope: Tensor | None = None,
+    layout_query: str = "BSND",
+    layout_kv: str = "BSND",
+    attention_mode: int = 0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    require(attention_mode == 2, "attention_mode must be 2")
+    emulated_only((layout_query, layout_kv) == ("TND", "PA_BSND"), "TND queries with PA_BSND keys")
+    tokens, heads, _ = check("query", query, HALVES, (None, None, LATENT_SIZE), contiguous=True).shape
+    require(heads in LATENT_HEAD_COUNTS, "query must have 1, 2, 4 ... 128 heads")
+    _check_cache("key", key, query.dtype, LATENT_SIZE)
+    require(check("value", value, key.dtype, key.shape).data_ptr() == key.data_ptr(), "value must be the key tensor")
+    query_rope = check("query_rope", query_rope, query.dtype, (tokens, heads, ROPE_SIZE), contiguous=True)
+    key_rope = check("key_rope", key_rope, query.dtype, (*key.shape[:3], ROPE_SIZE), contiguous=True)
+    chosen = check("sparse_indices", sparse_indices, torch.int32, (tokens, 1, None), contiguous=True)[:, 0].long()
+    valid = chosen >= 0
+    require(chosen.shape[1] and not (valid[:, 1:] & ~valid[:, :-1]).any(), "valid indices must come first in each row")
+
+    rows, out = torch.cat([query, query_rope], -1), undefined(*query.shape, dtype=query.dtype)
+    for span, blocks, length in _sequences(tokens, actual_seq_lengths_query, actual_seq_lengths_kv, block_table):
+        count = span.stop - span.start
+        check_range("sparse_indices", chosen[span], -1, length - 1)
+        picked = torch.zeros(count, length + 1, dtype=torch.bool).scatter_(1, chosen[span] + 1, True)[:, 1:]
+        require(picked.sum() == valid[span].sum(), "a row of sparse_indices repeats a position")
+        latents = read(key, blocks, length)
+        keys = torch.cat([latents, read(key_rope, blocks, length)], -1)
+        out[span] = attend(rows[span], keys, latents, scale_value, ~picked | future(count, length))
+    return out, undefined(0), undefined(0)
+
+
+def _check_cache(name: str, cache: Tensor, dtype: torch.dtype, size: int) -> None:
+    block = check(name, cache, dtype, (None, None, 1, size), contiguous=True).shape[1]
+    require(block % 16 == 0 and block <= 1024, "the block size must be a multiple of 16 up to 1024")
+
+
+def _sequences(
+    tokens: int, ends: Tensor | None, lengths: Tensor | None, table: Tensor | None
+) -> Iterator[tuple[slice, Tensor, int]]:
+    ends = check("the query lengths", ends, torch.int32, (None,))
+    lengths = check("the key lengths", lengths, torch.int32, ends.shape)
+    table = check("block_table", table, torch.int32, (len(ends), None))
+    return zip(spans(ends.tolist(), tokens), table, lengths.tolist(), strict=True)
