@@ -148,6 +148,9 @@ class _HostReadGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _UNDISPATCHED_READS:
             refuse_in_capture(f"Tensor.{func.__name__}")
+        if func is torch.nn.functional.one_hot:  # autograd would take it apart before the recorder saw it
+            with torch._C._AutoDispatchBelowAutograd():
+                return func(*args, **(kwargs or {}))
         return func(*args, **(kwargs or {}))
 
 

@@ -33,7 +33,8 @@ def read(pages: Tensor, blocks: Tensor, length: int, heads: int = 1) -> Tensor:
     needed = -(-length // pages.shape[1])
     require(length >= 0 and needed <= len(blocks), f"a length of {length} does not fit the block table")
     check_range("the block table's used entries", blocks[:needed], 0, len(pages) - 1)
-    return pages[blocks[:needed]].flatten(0, 1)[:length].flatten(1).unflatten(1, (heads, -1)).float()
+    rows = pages[blocks[:needed]].flatten(0, 1)[:length].flatten(1)
+    return torch.unflatten(rows, 1, (heads, -1)).float()
 
 
 def spans(ends: list[int], tokens: int) -> list[slice]:
