@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: run setup test test-slow lint docs clean
+.PHONY: run setup test test-slow test-emulator lint docs clean
 
 run: setup
 	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
@@ -18,10 +18,18 @@ $(VENV)/installed: pyproject.toml $(wildcard kernels/*)
 	touch $@
 
 test: setup
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow and not emulator'
 
 test-slow: setup
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m 'slow and not emulator'
+
+# torch_npu changes torch on import, and breaks a plain `import torch` without CANN. So it stays out of the
+# environment itself, and its tests have their own process.
+test-emulator: setup $(VENV)/torch-npu
+	PYTHONPATH=$(abspath $(VENV)/torch-npu) $(BIN)/pytest -m emulator tests/ascend
+
+$(VENV)/torch-npu: | setup
+	$(BIN)/pip install --no-deps --target $@ torch-npu==2.13.0
 
 lint: setup
 	$(BIN)/ruff check .

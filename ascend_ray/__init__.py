@@ -1,9 +1,13 @@
 """Serve large language models. The names in `__all__` are the whole public Python interface."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ascend_ray.llm import LLM, CompletionOutput, Logprob, RequestOutput, SamplingParams
+
+# Or `import torch` would load torch_npu itself, and end in a traceback wherever CANN is missing.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 __version__ = "0.1.0"
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]

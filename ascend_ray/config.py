@@ -36,12 +36,18 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     chat_template: Annotated[str | None, _help("A Jinja chat template, or the path of a file that holds one.")] = None
 
     device: Annotated[
-        Literal["auto", "cpu", "portable"],
-        _help("`cpu` uses our native kernels and `portable` plain PyTorch. `auto` takes the fastest installed."),
+        Literal["auto", "npu", "cpu", "portable", "emulated-a2", "emulated-310p"],
+        _help("`auto` takes an Ascend NPU if the host has one, else `cpu`, our kernels. `portable` is plain PyTorch."),
     ] = "auto"
+    strict_operators: Annotated[
+        bool, _help("On an NPU, refuse to start if an operator fails the self-check, instead of replacing it.")
+    ] = False
+    strict_emulation: Annotated[
+        bool, _help("On an emulated chip, refuse the uses of operators that the vendor does not document.")
+    ] = False
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
-        _help("Type of the weights and the cache. `auto` keeps the checkpoint's."),
+        _help("Type of the weights and the cache. `auto` keeps the checkpoint's, if the device takes it."),
     ] = "auto"
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
@@ -59,7 +65,7 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = False
     expert_exchange: Annotated[
         Literal["auto", "all-reduce", "all-to-all"],
-        _help("How tokens reach their experts. `auto` takes all-to-all for more than 8 ranks that span hosts."),
+        _help("How tokens reach their experts. `auto` takes all-to-all for more than 8 NPUs, or CPUs across hosts."),
     ] = "auto"
     enable_dbo: Annotated[
         bool, _help("Cut each step in two, so that one half computes while the other's tokens travel to their experts.")
@@ -83,15 +89,15 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = 256
     max_num_batched_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=2**20)] | None,
-        _help("Most tokens in one step; longer prompts are cut into chunks. By default 512 on CPUs."),
+        _help("Most tokens in one step; longer prompts are cut into chunks. By default 512, on NPUs 1024 or 2048."),
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)],
-        _help("On CPUs, the share of free memory that all replicas' caches may grow to."),
+        _help("The share of an NPU's memory to use. On CPUs, the share of free memory that all caches may grow to."),
     ] = 0.9
     block_size: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
-        _help("Tokens in a cache page. On CPUs 16 by default, and a multiple of 16 for the native kernels."),
+        _help("Tokens in a cache page. A multiple of 16; by default 16 on CPUs and 128 on NPUs."),
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _help("Give the cache exactly this many pages.")] = None
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
@@ -148,11 +154,14 @@ class PlanSettings(ServerSettings, kw_only=True, frozen=True):
     """What `ascend-ray plan` adds to serve's flags."""
 
     device: Annotated[
-        Literal["auto", "cpu", "portable", "a2", "a3", "310p"],
+        Literal["auto", "cpu", "portable", "a2", "a3", "310p", "npu", "emulated-a2", "emulated-310p"],
         _help("This host's CPU, or one Atlas A2 card, A3 die or 310P chip."),
     ] = "auto"  # type: ignore[assignment]
     device_memory_gb: Annotated[
         Annotated[float, Meta(gt=0, le=2**20)] | None,
         _help("The device's memory in GiB. By default 64 for an A2 or A3, 48 for a 310P, and what is free for a CPU."),
     ] = None
+    count_launches: Annotated[
+        bool, _help("With an emulated device, trace a decode step and count what it launches.")
+    ] = False
     json: Annotated[bool, _help("Print the plan as JSON, and nothing else on standard output.")] = False

@@ -70,6 +70,9 @@ class Launch(Struct, tag=True):
     ranks_on_host: int = 1  # of all replicas together
     free_bytes: int | None = None  # on the host before any rank began to load; by default, what is free now
     name: str = field(default_factory=lambda: secrets.token_hex(8))  # the same for all replicas
+    revision: str | None = None  # what `folder` holds, if it came from a hub
+    npu: int | None = None  # this and the address: of one rank, as Ray placed it
+    address: str | None = None
 
 
 # Engine to gateway
@@ -81,10 +84,15 @@ class Limits(Struct, frozen=True):
     max_model_len: int
     max_sequences: int
     max_step_tokens: int
-    num_pages: int  # numbered from 1; page 0 takes the writes of padding rows
+    num_pages: int  # numbered from 1; padding rows read page 0
     page_size: int
     max_yield: int = 1  # most tokens that one step can give a sequence
     num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
+
+    @property
+    def state_slots(self) -> int:
+        """One for padding, one for each seat, and one for each snapshot."""
+        return 1 + self.max_sequences + (self.num_snapshots or 0)
 
 
 class Place(Struct, frozen=True):
@@ -114,6 +122,7 @@ class EngineInfo(Struct, tag=True):
     links: list[str] = []
     ranks: list[Place] = []  # empty if the engine's one rank is in its own process
     members: int = 1
+    fallbacks: dict[str, str] = {}  # fused operators that failed the self-check, and how
 
 
 class Admission(Struct, array_like=True):

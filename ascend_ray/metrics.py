@@ -38,6 +38,8 @@ class Metrics:
             dtype=info.dtype,
             graphs=len(info.graph_sizes),
         )
+        text = "Fused operators that failed the self-check, and were replaced by slower ones."
+        Gauge("ascend_ray:operator_fallbacks", text, registry=self.registry).set(len(info.fallbacks))
 
     def engine(self, index: int) -> "EngineMetrics":
         if index not in self._engines:

@@ -182,6 +182,8 @@ def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
             if name == "enable_dbo":
                 raise UserError(f"{problem}: it overlaps the exchange of tokens between experts")
             log.warning("%s, and is ignored", problem)
+    if settings.strict_emulation and not settings.device.startswith("emulated-"):
+        log.warning("%s is ignored: the device is not emulated", spell("strict_emulation", as_flags))
     if settings.enforce_eager:
         log.warning("%s is the slow path: Python dispatches every operator", spell("enforce_eager", as_flags))
     if isinstance(settings, ServerSettings):

@@ -1,8 +1,11 @@
 """Messages on a socket: a 4-byte length, then MessagePack."""
 
 import asyncio
+import select
 import socket
 import struct
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -43,6 +46,37 @@ def receive(connection: socket.socket, expected: Any) -> Iterator[Any]:
             yield from unpacker.feed(data)
     except ConnectionError:
         return
+
+
+class Inbox:
+    """Messages from a blocking socket, one at a time."""
+
+    def __init__(self, connection: socket.socket, expected: Any) -> None:
+        self._connection, self._unpacker = connection, Unpacker(expected)
+        self._messages: deque[Any] = deque()
+
+    def take(self, timeout: float | None = None) -> Any:
+        """None if none comes in time. Raises EOFError once the other end has closed."""
+        while not self._messages:
+            if timeout is not None and not _is_readable(self._connection, timeout):
+                return None
+            try:
+                data = self._connection.recv(1 << 16)
+            except OSError:
+                data = b""
+            if not data:
+                raise EOFError
+            self._messages.extend(self._unpacker.feed(data))
+        return self._messages.popleft()
+
+
+def _is_readable(connection: socket.socket, timeout: float) -> bool:
+    """poll counts whole milliseconds, and select fails on high descriptors."""
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    if not poller.poll(0):
+        time.sleep(timeout)
+    return bool(poller.poll(0))
 
 
 class Receiver(asyncio.Protocol):

@@ -1,7 +1,5 @@
 """Back ends: the operators, layouts and graphs of one kind of device."""
 
-from pathlib import Path
-
 import torch
 
 from ascend_ray.backends import cpu
@@ -15,10 +13,8 @@ _NO_KERNELS = "the native kernels were not built; install a C++ compiler and Pyt
 def create_backend(
     device: str, dtype: torch.dtype, threads: int, notices: list[str], *, meta: bool = False, isa: str | None = None
 ) -> Backend:
-    """With `meta`, it has the real layouts and sizes, but no memory."""
+    """For this host's CPU. With `meta`, it has the real layouts and sizes, but no memory."""
     place = "meta" if meta else "cpu"
-    if device == "auto" and Path("/dev/davinci_manager").exists():
-        notices.append("this host has Ascend devices, but this release has no back end for them: running on the CPU")
     isas = [] if device == "portable" else cpu.available_isas()
     if not meta:
         torch.set_num_threads(1 if isas else threads)  # torch's own threads would spin against ours

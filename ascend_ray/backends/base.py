@@ -5,12 +5,13 @@ arguments alone, except for caches. T counts a step's tokens and B its sequences
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from ascend_ray.backends.needs import Need
 from ascend_ray.backends.operands import (
     Arrivals,
     Batch,
@@ -19,10 +20,12 @@ from ascend_ray.backends.operands import (
     KeyValueCache,
     Matrix,
     PagedCache,
+    Readback,
     Router,
     RoutingRule,
     RowCache,
     SamplingBatch,
+    Staging,
     StateCache,
 )
 from ascend_ray.parallel.link import Link, Links, Meeting
@@ -45,9 +48,16 @@ class Backend(ABC):
     page_size_multiple: int
     default_step_tokens: int
     links: Links
+    cache_share = 1.0  # of the spare memory
+    is_asynchronous = False  # operators return before they have run, so reading a result stalls the device
+    folds_shared_experts = False  # `route` and `experts` take a rule with shared experts
+    has_wide_norm_weights = True  # norms take float32 weights
 
     @abstractmethod
     def describe_device(self) -> str: ...
+
+    def bind_thread(self) -> None:  # noqa: B027 (only some devices care)
+        """Called by each thread before it uses the device."""
 
     # Memory
 
@@ -58,6 +68,12 @@ class Backend(ABC):
     @abstractmethod
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         """Store host rows of any float type. Several threads may write different rows at once."""
+
+    def finish_matrix(self, matrix: Matrix) -> None:  # noqa: B027
+        """All its rows have been written, and it will only be multiplied by."""
+
+    def choose_page_size(self, needs: Iterable[Need]) -> int:
+        return self.default_page_size
 
     @abstractmethod
     def page_bytes(self, caches: Sequence[PagedCache], page_size: int) -> int:
@@ -71,8 +87,14 @@ class Backend(ABC):
         """Memory that one sequence's state takes, over all of `caches`."""
 
     @abstractmethod
-    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> Tensor:
-        """Return the pool. Its row i is all of slot i, so that a snapshot is one copy."""
+    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> list[Tensor]:
+        """Return a few pools whose rows i together are slot i, so that a snapshot is a few copies."""
+
+    def staging(self, size: int) -> Staging:
+        return Staging(size, self.device)
+
+    def read_later(self, tensor: Tensor) -> Readback:
+        return Readback(tensor)
 
     @abstractmethod
     def empty(self, *shape: int, like: Tensor) -> Tensor:
@@ -175,7 +197,7 @@ class Backend(ABC):
     def select_tokens(self, query: Tensor, head_weights: Tensor, cache: RowCache, batch: Batch, count: int) -> Tensor:
         """int32 [T, count]: the visible positions with the largest weighted sum over heads of relu(query . row).
 
-        They are in ascending order, followed by -1 where a token sees fewer. Of equals, the earlier is taken.
+        They are followed by -1 where a token sees fewer. Their order, and the choice among equals, are free.
         """
 
     @abstractmethod
@@ -192,7 +214,7 @@ class Backend(ABC):
     def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each token's experts, int32 [T, top_k], and their float32 weights.
 
-        The ids are valid even if x is NaN. Padding rows get the id -1 and the weight 0, and so cost no expert's time.
+        The ids are valid even if x is NaN. Padding rows may get the id -1 and the weight 0, and so cost no time.
         """
 
     @abstractmethod
@@ -206,6 +228,9 @@ class Backend(ABC):
         self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
     ) -> Callable[[], Arrivals]:
         """Start sending tokens to the ranks that hold their experts."""
+
+    def serve_arrivals(self, arrivals: Arrivals, experts: Experts, batch: Batch) -> Tensor:
+        return self.experts(arrivals.x, arrivals.ids, arrivals.weights, experts, None, batch)
 
     @abstractmethod
     def combine(self, results: Tensor, arrivals: Arrivals, batch: Batch) -> Callable[[], Tensor]:

@@ -11,16 +11,20 @@ from torch import Tensor
 from ascend_ray.errors import UserError
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Matrix:
     """A [rows, columns] weight, or a stack of them. Only the back end that made it knows the layout of each."""
 
     data: Tensor
     rows: int
     columns: int
+    transposed: bool = False
 
     def __getitem__(self, index: int) -> "Matrix":
-        return Matrix(self.data[index], self.rows, self.columns)
+        return Matrix(self.data[index], self.rows, self.columns, self.transposed)
+
+    def upright(self) -> "Matrix":
+        return Matrix(self.data.mT, self.rows, self.columns) if self.transposed else self
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +42,9 @@ class RowCache:
     """One row for each token, shared by all heads: a latent with its rotary key, or an indexer's key."""
 
     size: int
+    rotary_size: int = 0  # the end of a row, which a back end may keep apart
     rows: Tensor = field(init=False)
+    rotary_rows: Tensor | None = field(init=False, default=None)
 
 
 PagedCache = KeyValueCache | RowCache
@@ -46,7 +52,7 @@ PagedCache = KeyValueCache | RowCache
 
 @dataclass(eq=False, slots=True)
 class StateCache:
-    """A float32 state for each sequence. Operators take it as zero in the step that holds a sequence's first token."""
+    """A state for each sequence, which is zero before its first token."""
 
     shape: tuple[int, ...]
     slots: Tensor = field(init=False)
@@ -93,6 +99,8 @@ class RoutingRule:
     one_per_group: bool = False
     renormalise: bool = False  # the weights, which are the chosen scores, then add up to `scale`
     scale: float = 1.0
+    shared: int = 0  # further experts that every token takes, with the weight 1
+    has_shared_gate: bool = False  # or with the sigmoid of one more row of the router
 
     def __post_init__(self) -> None:
         group_size, uneven = divmod(self.experts, self.groups)
@@ -120,6 +128,7 @@ class Experts:
     gate_up: Matrix
     down: Matrix
     first: int = 0
+    total: int = 0  # on all ranks together
 
 
 @dataclass(frozen=True, slots=True)
@@ -150,6 +159,10 @@ class SamplingBatch:
     top_k: Tensor  # [B] int32; 0 keeps every token
     seeds: Tensor  # [2, B] int32
     positions: Tensor  # [B] int32, of the token being chosen
+    # What the host knows, so that a back end can leave out work without reading the device.
+    is_greedy: bool = False
+    is_filtered: bool = True
+    largest_top_k: int = 0  # 0 unless every row is greedy or has a top_k
 
 
 class Staging:
@@ -160,6 +173,22 @@ class Staging:
         self.host: NDArray[np.int32] = self._host.numpy()
         self.device = self._host.to(device)
 
+    def reserve(self) -> None:
+        """Wait until `host` may be written again."""
+
     def upload(self, size: int) -> None:
         if self.device is not self._host:
             self.device[:size].copy_(self._host[:size])
+
+
+class Readback:
+    """Integers on their way to the host."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def is_ready(self) -> bool:
+        return True
+
+    def values(self) -> list[int]:
+        return self._tensor.tolist()

@@ -50,6 +50,13 @@ class ModelSource:
         )
 
     @property
+    def pinned_revision(self) -> str | None:
+        """What another machine must ask the hub for to get the same files. None for a local folder."""
+        if isinstance(self._repository, LocalFolder):
+            return None
+        return self._revision or "master" if self._modelscope else self._repository.folder.name
+
+    @property
     def needs_download(self) -> bool:
         """Whether the repository has weights that are not on this machine yet."""
         return any(not (self._repository.folder / name).exists() for name in self._matching("model*.safetensors"))

@@ -11,6 +11,7 @@ from ascend_ray.errors import EngineError, UserError
 COMMANDS = {
     "serve": "serve a model over the OpenAI API",
     "plan": "see whether a model fits a device, from its config.json alone",
+    "doctor": "check this host, its devices and every operator",
     "chat": "talk to a running server from the terminal",
     "bench": "measure the throughput and latency of any OpenAI-compatible server",
 }

@@ -49,4 +49,8 @@ def _describe(plan: "Plan") -> str:
         ),
         "Fits": "yes" if plan.fits else f"no: {plan.problem}",
     }
-    return "\n".join(f"{name + ':':<13}{value}" for name, value in rows.items())
+    lines = [f"{name + ':':<13}{value}" for name, value in rows.items()]
+    if isinstance(by_operator := plan.decode_launches_by_operator, dict):
+        lines += ["", f"A decode step: {plan.decode_launches} launches, {plan.decode_host_syncs} host synchronisations"]
+        lines += [f"{count:>7}  {name}" for name, count in by_operator.items()]
+    return "\n".join(lines)

@@ -10,7 +10,7 @@ from ascend_ray import host
 from ascend_ray.api.guards import digest_key
 from ascend_ray.cluster.engine_replica import EngineReplica
 from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica
-from ascend_ray.cluster.placement import choose_demand
+from ascend_ray.cluster.placement import choose_demand, wants_npus
 from ascend_ray.config import ServerSettings
 from ascend_ray.gateway.model_text import ModelFolders
 from ascend_ray.messages import Launch
@@ -29,8 +29,10 @@ def build_application(settings: ServerSettings, folders: ModelFolders) -> serve.
         "logging_config": {"enable_access_log": False},
         "graceful_shutdown_timeout_s": 1,
     }
-    has_actors = settings.total_ranks > replicas or settings.ray_address
-    engine = Launch(engine_settings, folders.model, 1, settings.total_ranks, host.free_memory_bytes())
+    has_actors = settings.total_ranks > replicas or settings.ray_address or wants_npus(settings)
+    engine = Launch(
+        engine_settings, folders.model, 1, settings.total_ranks, host.free_memory_bytes(), revision=folders.revision
+    )
     engines = serve.deployment(
         EngineReplica, name="engine", num_replicas=replicas, health_check_period_s=2, **common
     ).bind(msgspec.msgpack.encode((engine, choose_demand(settings) if has_actors else None)))

@@ -19,6 +19,7 @@ from unittest import mock
 import psutil
 
 from ascend_ray import host
+from ascend_ray.errors import EngineError, UserError
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: take 127.0.0.1 without probing for an address
@@ -42,7 +43,7 @@ _OBJECT_STORE_BYTES = 128 << 20  # only prompts pass through it
 
 @contextlib.contextmanager
 def embedded_ray(proxy: str | None) -> Iterator[None]:
-    """Ray's logs are kept only if something went wrong."""
+    """Ray's logs are kept only after a failure that we cannot explain."""
     folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # short, because Unix sockets live in it
     fallback = _reserve_port()
     proxy_environment = _proxy_environment(folder, proxy == "haproxy", fallback.getsockname()[1])
@@ -75,8 +76,8 @@ def embedded_ray(proxy: str | None) -> Iterator[None]:
         finally:
             reaper.kill()
             reaper.communicate()
-    except Exception as error:
-        error.add_note(f"Ray's logs are in {folder}/session_latest/logs")
+    except Exception as failure:
+        failure.add_note(f"Ray's logs are in {folder}/session_latest/logs")
         raise
     finally:
         # Listed first, because HAProxy is a grandchild that would outlive its parent.
@@ -87,7 +88,7 @@ def embedded_ray(proxy: str | None) -> Iterator[None]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         psutil.wait_procs(list(ours), timeout=2)
-        if not isinstance(sys.exception(), Exception):
+        if not isinstance(error := sys.exception(), Exception) or isinstance(error, UserError | EngineError):
             shutil.rmtree(folder, ignore_errors=True)
 
 

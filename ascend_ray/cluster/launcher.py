@@ -33,7 +33,9 @@ def serve_on_ray(settings: ServerSettings, stopwatch: Stopwatch, on_ready: Calla
     log.info("Starting %d replicas on Ray", settings.data_parallel_size)
     proxy = "haproxy" if sys.platform == "linux" and not settings.ssl_certfile else "python"
     with reservation, use_ray(settings, proxy), _own_serve(settings):
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put in its own
+        for number in (signal.SIGTERM, signal.SIGHUP):  # after Ray has put in its own
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, signal.default_int_handler)
         with stopwatch.phase("replicas"):
             gateway = _deploy(settings, folders)
         info = msgspec.msgpack.decode(gateway.info.remote().result(), type=EngineInfo)
@@ -54,7 +56,10 @@ def _own_serve(settings: ServerSettings) -> Iterator[None]:
     from ray import serve
 
     if settings.ray_address and any(each["namespace"] == "serve" for each in ray.util.list_named_actors(True)):
-        raise UserError("Ray Serve is already running on this cluster, and independent replicas need it to themselves")
+        raise UserError(
+            "Ray Serve is already running on this cluster, and independent replicas need it to themselves; "
+            "if a killed server left it behind, run `serve shutdown`"
+        )
     try:
         yield
     finally:

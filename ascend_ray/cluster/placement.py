@@ -34,6 +34,11 @@ class Bundle(NamedTuple):
     node: dict[str, Any]  # as in ray.nodes()
 
 
+def wants_npus(settings: EngineSettings) -> bool:
+    is_declared = bool(ray.cluster_resources().get("NPU"))
+    return settings.device == "npu" or (is_declared and settings.device not in ("cpu", "portable"))
+
+
 def choose_demand(settings: EngineSettings) -> Demand:
     """An NPU each where the cluster has them. Otherwise a CPU each, or a fraction if there are too few."""
     deadline = time.monotonic() + _SETTLE_S
@@ -48,7 +53,7 @@ def choose_demand(settings: EngineSettings) -> Demand:
 
 def _demand_now(settings: EngineSettings) -> Demand:
     ranks, free = settings.total_ranks, available_resources_per_node().values()
-    if settings.device == "auto" and ray.cluster_resources().get("NPU"):
+    if wants_npus(settings):
         demand = Demand("NPU", 1)
     elif settings.cpu_threads and settings.ray_address:
         demand = Demand("CPU", settings.cpu_threads)

@@ -63,10 +63,7 @@ class RankActors:
             strategy = PlacementGroupSchedulingStrategy(group, number)
             self._actors.append(actor_type.options(scheduling_strategy=strategy, **share).remote())
 
-        engine, info = start_group_engine(list(map(self._launch_for, self._bundles)), self._connect())
-        if demand.resource == "NPU":
-            info.notices.append("each rank holds an NPU, but this release has no back end for them: running on CPUs")
-        return engine, info
+        return start_group_engine(list(map(self._launch_for, self._bundles)), self._connect())
 
     def close(self) -> None:
         for actor in self._actors:

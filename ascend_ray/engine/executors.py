@@ -24,6 +24,7 @@ class Outcome:
 
 
 Report = Callable[[Outcome | Exception], None]
+RunSteps = Callable[[Callable[[float | None], Step | None], Callable[[StepResult], None]], None]
 
 
 class Executor(Protocol):
@@ -39,10 +40,10 @@ class Executor(Protocol):
 
 
 class InProcess:
-    def __init__(self, execute: Callable[[Step], StepResult], take_load: Callable[[], list[int] | None]) -> None:
-        self._execute, self._take_load = execute, take_load
+    def __init__(self, run_steps: RunSteps, take_load: Callable[[], list[int] | None]) -> None:
+        self._run_steps, self._take_load = run_steps, take_load
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
-        self._started: float | None = None
+        self._started: deque[float] = deque()
 
     def start(self, report: Report) -> None:
         threading.Thread(target=self._run, args=(report,), name="rank", daemon=True).start()
@@ -52,17 +53,24 @@ class InProcess:
 
     @property
     def step_age(self) -> float:
-        started = self._started
-        return 0.0 if started is None else time.monotonic() - started
+        return time.monotonic() - min(self._started.copy(), default=time.monotonic())
+
+    def _take(self, timeout: float | None) -> Step | None:
+        try:
+            step = self._steps.get(timeout=timeout)
+        except queue.Empty:
+            return None
+        self._started.append(time.monotonic())
+        return step
 
     def _run(self, report: Report) -> None:
+        def deliver(result: StepResult) -> None:
+            load = self._take_load()
+            self._started.popleft()
+            report(Outcome({0: result}, [load] if load else []))
+
         try:
-            while True:
-                step = self._steps.get()
-                self._started = time.monotonic()
-                result, load = self._execute(step), self._take_load()
-                report(Outcome({0: result}, [load] if load else []))
-                self._started = None
+            self._run_steps(self._take, deliver)
         except Exception as error:
             report(error)
 
@@ -112,13 +120,23 @@ class Group:
                 is_busy = bool(self._is_wanted)
                 waited = time.monotonic() - self._last_progress
                 if ranks.stuck or (is_busy and waited > self._stall_timeout):
-                    raise ranks.blame([rank for rank, answers in enumerate(self._answers) if answers])
+                    raise ranks.blame(self._still_answering())
                 if not is_busy and waited > pause / 2 and self._sending.acquire(blocking=False):
                     self._send([Step.empty()] * self._mesh.members, is_wanted=False)
                     self._sending.release()
         except Exception as error:
             ranks.close()
             report(error)
+
+    def _still_answering(self) -> dict[int, int]:
+        """A stage can freeze after its answer, with its output unsent. So those that are ahead must answer again."""
+        ahead = {rank: len(self._is_wanted) - len(each) + 1 for rank, each in enumerate(self._answers) if each}
+        if self._sending.acquire(blocking=False):
+            for rank in ahead:
+                self._ranks.send(rank, wire.pack(Step.empty()))
+            self._sending.release()
+            return ahead
+        return dict.fromkeys(ahead, 0)
 
     def _finish_step(self, report: Report) -> None:
         answers = [each.popleft() for each in self._answers]

@@ -22,22 +22,27 @@ def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
     hellos: list[protocol.Hello] = meeting.ask([])
     ranks.places = {rank: hello.place for rank, hello in enumerate(hellos)}
     rooms = meeting.ask([protocol.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])
+    fallbacks = {name: problem for room in rooms for name, problem in room.fallbacks.items()}
     with progress("Loading weights, in percent of each rank's", 100 * len(ranks)) as advance:
-        meeting.ask([protocol.Load(_common_limits([room.limits for room in rooms]))] * len(ranks), advance)
-    infos: list[EngineInfo] = meeting.ask([protocol.WarmUp()] * len(ranks))
+        meeting.ask([protocol.Load(_common_limits(rooms), fallbacks)] * len(ranks), advance)
+    rooms = meeting.ask([protocol.Measure()] * len(ranks))
+    captured = meeting.ask([protocol.Capture(_common_limits(rooms))] * len(ranks))
+    sizes = sorted(set.intersection(*(set(each.graph_sizes) for each in captured)))
+    infos: list[EngineInfo] = meeting.ask([protocol.WarmUp(sizes)] * len(ranks))
     return structs.replace(
         max(infos, key=lambda info: info.weight_bytes),
         state_bytes=max(info.state_bytes for info in infos),
         notices=list(dict.fromkeys(notice for info in infos for notice in info.notices)),
         links=sorted({link for info in infos for link in info.links}),
         ranks=[hello.place for hello in hellos],
+        fallbacks={name: problem for info in infos for name, problem in info.fallbacks.items()},
         members=launches[0].members,
     )
 
 
-def _common_limits(each: list[Limits]) -> Limits:
+def _common_limits(rooms: list[protocol.Room]) -> Limits:
     """A stage without recurrent state has no opinion on snapshots."""
-    columns = zip(*map(structs.astuple, each), strict=True)
+    columns = zip(*(structs.astuple(room.limits) for room in rooms), strict=True)
     least: list[Any] = [min((value for value in column if value is not None), default=None) for column in columns]
     return Limits(*least)
 
@@ -67,7 +72,7 @@ class _Meeting:
                     answers[rank] = message
             longest_silence = max((time.monotonic() - heard[rank] for rank in heard.keys() - answers), default=0)
             if ranks.stuck or longest_silence > self._patience:
-                raise ranks.blame(answers)
+                raise ranks.blame(dict.fromkeys(answers, 0))
         return [answers[rank] for rank in range(len(ranks))]
 
     def _serve_store(self, rank: int, message: protocol.Put | protocol.Take) -> None:

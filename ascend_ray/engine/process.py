@@ -60,7 +60,7 @@ def run_child(body: Callable[[Parent], None]) -> None:
 
 
 def _run_one_rank(parent: Parent) -> None:
-    import ascend_ray.rank.startup  # noqa: F401 (torch loads while the parent finds the model)
+    import ascend_ray.rank.driver  # noqa: F401 (torch loads while the parent finds the model)
 
     parent.send(Failure(parent.serve(*start_engine(parent.launches.get()))))
 

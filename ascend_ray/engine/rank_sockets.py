@@ -4,7 +4,7 @@ import contextlib
 import selectors
 import socket
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ascend_ray import wire
@@ -48,12 +48,17 @@ class RankSockets:
                 else:
                     yield rank, message
 
-    def blame(self, finished: Collection[int]) -> EngineError:
-        """A rank that has neither finished nor complained of a peer is the one that the others wait for."""
-        innocent, deadline = set(finished), time.monotonic() + _GRACE_S
+    def blame(self, owed: dict[int, int]) -> EngineError:
+        """The others wait for a rank that neither gives the answers it `owed`, nor complains of a peer."""
+        owed, deadline = dict(owed), time.monotonic() + _GRACE_S
         while (left := deadline - time.monotonic()) > 0:
-            innocent.update(rank for rank, message in self.receive(left) if isinstance(message, protocol.Alive))
-        if silent := [rank for rank in range(len(self)) if rank not in innocent and rank not in self.stuck]:
+            for rank, message in self.receive(left):
+                if isinstance(message, protocol.Alive):
+                    owed[rank] = 0
+                elif rank in owed:
+                    owed[rank] -= 1
+        silent = [rank for rank in range(len(self)) if owed.get(rank, 1) > 0 and rank not in self.stuck]
+        if silent := [rank for rank in silent if rank not in owed] or silent:  # those that are behind come first
             names = " and ".join(map(self.name, silent[:4])) + (" and more" if silent[4:] else "")
             return EngineError(f"{names} did not answer within {self._stall_timeout:g} s (--stall-timeout)")
         reports = "; ".join(f"{self.name(rank)}: {message}" for rank, message in sorted(self.stuck.items())[:4])

@@ -3,6 +3,7 @@
 import gc
 import socket
 from collections.abc import Sequence
+from functools import partial
 
 from ascend_ray.console import log
 from ascend_ray.engine.executors import Group, InProcess
@@ -16,11 +17,11 @@ from ascend_ray.parallel.mesh import Mesh
 
 def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:
     """With its one rank in this process."""
-    from ascend_ray.rank.startup import start_rank  # imports torch, which the engine of a group does without
+    from ascend_ray.rank.driver import run_steps, start_rank  # imports torch, which the engine of a group does without
 
     runner, info = start_rank(launch)
     gc.freeze()  # or each full collection would pause a step to walk all of torch
-    return EngineLoop(InProcess(runner.execute, runner.take_expert_load), info.limits, launch), info
+    return EngineLoop(InProcess(partial(run_steps, runner), runner.take_expert_load), info.limits, launch), info
 
 
 def start_group_engine(launches: Sequence[Launch], connections: list[socket.socket]) -> tuple[EngineLoop, EngineInfo]:
@@ -39,4 +40,7 @@ def describe_failure(error: Exception) -> Failure:
     if isinstance(error, UserError | EngineError):
         return Failure(str(error), user_error=isinstance(error, UserError))
     log.error("The engine could not start", exc_info=error)
-    return Failure(f"the engine could not start: {type(error).__name__}: {error}")
+    notes = getattr(error, "__notes__", [])
+    return Failure(
+        f"the engine could not start: {type(error).__name__}: {error}" + "".join(f". {note}" for note in notes)
+    )

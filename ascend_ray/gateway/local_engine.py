@@ -55,8 +55,9 @@ class LocalEngine:
             folders = fetch_model(self._settings)
         settings = self._settings.for_engine()
         members, ranks = settings.data_parallel_size, settings.total_ranks
+        launch = Launch(settings, folders.model, members, ranks, host.free_memory_bytes(), revision=folders.revision)
         try:
-            self._socket.sendall(wire.pack(Launch(settings, folders.model, members, ranks, host.free_memory_bytes())))
+            self._socket.sendall(wire.pack(launch))
         except OSError:
             raise EngineError(self._describe_exit()) from None
         with stopwatch.phase("tokenizer"):

@@ -23,6 +23,7 @@ _INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that oth
 class ModelFolders:
     model: str
     tokenizer: str
+    revision: str | None = None
 
 
 def fetch_model(settings: EngineSettings) -> ModelFolders:
@@ -40,7 +41,7 @@ def fetch_model(settings: EngineSettings) -> ModelFolders:
         check_fit(folder, settings)
     if reads_weights:
         model.fetch_weights()
-    return ModelFolders(str(folder), str(tokenizer_folder))
+    return ModelFolders(str(folder), str(tokenizer_folder), model.pinned_revision)
 
 
 class ModelText:

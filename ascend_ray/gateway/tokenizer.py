@@ -1,6 +1,7 @@
 """Text to token ids, and token ids to bytes."""
 
 import re
+import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,18 @@ def _byte_level_alphabet() -> dict[str, int]:
 _ALPHABET = _byte_level_alphabet()
 
 
+def keep_transformers_off_npus() -> None:
+    """It would import torch_npu, which fails without CANN and which text does not need. It looks only once."""
+    if "torch_npu" not in sys.modules:
+        sys.modules["torch_npu"] = None  # type: ignore[assignment]
+        try:
+            from transformers.utils import is_torch_npu_available
+
+            is_torch_npu_available()
+        finally:
+            del sys.modules["torch_npu"]
+
+
 class Tokenizer:
     def __init__(self, hf_tokenizer: Any) -> None:
         self.hf = hf_tokenizer
@@ -33,6 +46,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool) -> "Tokenizer":
+        keep_transformers_off_npus()
         from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
         try:  # left to itself, AutoTokenizer would also run the model's configuration code

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ascend_ray.backends import needs
 from ascend_ray.backends.operands import Batch, KeyValueCache
 from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.norm import RMSNorm
@@ -50,6 +51,7 @@ class Attention:
         self.qkv = Linear(scope, shape.hidden_size, parts, bias=qkv_bias)
         self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
+        scope.uses(needs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1]))
         self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

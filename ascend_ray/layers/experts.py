@@ -1,7 +1,10 @@
 from collections.abc import Generator
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch import Tensor
 
+from ascend_ray.backends import needs
 from ascend_ray.backends.operands import Batch, Experts, Router, RoutingRule
 from ascend_ray.errors import UserError
 from ascend_ray.layers.linear import Linear
@@ -9,6 +12,13 @@ from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
 from ascend_ray.parallel.mesh import even_part
+
+
+class SharedExpert(NamedTuple):
+    name: str
+    width: int
+    gate: str | None = None  # a projection to one number, whose sigmoid multiplies the result
+    bias: bool = False
 
 
 class SparseMLP:
@@ -26,29 +36,48 @@ class SparseMLP:
         *,
         bias: Tensor | None = None,
         gains: Tensor | None = None,
-        shared: GatedMLP | None = None,
-        shared_gate: Linear | None = None,
+        shared: SharedExpert | None = None,
     ) -> None:
         self.backend, self.mesh = scope.backend, scope.mesh
-        self.shared, self.shared_gate = shared, shared_gate
-        hidden, load = Share.all(hidden_size), scope.expert_load(rule.experts)
-        self.router = Router(rule, scope.matrix([Rows.all("gate", rule.experts)], hidden), bias, gains, load)
+        hidden, gates = Share.all(hidden_size), [Rows.all("gate", rule.experts)]
+        own, columns = self._own_part(scope, rule.experts, width)
+        members = [(f"experts.{number}", columns) for number in own]
+        read = len(own) * rule.top_k / rule.experts
 
-        if self.mesh.expert_parallel:
-            group = self.mesh.expert_group
-            if len(group) > rule.experts:
-                raise UserError(f"{rule.experts} experts are too few for {len(group)} ranks with expert parallelism")
-            own, columns = even_part(rule.experts, len(group), group.index(self.mesh.rank)), Share.all(width)
-        else:
-            own, columns = range(rule.experts), scope.share(width, "columns in an expert")
-        names = [f"experts.{number}" for number in own]
-        gate_up = scope.stack([[columns.rows(f"{n}.gate_proj"), columns.rows(f"{n}.up_proj")] for n in names], hidden)
-        down = scope.stack([[hidden.rows(f"{name}.down_proj")] for name in names], columns)
-        self.experts = Experts(gate_up, down, own.start)
+        self.shared = self.shared_gate = None
+        can_fold = self.backend.folds_shared_experts and len(own) == rule.experts and not self.mesh.expert_parallel
+        if shared and can_fold and not (shared.width % width or shared.bias):  # as further experts: fewer launches
+            starts = range(0, shared.width, width)
+            members += [
+                (shared.name, Share(shared.width, range(i + columns.own.start, i + columns.own.stop))) for i in starts
+            ]
+            gates += [Rows.all(shared.gate, 1)] if shared.gate else []
+            rule, read = replace(rule, shared=len(starts), has_shared_gate=bool(shared.gate)), read + len(starts)
+        elif shared:
+            self.shared = GatedMLP(scope / shared.name, hidden_size, shared.width, bias=shared.bias)
+            self.shared_gate = Linear(scope, hidden_size, [Rows.all(shared.gate, 1)]) if shared.gate else None
 
-        unread_share = 1 - rule.top_k / rule.experts
-        scope.declared.unread_bytes += int((gate_up.data.nbytes + down.data.nbytes) * unread_share)
-        scope.works_with(len(self.mesh.gang_group) * rule.top_k * (2 * hidden_size + 3 * columns.size))
+        self.router = Router(
+            rule, scope.matrix(gates, hidden, plain=True), bias, gains, scope.expert_load(rule.experts)
+        )
+        gate_up = scope.stack(
+            [([c.rows(f"{name}.gate_proj"), c.rows(f"{name}.up_proj")], hidden) for name, c in members]
+        )
+        down = scope.stack([([hidden.rows(f"{name}.down_proj")], part) for name, part in members])
+        self.experts = Experts(gate_up, down, own.start, rule.experts + rule.shared)
+
+        scope.declared.multiplied += [gate_up, down]
+        scope.declared.unread_bytes += int((gate_up.data.nbytes + down.data.nbytes) * (1 - read / len(members)))
+        scope.works_with(len(self.mesh.gang_group) * (rule.top_k + rule.shared) * (2 * hidden_size + 3 * columns.size))
+        scope.uses(needs.Mixture(rule, hidden_size, columns.size, has_remote_experts=len(own) < rule.experts))
+
+    def _own_part(self, scope: Scope, experts: int, width: int) -> tuple[range, Share]:
+        if not self.mesh.expert_parallel:
+            return range(experts), scope.share(width, "columns in an expert")
+        group = self.mesh.expert_group
+        if len(group) > experts:
+            raise UserError(f"{experts} experts are too few for {len(group)} ranks with expert parallelism")
+        return even_part(experts, len(group), group.index(self.mesh.rank)), Share.all(width)
 
     def phases(self, x: Tensor, batch: Batch) -> Generator[None, None, Tensor]:
         """Yields while tokens are on their way, so that another micro-batch can compute."""
@@ -64,7 +93,7 @@ class SparseMLP:
         shared = self._shared(x)
         yield
         arrivals = dispatched()
-        results = backend.experts(arrivals.x, arrivals.ids, arrivals.weights, self.experts, None, batch)
+        results = backend.serve_arrivals(arrivals, self.experts, batch)
         combined = backend.combine(results, arrivals, batch)
         yield
         own = combined()

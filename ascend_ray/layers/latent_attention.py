@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ascend_ray.backends import needs
 from ascend_ray.backends.operands import Batch, RowCache
 from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.norm import RMSNorm
@@ -43,6 +44,7 @@ class Indexer:
         self.key_norm = scope.tensor("k_norm.weight", head_size), scope.tensor("k_norm.bias", head_size)
         self.head_weights = Linear(scope, hidden_size, [Rows.all("weights_proj", heads)])
         self.cache = scope.paged_cache(RowCache(head_size))
+        scope.uses(needs.Index(heads, head_size, cos_sin.shape[1], top_k))
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
         """The published model also scales the scores, which cannot change their order."""
@@ -79,12 +81,13 @@ class LatentAttention:
         row = [Rows("kv_a_proj_with_mqa", row_size, part) for part in row_parts]
         self.latent = Linear(scope, hidden_size, row, bias=bias)
         self.latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, _EPS)
-        self.cache = scope.paged_cache(RowCache(row_size))
+        self.cache = scope.paged_cache(RowCache(row_size, shape.rotary_size))
+        scope.uses(needs.Latent(heads.size, shape.rank, shape.rotary_size, indexer.top_k if indexer else None))
 
         both = plain + shape.value_size
         keys, values = (heads.rows_of_each("kv_b_proj", both, part) for part in (range(plain), range(plain, both)))
-        self.into_latent = scope.stack([[head] for head in keys], Share.all(shape.rank), transposed=True)
-        self.out_of_latent = scope.stack([[head] for head in values], Share.all(shape.rank))
+        self.into_latent = scope.stack([([head], Share.all(shape.rank)) for head in keys], transposed=True)
+        self.out_of_latent = scope.stack([([head], Share.all(shape.rank)) for head in values])
         self.output = OutputLinear(scope, heads.times(shape.value_size), "o_proj", hidden_size, bias=bias)
         scope.works_with(2 * heads.size * (row_size + both))
 

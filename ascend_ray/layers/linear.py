@@ -2,6 +2,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ascend_ray.backends import needs
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
 
@@ -42,9 +43,12 @@ class Vocabulary:
         """Without a `head`, the embedding serves as both."""
         self.backend, mesh = scope.backend, scope.mesh
         self.share = scope.share(size, "tokens")
+        scope.uses(needs.Draw(self.share.size))
         wanted = [(embedding, mesh.is_first_stage), (head or embedding, mesh.is_last_stage)]
         names = dict.fromkeys(name for name, is_here in wanted if is_here)
-        tables = [scope.matrix([self.share.rows(name)], Share.all(hidden_size)) for name in names]
+        tables = [
+            scope.matrix([self.share.rows(name)], Share.all(hidden_size), plain=name == embedding) for name in names
+        ]
         if tables:
             self.embedding, self.head = tables[0], tables[-1]
         if len(tables) > mesh.is_last_stage:

@@ -1,13 +1,16 @@
 from torch import Tensor
 
+from ascend_ray.backends import needs
 from ascend_ray.layers.scope import Scope
 
 
 class RMSNorm:
     def __init__(self, scope: Scope, size: int, eps: float, offset: float = 0.0) -> None:
-        """`offset` is added to the stored weight. In 16 bits, the sum would lose most of that weight's digits."""
+        """`offset` is added to the stored weight. The sum stays in float32 where the back end allows."""
         self.backend = scope.backend
-        self.weight = scope.tensor("weight", size, convert=lambda weight: weight + offset, exact=bool(offset))
+        exact = bool(offset) and self.backend.has_wide_norm_weights
+        self.weight = scope.tensor("weight", size, convert=lambda weight: weight + offset, exact=exact)
+        scope.uses(needs.Norm(size))
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import Backend
+from ascend_ray.backends.needs import Need
 from ascend_ray.backends.operands import Matrix, PagedCache, StateCache
 from ascend_ray.checkpoint.loader import Weight
 from ascend_ray.layers.shares import Rows, Share, TooManyRanksError
@@ -24,6 +25,8 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     paged_caches: list[PagedCache] = field(default_factory=list)
     state_caches: list[StateCache] = field(default_factory=list)
+    needs: dict[Need, None] = field(default_factory=dict)  # as an ordered set
+    multiplied: list[Matrix] = field(default_factory=list)
     has_experts: bool = False
     expert_load: Tensor | None = None  # with expert parallelism, the tokens that each expert has got, over all layers
     weight_bytes: int = 0
@@ -56,21 +59,22 @@ class Scope:
         own, own_keys = grouped_part(heads, key_heads, self.mesh.tensor_size, self.mesh.tensor_rank)
         return Share(heads, own), Share(key_heads, own_keys)
 
-    def matrix(self, parts: Sequence[Rows], columns: Share) -> Matrix:
-        """One matrix with the weights of `parts`, one below the other."""
+    def matrix(self, parts: Sequence[Rows], columns: Share, *, plain: bool = False) -> Matrix:
+        """One matrix with the weights of `parts`, one below the other. A `plain` one is not only multiplied by."""
         matrix = self._new_matrix(sum(len(part.taken) for part in parts), columns.size)
+        self.declared.multiplied += [] if plain else [matrix]
         self._declare(parts, columns, partial(self.backend.write_rows, matrix))
         return matrix
 
-    def stack(self, members: Sequence[Sequence[Rows]], columns: Share, *, transposed: bool = False) -> Matrix:
-        """Equal matrices, such as experts. A transposed one must be a single part."""
-        shape = sum(len(part.taken) for part in members[0]), columns.size
+    def stack(self, members: Sequence[tuple[Sequence[Rows], Share]], *, transposed: bool = False) -> Matrix:
+        """Matrices of equal size, such as experts: each one's parts and columns. A transposed one is a single part."""
+        shape = sum(len(part.taken) for part in members[0][0]), members[0][1].size
         stack = self._new_matrix(*(shape[::-1] if transposed else shape), count=len(members))
 
         def write(index: int, first_row: int, values: Tensor) -> None:
             self.backend.write_rows(stack[index], first_row, values.T if transposed else values)
 
-        for index, parts in enumerate(members):
+        for index, (parts, columns) in enumerate(members):
             self._declare(parts, columns, partial(write, index), whole=transposed)
         return stack
 
@@ -105,6 +109,9 @@ class Scope:
         if self.mesh.expert_parallel and self.declared.expert_load is None:
             self.declared.expert_load = torch.zeros(experts, dtype=torch.int32, device=self.backend.device)
         return self.declared.expert_load
+
+    def uses(self, need: Need) -> None:
+        self.declared.needs[need] = None
 
     def works_with(self, numbers_per_token: int) -> None:
         self.declared.working_size = max(self.declared.working_size, numbers_per_token)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import Meta
 
 from ascend_ray.backends.operands import RoutingRule
-from ascend_ray.layers.experts import SparseMLP
+from ascend_ray.layers.experts import SharedExpert, SparseMLP
 from ascend_ray.layers.latent_attention import Indexer, LatentAttention, LatentShape
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.rotary import yarn_gain
@@ -144,8 +144,7 @@ class Deepseek(Decoder[Config]):
             return GatedMLP(scope, hidden_size, config.intermediate_size, bias=config.mlp_bias)
         rule, shared = config.routing, None
         if config.n_shared_experts:
-            shared_width = width * config.n_shared_experts
-            shared = GatedMLP(scope / "shared_experts", hidden_size, shared_width, bias=config.mlp_bias)
+            shared = SharedExpert("shared_experts", width * config.n_shared_experts, bias=config.mlp_bias)
         bias = scope.tensor("gate.e_score_correction_bias", rule.experts, exact=True) if rule.sigmoid else None
         return SparseMLP(scope, hidden_size, width, rule, bias=bias, shared=shared)
 

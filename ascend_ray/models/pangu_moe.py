@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ascend_ray.backends.operands import RoutingRule
 from ascend_ray.layers.attention import Attention
-from ascend_ray.layers.experts import SparseMLP
+from ascend_ray.layers.experts import SharedExpert, SparseMLP
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
 from ascend_ray.models.decoder import Decoder, DecoderConfig, DecoderLayer, FeedForward, Size
@@ -50,5 +50,5 @@ class PanguMoe(Decoder[PanguMoeConfig]):
             config.moe_intermediate_size,
             RoutingRule(experts=experts, top_k=groups, groups=groups, kept_groups=groups, one_per_group=True),
             gains=scope.tensor("router_scale", 1, experts, convert=Tensor.flatten, exact=True),
-            shared=GatedMLP(scope / "shared_expert", hidden_size, config.shared_expert_intermediate_size),
+            shared=SharedExpert("shared_expert", config.shared_expert_intermediate_size),
         )

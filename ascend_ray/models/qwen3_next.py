@@ -5,8 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from msgspec import Meta
 
 from ascend_ray.layers.delta_net import DeltaNetShape, GatedDeltaNet
-from ascend_ray.layers.experts import SparseMLP
-from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.experts import SharedExpert, SparseMLP
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
@@ -95,14 +94,8 @@ class Qwen3Next(Decoder[Qwen3NextConfig]):
         config, hidden_size = self.config, self.config.hidden_size
         if not (rule := config.routing(index)):
             return GatedMLP(scope, hidden_size, config.intermediate_size)
-        return SparseMLP(
-            scope,
-            hidden_size,
-            config.moe_intermediate_size,
-            rule,
-            shared=GatedMLP(scope / "shared_expert", hidden_size, config.shared_expert_intermediate_size),
-            shared_gate=Linear(scope, hidden_size, [Rows.all("shared_expert_gate", 1)]),
-        )
+        shared = SharedExpert("shared_expert", config.shared_expert_intermediate_size, gate="shared_expert_gate")
+        return SparseMLP(scope, hidden_size, config.moe_intermediate_size, rule, shared=shared)
 
     def skipped_tensors(self) -> list[str]:
         return [*super().skipped_tensors(), r"mtp\..*"]

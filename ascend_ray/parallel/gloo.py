@@ -17,7 +17,7 @@ _CONNECT_TIMEOUT = timedelta(seconds=15)
 _DIRECT_BYTES = 1 << 18  # up to this much for all peers together, one round of messages beats gloo's own rings
 
 
-class _GlooStore(distributed.Store):
+class TorchStore(distributed.Store):
     def __init__(self, store: Store, prefix: str) -> None:
         super().__init__()
         self._store, self._prefix = store, prefix
@@ -39,7 +39,7 @@ class GlooLink(Link):
         self.size, self.rank = meeting.size, meeting.rank
         self._host = host
         self._deadline = timedelta(seconds=meeting.deadline_s)
-        self._stores: list[_GlooStore] = []  # gloo does not keep their Python halves alive
+        self._stores: list[TorchStore] = []  # gloo does not keep their Python halves alive
         self._groups = {lane: self._connect(meeting, lane) for lane in (None, *range(lanes))}
         self._threads = [ThreadPoolExecutor(1, f"lane {lane}") for lane in range(lanes)]
 
@@ -94,11 +94,11 @@ class GlooLink(Link):
 
     def _connect(self, meeting: Meeting, lane: int | None) -> Any:
         gloo: Any = distributed.ProcessGroupGloo
-        self._stores.append(store := _GlooStore(meeting.store, f"{meeting.name}/{lane}/"))
+        self._stores.append(store := TorchStore(meeting.store, f"{meeting.name}/{lane}/"))
         options = gloo._Options()
         options._timeout, options._threads = _CONNECT_TIMEOUT, 1
         try:
-            options._devices = [_start_device(meeting.address)]
+            options._devices = [start_device(meeting.address)]
             group = gloo(store, meeting.rank, meeting.size, options)
             group.allreduce([torch.zeros(1)]).wait()
         except RuntimeError as error:
@@ -107,7 +107,7 @@ class GlooLink(Link):
         return group
 
 
-def _start_device(address: str) -> Any:
+def start_device(address: str) -> Any:
     """Its thread spins on a lock that a sender holds. If it could preempt that sender, it would waste a time slice."""
 
     def start() -> Any:

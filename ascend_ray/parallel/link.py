@@ -1,8 +1,8 @@
 """The collectives of one group of ranks.
 
 Each returns a function that waits for its result. A collective on a `lane` runs in the background until then, and a
-lane carries one at a time. Without a lane, the result must be taken before the next collective. A missed deadline
-raises TimeoutError, and a lost peer ConnectionError.
+lane carries one at a time. Without a lane, the result must be taken before the next collective. `all_reduce` may
+overwrite its input. A missed deadline raises TimeoutError, and a lost peer ConnectionError.
 """
 
 from collections.abc import Callable

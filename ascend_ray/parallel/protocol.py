@@ -23,16 +23,30 @@ class Join(Struct, tag=True):
 
 class Room(Struct, tag=True):
     limits: Limits
+    fallbacks: dict[str, str] = {}
 
 
 class Load(Struct, tag=True):
-    """Read the weights and capture the graphs, for the limits that all ranks can meet. The answer is Done."""
+    """Read the weights, with the limits that all ranks can meet and all their fallbacks. The answer is Done."""
+
+    limits: Limits
+    fallbacks: dict[str, str]
+
+
+class Measure(Struct, tag=True):
+    """The answer is Room."""
+
+
+class Capture(Struct, tag=True):
+    """Allocate the caches and capture the graphs. The answer is WarmUp, with the sizes that this rank has."""
 
     limits: Limits
 
 
 class WarmUp(Struct, tag=True):
-    """The answer is EngineInfo."""
+    """With the graphs that all ranks have. The answer is EngineInfo."""
+
+    graph_sizes: list[int]
 
 
 class Done(Struct, tag=True):
@@ -67,5 +81,5 @@ class Stuck(Struct, tag=True):
     message: str
 
 
-ToRank = Join | Load | WarmUp | Step | Put
-FromRank = Hello | Room | Done | EngineInfo | Alive | Put | Take | Stuck | Failure
+ToRank = Join | Load | Measure | Capture | WarmUp | Step | Put
+FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | Stuck | Failure

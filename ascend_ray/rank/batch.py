@@ -3,14 +3,21 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.backends.operands import Batch, Staging
+from ascend_ray.backends.operands import Batch
 from ascend_ray.messages import Limits
 from ascend_ray.rank.seats import Seats
 
 Ints = NDArray[np.int32]
+
+
+def padding_pages(limits: Limits) -> int:
+    """They follow the real ones, and give each padding row a slot of its own, as the vendor's cache write asks."""
+    return -(-limits.max_sequences // limits.page_size)
 
 
 class Shape(NamedTuple):
@@ -28,12 +35,13 @@ class BatchBuffers:
         self.max_pages = -(-limits.max_model_len // limits.page_size)
         sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, sequences * self.max_pages]
         self._table_offset = sum(sizes[:-1])
-        self._staging = Staging(sum(sizes), backend.device)
+        self._staging = backend.staging(sum(sizes))
         self._device = self._staging.device.split(sizes)
         host = np.split(self._staging.host, np.cumsum(sizes[:-1]))
         self._token_ids, self._positions, self._cache_slots = host[:3]
         self._query_starts, self._lengths, self._state_slots, table = host[3:]
         self._page_table = table.reshape(sequences, self.max_pages)
+        self._first_padding_slot = (1 + limits.num_pages) * limits.page_size
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
     def view(self, shape: Shape, gang_tokens: int = 0, lane: int | None = None) -> Batch:
@@ -55,6 +63,7 @@ class BatchBuffers:
 
     def fill(self, state: Seats, seats: Ints, counts: Ints, padded_size: int, earlier: Ints | int = 0) -> Shape:
         """Write a step's inputs. Only decode steps can be padded. `earlier` tokens are in another micro-batch."""
+        self._staging.reserve()
         sequences, cached = len(seats), state.cached_len[seats] + earlier
         starts = self._query_starts[: sequences + 1]
         np.cumsum(counts, out=starts[1:])
@@ -76,9 +85,14 @@ class BatchBuffers:
         self._staging.upload(self._table_offset + max(sequences, padded_size) * self.max_pages)
         return Shape(max(tokens, padded_size), max(sequences, padded_size), pages)
 
+    def feed(self, tokens: Tensor) -> None:
+        """Replace the first token ids by some that are still on the device. A failed draw must not become an index."""
+        torch.clamp(tokens, min=0, out=self._device[0][: len(tokens)])
+
     def _pad(self, start: int, stop: int) -> None:
-        """A padding row is a one-token sequence that lives in page 0 and state slot 0."""
-        self._token_ids[start:stop] = self._positions[start:stop] = self._cache_slots[start:stop] = 0
+        """A padding row is a one-token sequence that reads page 0 and state slot 0."""
+        self._token_ids[start:stop] = self._positions[start:stop] = 0
+        self._cache_slots[start:stop] = self._first_padding_slot + self._counting[start:stop]
         self._query_starts[start : stop + 1] = self._counting[start : stop + 1]
         self._lengths[start:stop] = 1
         self._page_table[start:stop, 0] = self._state_slots[start:stop] = 0

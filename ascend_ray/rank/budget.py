@@ -28,11 +28,14 @@ class Memory:
     size: int
     utilisation: float
     is_card: bool = False
+    measured_room: int | None = None  # for caches, once a card has its weights
+    most_room: int = 2**62
 
     def for_caches(self, model_bytes: int) -> int:
+        room = math.floor((self.size - model_bytes) * self.utilisation)
         if self.is_card:
-            return int(self.size * self.utilisation) - model_bytes
-        return math.floor((self.size - model_bytes) * self.utilisation)
+            room = int(self.size * self.utilisation) - model_bytes if self.measured_room is None else self.measured_room
+        return min(room, self.most_room)
 
     def size_for(self, model_bytes: int, cache_bytes: int) -> int:
         if self.is_card:
@@ -57,12 +60,8 @@ class Budget:
         return self.limits.num_pages * self.page_bytes
 
     @property
-    def state_slots(self) -> int:
-        return 1 + self.limits.max_sequences + (self.limits.num_snapshots or 0)
-
-    @property
     def state_bytes(self) -> int:
-        return self.state_slots * self.sequence_state_bytes
+        return self.limits.state_slots * self.sequence_state_bytes
 
 
 def tightest_budget(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> Budget:
@@ -88,10 +87,10 @@ def budget_for_host(
 
 def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outline: Backend, memory: Memory) -> Budget:
     """Builds one rank's part of the real model on `outline`, a back end on the meta device."""
-    page_size = settings.block_size or outline.default_page_size
+    _, declared = blueprint.build(outline, 1, mesh)
+    page_size = settings.block_size or outline.choose_page_size(declared.needs)
     if page_size % outline.page_size_multiple:
         raise UserError(f"--block-size must be a multiple of {outline.page_size_multiple} on {outline.name}")
-    _, declared = blueprint.build(outline, 1, mesh)
     config, wanted_len = blueprint.config, blueprint.wanted_len
     step_tokens = settings.max_num_batched_tokens or max(outline.default_step_tokens, settings.max_num_seqs)
     wanted_seats = min(settings.max_num_seqs, step_tokens)  # each needs a token in every step
@@ -102,12 +101,12 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
     state = outline.state_bytes(declared.state_caches)
     context_pages = -(-wanted_len // page_size)
 
-    room = memory.for_caches(declared.weight_bytes + workspace)
+    room = int(memory.for_caches(declared.weight_bytes + workspace) * outline.cache_share)
     seats, snapshots = wanted_seats, None
     if state:
         seats, snapshots = _count_states(settings, seats, state, room, context_pages * page_bytes)
     affordable = max(0, (room - (1 + seats + (snapshots or 0)) * state) // page_bytes)
-    pages = min(affordable, seats * context_pages, (2**31 - 1) // page_size - 1)
+    pages = min(affordable, seats * context_pages, (2**31 - 2**14) // page_size)
     pages = settings.num_gpu_blocks_override or pages
     capacity = pages * page_size
     limits = Limits(min(wanted_len, capacity), seats, step_tokens, pages, page_size, num_snapshots=snapshots)
@@ -117,7 +116,8 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
     )
 
     if not affordable:
-        needed = memory.size_for(declared.weight_bytes + workspace, 2 * state + context_pages * page_bytes)
+        least = 2 * state + context_pages * page_bytes
+        needed = memory.size_for(declared.weight_bytes + workspace, math.ceil(least / outline.cache_share))
         budget.problem = _explain_shortage(budget, memory, needed, wanted_len)
     elif capacity < (settings.max_model_len or 1):
         budget.problem = (

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.base import Graph
 from ascend_ray.config import EngineSettings
 from ascend_ray.messages import Limits
 from ascend_ray.models.decoder import Decoder
@@ -23,11 +22,14 @@ _NOBODY = np.zeros(0, np.int32)
 class Forward:
     """The `size` of a step is the most tokens that any member of the gang has. All members decide by it alike."""
 
-    def __init__(self, model: Decoder[Any], state: Seats, limits: Limits, settings: EngineSettings) -> None:
+    def __init__(
+        self, model: Decoder[Any], state: Seats, limits: Limits, settings: EngineSettings, *, overlaps: bool
+    ) -> None:
         self._model, self._backend, self._state = model, model.backend, state
         self._limits, self._settings = limits, settings
-        self._lanes = [BatchBuffers(self._backend, limits) for _ in range(LANES if settings.enable_dbo else 1)]
-        self._graphs: dict[int, Graph] = {}
+        self._lanes = [BatchBuffers(self._backend, limits) for _ in range(LANES if overlaps else 1)]
+        self._steps: dict[int, Callable[[], tuple[Tensor, ...]]] = {}  # what each graph was captured from
+        self._graphs: dict[int, Callable[[], tuple[Tensor, ...]]] = {}
         self.graph_sizes: list[int] = []
         self._inputs = None
         if self._backend.links.previous_stage:
@@ -35,31 +37,55 @@ class Forward:
             self._inputs = torch.zeros(shape, dtype=self._backend.activation_dtype, device=self._backend.device)
         self._finish_sending: Callable[[], object] = lambda: None
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self) -> list[str]:
+        """Returns a notice for the sizes that the device could not capture. Their batches take the next size."""
+
         def decode(shapes: list[Shape], size: int) -> tuple[Tensor, ...]:
             hidden = self._run_model(shapes, size)
             return (hidden,) if self._backend.links.next_stage else (hidden, self._model.logits(hidden))
 
-        self.graph_sizes = self._backend.graph_sizes(self._limits.max_sequences)
-        for size in self.graph_sizes:
+        failures = {}
+        # The largest first: the others then fit in its memory, and it can stand in for any that fails.
+        for size in reversed(self._backend.graph_sizes(self._limits.max_sequences)):
             shapes = self._fill(_NOBODY, _NOBODY, size, is_decode=True, for_graph=True)
             widest = [shape._replace(pages=self._lanes[0].max_pages) for shape in shapes]
-            self._graphs[size] = self._backend.capture(partial(decode, widest, size))
+            self._steps[size] = partial(decode, widest, size)
+            try:
+                self._graphs[size] = self._backend.capture(self._steps[size]).replay
+            except RuntimeError as error:
+                failures[size] = " ".join(str(error).split())[:300]
+        self.graph_sizes = sorted(self._graphs)
+        sizes = ", ".join(map(str, sorted(failures)))
+        return [f"no graph for batches of {sizes}: {failures[max(failures)]}"] if failures else []
 
-    def run(self, seats: Ints, counts: Ints, gang_tokens: int, gang_prefills: bool) -> tuple[Tensor, Tensor | None]:
-        """The hidden states and, if a graph made them, their logits. Either may end with padding rows."""
+    def distrust_graphs(self) -> None:
+        """Run their steps eagerly, but at the same padded sizes, which other ranks' graphs expect."""
+        self._graphs = self._steps
+
+    def repeat_eagerly(self, tokens: int) -> Tensor:
+        """The hidden states of the latest decode step, whose inputs are still in place, without its graph."""
+        return self._steps[self.graph_sizes[bisect.bisect_left(self.graph_sizes, tokens)]]()[0]
+
+    def run(
+        self, seats: Ints, counts: Ints, gang_tokens: int = 0, gang_prefills: bool = False, fed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden states and, if a graph made them, their logits. Either may end with padding rows.
+
+        `fed` holds a decode step's tokens, if they have not reached the host yet.
+        """
         links, tokens = self._backend.links, int(counts.sum())
         if tokens and links.previous_stage and self._inputs is not None:
             links.previous_stage.receive(self._inputs[:tokens])
 
         size, is_decode = max(tokens, gang_tokens), tokens == len(seats) and not gang_prefills
         bucket = bisect.bisect_left(self.graph_sizes, size)
-        if is_decode and bucket < len(self.graph_sizes):
+        if for_graph := is_decode and bucket < len(self.graph_sizes):
             size = self.graph_sizes[bucket]
-            self._fill(seats, counts, size, is_decode=True, for_graph=True)
-            hidden, *logits = self._graphs[size].replay()
-        else:
-            hidden, logits = self._run_model(self._fill(seats, counts, size, is_decode, for_graph=False), size), []
+        shapes = self._fill(seats, counts, size, is_decode, for_graph)
+        if fed is not None:
+            for buffers, part in zip(self._lanes, fed.split(-(-size // len(shapes))), strict=False):
+                buffers.feed(part)
+        hidden, *logits = self._graphs[size]() if for_graph else (self._run_model(shapes, size),)
 
         if tokens and links.next_stage:
             self._finish_sending()
@@ -70,7 +96,7 @@ class Forward:
         """An empty batch gets a padding row, because its rank must still serve the other members' tokens."""
         settings = self._settings
         threshold = settings.dbo_decode_token_threshold if is_decode else settings.dbo_prefill_token_threshold
-        if not settings.enable_dbo or size < threshold:
+        if len(self._lanes) == 1 or size < threshold:
             return [self._lanes[0].fill(self._state, seats, counts, size if for_graph else 1)]
         # A prompt may straddle the cut: the first micro-batch is always at least as far through the layers.
         half = -(-size // 2)

@@ -47,11 +47,11 @@ def connect_links(backend: Backend, join: Join, store: Store, largest_message: i
         return link
 
     links, experts = Links(connect("tensor", mesh.tensor_group, lanes)), mesh.expert_group
-    is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and not is_on_one_host(experts)
+    is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.is_asynchronous or not is_on_one_host(experts))
     by_all_to_all = is_large if settings.expert_exchange == "auto" else settings.expert_exchange == "all-to-all"
     if mesh.expert_parallel and by_all_to_all and len(experts) > 1:
         links.experts = connect("experts", experts, lanes, all_to_all=True)
-    else:
+    if not links.experts or backend.is_asynchronous:  # a card's all-to-all takes only small steps
         links.gang = connect("gang", mesh.gang_group, lanes)
     if not mesh.is_first_stage:
         links.previous_stage = connect("stage", [mesh.rank - mesh.tensor_size, mesh.rank], 1)

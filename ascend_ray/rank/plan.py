@@ -11,33 +11,28 @@ import msgspec
 import torch
 
 from ascend_ray import host
-from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.backends.ascend.backend import AscendBackend
+from ascend_ray.backends.ascend.card import Card, Chip, is_ascend, open_card
 from ascend_ray.config import EngineSettings, PlanSettings
 from ascend_ray.errors import UserError
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 from ascend_ray.rank.budget import Budget, Memory, budget_for_host, describe_cuts, make_budget, tightest_budget
+from ascend_ray.rank.launches import trace_decode_step
 
 _GIB = 2**30
 _CORE_GB_PER_S, _HOST_GB_PER_S = 15, 200  # typical of one core, and of one socket
 
 
-class _Card(NamedTuple):
+class _Device(NamedTuple):
+    chip: Chip
     memory_gib: int
     gb_per_s: int
-    has_bfloat16: bool = True
 
 
 # One rank's share: an A3 card has two dies, and a 300I Duo two 310P chips. The bandwidths come from trade reports, not
 # from data sheets, and those for the A2 disagree; some A2 cards have 32 GiB.
-_CARDS = {"a2": _Card(64, 1600), "a3": _Card(64, 1600), "310p": _Card(48, 204, has_bfloat16=False)}
-
-
-class _CardOutline(PortableBackend):
-    name = "ascend"
-    default_page_size = 128  # what the vendor's attention operators are tuned for
-    page_size_multiple = 16
-    default_step_tokens = 2048
+_CARDS = {"a2": _Device("a2", 64, 1600), "a3": _Device("a3", 64, 1600), "310p": _Device("310p", 48, 204)}
 
 
 class Plan(msgspec.Struct, kw_only=True):
@@ -64,18 +59,24 @@ class Plan(msgspec.Struct, kw_only=True):
     read_bytes_per_token: int
     assumed_bandwidth_gb_per_s: int
     estimated_floor_ms_per_token: float
+    decode_launches: int | msgspec.UnsetType = msgspec.UNSET
+    decode_host_syncs: int | msgspec.UnsetType = msgspec.UNSET
+    decode_launches_by_operator: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
 
 
 def make_plan(folder: Path, settings: PlanSettings) -> Plan:
     blueprint, mesh = Blueprint.read(folder, settings), _mesh(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
-    if card := _CARDS.get(settings.device):
-        size, bandwidth = size or card.memory_gib * _GIB, card.gb_per_s
-        blueprint = replace(blueprint, dtype=_dtype_on(card, blueprint.dtype, settings))
-        memory, outline = (
-            Memory(size, settings.gpu_memory_utilization, is_card=True),
-            _CardOutline(blueprint.dtype, "meta"),
-        )
+    device = settings.device.removeprefix("emulated-")
+    if settings.count_launches and device == settings.device:
+        raise UserError("--count-launches needs --device emulated-a2 or emulated-310p")
+    if device in ("auto", "npu") and is_ascend(device):
+        found = open_card(device)
+        device, size = found.chip, size or found.runtime.mem_get_info()[1]
+    if card := _CARDS.get(device):
+        size, bandwidth, sizes = size or card.memory_gib * _GIB, card.gb_per_s, Card(card.chip, torch.device("meta"))
+        blueprint = replace(blueprint, dtype=sizes.choose_dtype(blueprint.dtype, settings.dtype != "auto"))
+        memory, outline = Memory(size, settings.gpu_memory_utilization, True), AscendBackend(sizes, blueprint.dtype)
         budget_of = partial(make_budget, blueprint, settings, outline=outline, memory=memory)
     else:
         ranks, size = settings.total_ranks, size or host.free_memory_bytes()
@@ -85,14 +86,20 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
     budget = tightest_budget(mesh, budget_of)
     if budget.problem and card and (larger := _larger_mesh_that_fits(mesh, budget_of)):
         budget.problem += f"; or --tensor-parallel-size {larger.tensor_size} would fit"
-    return _report(settings, budget, size, bandwidth, blueprint.wanted_len)
+    plan = _report(settings, budget, device if card else "cpu", size, bandwidth, blueprint.wanted_len)
+    if settings.count_launches:
+        trace = trace_decode_step(blueprint, mesh, open_card(settings.device), budget.limits)
+        plan.decode_launches, plan.decode_host_syncs = trace.launches.total(), trace.host_syncs
+        plan.decode_launches_by_operator = dict(trace.launches.most_common())
+    return plan
 
 
 def check_fit(folder: Path, settings: EngineSettings) -> None:
-    """What `serve` can refuse before it downloads weights or starts Ray. A cluster's ranks check their own memory."""
+    """What `serve` can refuse before it downloads weights or starts Ray. Cards and clusters check their own memory."""
     blueprint = Blueprint.read(folder, settings)
     budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=settings.total_ranks)
-    if (problem := tightest_budget(_mesh(settings), budget_of).problem) and not settings.ray_address:
+    is_on_this_cpu = not (settings.ray_address or is_ascend(settings.device))
+    if (problem := tightest_budget(_mesh(settings), budget_of).problem) and is_on_this_cpu:
         raise UserError(problem)
 
 
@@ -112,15 +119,9 @@ def _larger_mesh_that_fits(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> M
     return None
 
 
-def _dtype_on(card: _Card, dtype: torch.dtype, settings: PlanSettings) -> torch.dtype:
-    if settings.dtype == "auto":
-        return torch.bfloat16 if card.has_bfloat16 and dtype != torch.float16 else torch.float16
-    if dtype == torch.bfloat16 and not card.has_bfloat16:
-        raise UserError(f"the {settings.device} has no bfloat16; use --dtype float16")
-    return dtype
-
-
-def _report(settings: PlanSettings, budget: Budget, memory_bytes: int, bandwidth: int, wanted_len: int) -> Plan:
+def _report(
+    settings: PlanSettings, budget: Budget, device: str, memory_bytes: int, bandwidth: int, wanted_len: int
+) -> Plan:
     limits = budget.limits
     length = wanted_len if budget.problem else limits.max_model_len
     return Plan(
@@ -128,7 +129,7 @@ def _report(settings: PlanSettings, budget: Budget, memory_bytes: int, bandwidth
         problem=budget.problem,
         notices=[] if budget.problem else describe_cuts(settings, budget, wanted_len),
         ranks=settings.total_ranks,
-        device=settings.device if settings.device in _CARDS else "cpu",
+        device=device,
         device_memory_bytes=memory_bytes,
         dtype=str(budget.dtype).removeprefix("torch."),
         weight_bytes_per_rank=budget.weight_bytes,

@@ -1,6 +1,7 @@
 """Runs steps on one device."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +14,14 @@ from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.decoder import Decoder
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.forward import Forward
-from ascend_ray.rank.sampler import Sampler, score_tokens
+from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
 from ascend_ray.rank.seats import Seats
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
 
 SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
 _WARM_UP_TOKENS = 32
+_STEPS_PER_LOAD_READ = 64  # on a card, where reading the experts' load stalls the device
 
 
 class _PromptScoring(NamedTuple):
@@ -31,6 +32,15 @@ class _PromptScoring(NamedTuple):
     alternatives: int
 
 
+class _Unfinished(NamedTuple):
+    """A step whose tokens may still be on the device."""
+
+    result: StepResult
+    deliver: Callable[[StepResult], None]
+    rows: list[int]
+    draw: Draw | None
+
+
 class Runner:
     def __init__(
         self,
@@ -38,46 +48,91 @@ class Runner:
         declared: Declarations,
         mesh: Mesh,
         limits: Limits,
-        states: Tensor,
+        states: list[Tensor],
         settings: EngineSettings,
     ) -> None:
-        """`states` has a row for padding, one for each seat, and one for each snapshot."""
+        """Each of `states` has a row for padding, one for each seat, and one for each snapshot."""
         self._model, self._limits = model, limits
         self._samples = mesh.is_last_stage
         self._serves_gang = declared.has_experts and len(mesh.gang_group) > 1
         self._expert_load = declared.expert_load
-        self._seat_states, self._snapshots = states[1:], states[limits.max_sequences :]
+        self._states = states
+        self._steps_unread = 0
+        self._unfinished: _Unfinished | None = None
         self._seats = Seats(limits)
-        self.forward = Forward(model, self._seats, limits, settings)
+        overlaps = settings.enable_dbo and declared.has_experts and len(mesh.expert_group) > 1
+        self.forward = Forward(model, self._seats, limits, settings, overlaps=overlaps)
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences)
         self._scoring: dict[int, _PromptScoring] = {}
 
+    def bind_thread(self) -> None:
+        self._model.backend.bind_thread()
+
     def warm_up(self) -> None:
-        """Take every path once, so that no request pays for a first use. Runs in page 1, before anyone owns it."""
+        """Take every path once, so that no request pays for a first use."""
+        if self._rehearse_prompt() < self._limits.max_model_len:
+            self.execute(Step([0], [1], [], {}))
+        if self._expert_load is not None:
+            self._expert_load.zero_()
+
+    def replayed_and_eager(self) -> tuple[Tensor, Tensor]:
+        """The hidden state of the same decode step, by its graph and without."""
+        self._rehearse_prompt()
+        before = [pool[1].clone() for pool in self._states]
+        replayed = self.forward.run(np.zeros(1, np.int32), np.ones(1, np.int32))[0][:1].clone()
+        for pool, state in zip(self._states, before, strict=True):
+            pool[1] = state
+        eager = self.forward.repeat_eagerly(1)[:1]
+        if self._expert_load is not None:
+            self._expert_load.zero_()
+        return replayed, eager
+
+    def _rehearse_prompt(self) -> int:
+        """In seat 0 and the first pages, before anyone owns them. Returns its length."""
         limits = self._limits
         length = min(_WARM_UP_TOKENS, limits.max_step_tokens, max(1, limits.max_model_len - 1))
         sampling = Sampling(
             max_tokens=2, temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logprobs=1, prompt_logprobs=1
         )
-        seating = Seating(0, [0] * length, length, 0, 1, sampling, 0)
-        self.execute(Step([0], [length], [seating], {0: [1] * self._seats.pages.shape[1]}))
-        if length < limits.max_model_len:
-            self.execute(Step([0], [1], [], {}))
-        self.take_expert_load()
+        seating = Seating(
+            0, [token % self._model.config.vocab_size for token in range(length)], length, 0, 1, sampling, 0
+        )
+        self.execute(Step([0], [length], [seating], {0: list(range(1, self._seats.pages.shape[1] + 1))}))
+        return length
 
     def take_expert_load(self) -> list[int] | None:
-        """The tokens that each expert has got since the last call."""
-        if self._expert_load is None:
+        """The tokens that each expert has got since this last gave them."""
+        if self._expert_load is None or not self._steps_unread:
+            return None
+        if self._model.backend.is_asynchronous and self._steps_unread < _STEPS_PER_LOAD_READ:
             return None
         load: list[int] = self._expert_load.tolist()
         self._expert_load.zero_()
+        self._steps_unread = 0
         return load
 
     def execute(self, step: Step) -> StepResult:
+        results: list[StepResult] = []
+        self.submit(step, results.append)
+        self.flush()
+        return results[0]
+
+    @property
+    def is_busy(self) -> bool:
+        """The latest step's tokens have yet to arrive."""
+        return bool(self._unfinished and (draw := self._unfinished.draw) and not draw.readback.is_ready())
+
+    def submit(self, step: Step, deliver: Callable[[StepResult], None]) -> None:
+        """Start a step. Its result is delivered by the next `submit` or `flush`."""
         state, gang_tokens = self._seats, step.gang_tokens if self._serves_gang else 0
+        fed = self._tokens_for(step)
+        if fed is None:
+            self.flush()
+        result = StepResult([[] for _ in step.seats])
         if not (step.seats or gang_tokens):
-            return StepResult([])
+            self._unfinished = _Unfinished(result, deliver, [], None)
+            return
         for seating in step.seated:
             self._take_seat(seating)
         for seat, pages in step.new_pages.items():
@@ -86,44 +141,62 @@ class Runner:
             state.token_ids[seat, state.cached_len[seat]] = token
         seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
 
-        hidden, logits = self.forward.run(seats, counts, gang_tokens, self._serves_gang and step.gang_prefills)
+        hidden, logits = self.forward.run(seats, counts, gang_tokens, self._serves_gang and step.gang_prefills, fed)
+        self._steps_unread += 1
         for seat, snapshot in step.snapshots.items():
-            self._snapshots[snapshot] = self._seat_states[seat]
+            self._copy_state(1 + seat, self._limits.max_sequences + snapshot)
+        self.flush()  # penalties need the previous tokens, and the device now has this step to work on
 
-        result = StepResult([[] for _ in step.seats])
         if self._scoring and self._samples:
             self._score_prompts(step, hidden, result)
         state.cached_len[seats] += counts
-        rows = np.flatnonzero(state.cached_len[seats] == state.length[seats])  # the others are in mid-prompt
+        rows, draw = np.flatnonzero(state.cached_len[seats] == state.length[seats]), None  # the rest are in mid-prompt
         if len(rows) and self._samples:
             if logits is None or len(rows) < len(seats):
                 logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
-            self._extend(rows.tolist(), seats[rows], logits[: len(rows)], result)
-        return result
+            draw = self._sampler.start(logits[: len(rows)], seats[rows], state.length[seats[rows]])
+            state.length[draw.seats] += 1
+        self._unfinished = _Unfinished(result, deliver, rows.tolist(), draw)
+
+    def flush(self) -> None:
+        if self._unfinished is None:
+            return
+        (result, deliver, rows, draw), self._unfinished = self._unfinished, None
+        if draw:
+            token_ids, scores = self._sampler.finish(draw)
+            # A failed sequence gets a placeholder, because its next step may already be on the way.
+            self._seats.token_ids[draw.seats, draw.positions] = np.maximum(token_ids, 0)
+            for row, token in zip(rows, token_ids, strict=True):
+                if token == NOT_FINITE:
+                    result.not_finite.add(row)
+                else:
+                    result.token_ids[row].append(token)
+            result.scores = {rows[index]: [score] for index, score in scores.items()}
+        deliver(result)
+
+    def _tokens_for(self, step: Step) -> Tensor | None:
+        """The previous step's tokens on the device, if this step decodes exactly those."""
+        draw = self._unfinished.draw if self._unfinished else None
+        if draw and not step.seated and sum(step.counts) == len(step.seats) and draw.seats.tolist() == step.seats:
+            return draw.tokens
+        return None
 
     def _take_seat(self, seating: Seating) -> None:
         self._seats.take(seating)
         self._sampler.take_seat(seating)
         if seating.snapshot:
-            self._seat_states[seating.seat] = self._snapshots[seating.snapshot]
+            self._copy_state(self._limits.max_sequences + seating.snapshot, 1 + seating.seat)
+        else:
+            for pool in self._states:
+                pool[1 + seating.seat].zero_()
         self._scoring.pop(seating.seat, None)
         if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
             scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)
             self._scoring[seating.seat] = scoring
 
-    def _extend(self, rows: list[int], seats: Ints, logits: Tensor, result: StepResult) -> None:
-        state = self._seats
-        positions = state.length[seats]
-        token_ids, scores = self._sampler.sample(logits, seats, positions)
-        # A failed sequence gets a placeholder, because its next step may already be on the way.
-        state.token_ids[seats, positions] = np.maximum(token_ids, 0)
-        state.length[seats] = positions + 1
-        for row, token in zip(rows, token_ids, strict=True):
-            if token == NOT_FINITE:
-                result.not_finite.add(row)
-            else:
-                result.token_ids[row].append(token)
-        result.scores = {rows[index]: [score] for index, score in scores.items()}
+    def _copy_state(self, source: int, target: int) -> None:
+        for pool in self._states:
+            pool[target] = pool[source]
 
     def _score_prompts(self, step: Step, hidden: Tensor, result: StepResult) -> None:
         first_token = 0

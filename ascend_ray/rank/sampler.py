@@ -2,13 +2,14 @@
 
 import hashlib
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import NOT_FINITE, Backend
-from ascend_ray.backends.operands import SamplingBatch, Staging
+from ascend_ray.backends.operands import Readback, SamplingBatch
 from ascend_ray.messages import Seating, TokenScore
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.logit_edits import LogitEdits, apply_edits
@@ -18,14 +19,26 @@ _FLOAT_FIELDS, _SEAT_FIELDS = 3, 6  # of SamplingBatch, in its order; the positi
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
+class Draw(NamedTuple):
+    """Tokens that have been chosen on the device, and may not have reached the host."""
+
+    seats: Ints
+    positions: Ints
+    tokens: Tensor
+    readback: Readback
+    edits: list[tuple[int, LogitEdits]]  # by row
+    alternatives: dict[int, int]  # for the rows that want log-probabilities
+    unedited: Tensor | None  # those rows' logits
+
+
 class Sampler:
     def __init__(self, backend: Backend, vocabulary: SplitVocabulary, max_sequences: int) -> None:
-        self._vocabulary = vocabulary
+        self._backend, self._vocabulary = backend, vocabulary
         self._contenders = np.zeros(max_sequences, np.int32)
         self._by_seat = np.zeros((_SEAT_FIELDS, max_sequences), np.int32)
-        self._staging = Staging((_SEAT_FIELDS + 1) * max_sequences, backend.device)
+        self._staging = backend.staging((_SEAT_FIELDS + 1) * max_sequences)
         self._by_row = self._staging.host.reshape(-1, max_sequences)
-        self._views: dict[int, SamplingBatch] = {}
+        self._params: tuple[bytes, SamplingBatch] | None = None  # of the latest batch, by its seats
         self._edits: dict[int, LogitEdits] = {}
         self._alternatives: dict[int, int] = {}  # for the seats that want log-probabilities
 
@@ -34,6 +47,7 @@ class Sampler:
         seeds = hashlib.blake2b(f"{sampling.seed}/{seating.choice}".encode(), digest_size=8).digest()
         self._by_seat.view(np.float32)[:_FLOAT_FIELDS, seat] = sampling.temperature, sampling.top_p, sampling.min_p
         self._by_seat[_FLOAT_FIELDS:, seat] = sampling.top_k, *np.frombuffer(seeds, "<i4")
+        self._params = None
         self._contenders[seat] = contenders_needed(sampling)
         self._edits.pop(seat, None)
         self._alternatives.pop(seat, None)
@@ -42,8 +56,8 @@ class Sampler:
         if sampling.logprobs is not None:
             self._alternatives[seat] = sampling.logprobs
 
-    def sample(self, logits: Tensor, seats: Ints, positions: Ints) -> tuple[list[int], dict[int, TokenScore]]:
-        """Return a token or NOT_FINITE for each row, and the scores that were asked for. Spoils `logits`."""
+    def start(self, logits: Tensor, seats: Ints, positions: Ints) -> Draw:
+        """Spoils `logits`. The previous draw must have been finished."""
         rows = list(enumerate(seats.tolist())) if self._edits or self._alternatives else []
         edits = [(row, self._edits[seat]) for row, seat in rows if seat in self._edits]
         alternatives = {row: self._alternatives[seat] for row, seat in rows if seat in self._alternatives}
@@ -51,9 +65,12 @@ class Sampler:
         if edits:
             apply_edits(logits, edits, self._vocabulary.share.own.start)
 
-        params = self._upload(seats, positions)
-        token_ids: list[int] = self._vocabulary.sample(logits, params, self._contenders[seats]).tolist()
+        tokens = self._vocabulary.sample(logits, self._upload(seats, positions), self._contenders[seats])
+        return Draw(seats, positions, tokens, self._backend.read_later(tokens), edits, alternatives, unedited)
 
+    def finish(self, draw: Draw) -> tuple[list[int], dict[int, TokenScore]]:
+        """Return a token or NOT_FINITE for each row, and the scores that were asked for."""
+        token_ids, (edits, alternatives, unedited) = draw.readback.values(), draw[-3:]
         for row, edit in edits:
             edit.record(max(token_ids[row], 0))
         if unedited is None:
@@ -65,15 +82,28 @@ class Sampler:
         return token_ids, dict(zip(alternatives, scores, strict=True))
 
     def _upload(self, seats: Ints, positions: Ints) -> SamplingBatch:
-        size = len(seats)
-        self._by_row[:_SEAT_FIELDS, :size] = self._by_seat[:, seats]
+        size, key = len(seats), seats.tobytes()
+        if self._params and self._params[0] == key and self._params[1].is_greedy:
+            return self._params[1]  # nothing that matters has changed
+        self._staging.reserve()
+        if not (self._params and self._params[0] == key):
+            self._by_row[:_SEAT_FIELDS, :size] = self._by_seat[:, seats]
+            self._params = key, self._describe(size)
         self._by_row[_SEAT_FIELDS, :size] = positions
         self._staging.upload(self._by_row.size)
-        if size not in self._views:
-            fields = self._staging.device.view(self._by_row.shape)[:, :size]
-            temperature, top_p, min_p = fields[:_FLOAT_FIELDS].view(torch.float32)
-            self._views[size] = SamplingBatch(temperature, top_p, min_p, fields[3], fields[4:6], fields[6])
-        return self._views[size]
+        return self._params[1]
+
+    def _describe(self, size: int) -> SamplingBatch:
+        known = self._by_row[:, :size]
+        temperature, top_p, min_p = known[:_FLOAT_FIELDS].view(np.float32)
+        is_random = temperature > 0
+        top_k = known[3, is_random]
+        is_filtered = bool(top_k.any() or (top_p[is_random] < 1).any() or min_p[is_random].any())
+        hints = not is_random.any(), is_filtered, int(top_k.max(initial=0)) if top_k.all() else 0
+
+        fields = self._staging.device.view(self._by_row.shape)[:, :size]
+        floats = fields[:_FLOAT_FIELDS].view(torch.float32)
+        return SamplingBatch(floats[0], floats[1], floats[2], fields[3], fields[4:6], fields[6], *hints)
 
 
 def score_tokens(logits: Tensor, token_ids: list[int], alternatives: list[int]) -> list[TokenScore]:

@@ -13,11 +13,13 @@ from msgspec import structs
 from ascend_ray import wire
 from ascend_ray.backends.cpu import available_isas
 from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import Failure, Launch, Place
+from ascend_ray.messages import Failure, Launch, Place, StepResult
 from ascend_ray.parallel import protocol
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.driver import begin_startup, run_steps
 from ascend_ray.rank.links import connect_links, probe_nodes
 from ascend_ray.rank.runner import SCORED_ROWS, Runner
 from ascend_ray.rank.startup import RankStartup
@@ -29,7 +31,7 @@ _ROUTING_COLUMNS = 1024  # room beside a hidden state for its experts' ids and w
 class RankService:
     def __init__(self, connection: socket.socket, place: Place) -> None:
         self._connection, self._place = connection, place
-        self._orders = wire.receive(connection, protocol.ToRank)
+        self._orders = wire.Inbox(connection, protocol.ToRank)
         self._sending = threading.Lock()
         self._percent_loaded = 0
 
@@ -38,17 +40,21 @@ class RankService:
             with self._heartbeat():
                 runner, mesh = self._start()
             gc.freeze()  # or each full collection would pause a step to walk all of torch
-            for step in self._orders:
-                result = runner.execute(step)
+
+            def deliver(result: StepResult) -> None:
                 if mesh.tensor_rank == 0:
                     self._send(protocol.Done(result if mesh.is_last_stage else None, runner.take_expert_load()))
                 else:
                     self._send(protocol.Done())
+
+            run_steps(runner, self._orders.take, deliver)
+        except EOFError:
+            return
         except Exception as error:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, EOFError):
                 self._send(_report(error))
-            for _ in self._orders:  # stay, or the engine would take this rank for dead
-                pass
+                while True:  # stay, or the engine would take this rank for dead
+                    self._orders.take()
 
     def put(self, key: str, value: bytes) -> None:
         self._send(protocol.Put(key, value))
@@ -62,30 +68,39 @@ class RankService:
             join: protocol.Join = self._ask(protocol.Hello(self._place, available_isas(), probe.getsockname()[1]))
             probe_nodes(join)
             launch, source = self._find_model(join.launch)
+            number = self._place.device.removeprefix("NPU ")
+            launch = structs.replace(launch, npu=int(number) if number.isdigit() else None, address=self._place.address)
             mesh = Mesh.of(launch, join.rank)
-            startup = RankStartup(launch, mesh, _common_isa(join))
-            largest, may_spin = _largest_message(startup, mesh), startup.cores.is_exclusive
-            startup.backend.links = connect_links(startup.backend, join, self, largest, may_spin)
-            load: protocol.Load = self._ask(protocol.Room(startup.budget.limits))
+            startup = begin_startup(launch, mesh, _common_isa(join))
+            largest = _largest_message(startup, mesh)
+            startup.backend.links = connect_links(startup.backend, join, self, largest, startup.may_spin)
+            startup.check_operators()
+            load: protocol.Load = self._ask(protocol.Room(startup.budget.limits, startup.fallbacks))
         if source and launch.settings.load_format != "dummy":
             source.fetch_weights()
-        runner = startup.load(load.limits, self._track)
+        startup.load(load.limits, load.fallbacks, self._track)
         self._ask(protocol.Done())
-        self._send(startup.warm_up(runner))
-        return runner, mesh
+        capture: protocol.Capture = self._ask(protocol.Room(startup.measure()))
+        warm_up: protocol.WarmUp = self._ask(protocol.WarmUp(startup.capture(capture.limits)))
+        self._send(startup.warm_up(warm_up.graph_sizes))
+        return startup.runner, mesh
 
     def _find_model(self, launch: Launch) -> tuple[Launch, ModelSource | None]:
-        """A node that does not see the gateway's folder gets the model for itself."""
-        if Path(launch.folder, "config.json").exists():
+        """A node that lacks a hub's model gets the very revision that the gateway has."""
+        folder = Path(launch.folder)
+        with contextlib.suppress(UserError):
+            if (folder / "config.json").exists() and (launch.revision is None or index_tensors(folder)):
+                return launch, None
+        if launch.revision is None:
+            raise UserError(f"the model's folder {folder} is missing on this node")
+        if not launch.settings.ray_address:
             return launch, None
-        source = ModelSource.from_settings(launch.settings)
+        source = ModelSource.from_settings(structs.replace(launch.settings, revision=launch.revision))
         return structs.replace(launch, folder=str(source.fetch_config())), source
 
     def _ask(self, message: object) -> Any:
         self._send(message)
-        if (answer := next(self._orders, None)) is None:
-            raise ConnectionError("the engine has gone")
-        return answer
+        return self._orders.take()
 
     def _send(self, message: object) -> None:
         with self._sending:

@@ -53,19 +53,19 @@ class SplitVocabulary:
         )
         columns = winners
         if most:
-            top_k = torch.from_numpy(needs).to(logits.device).long()[:, None]
+            top_k = (params.top_k * (params.temperature > 0)).long()[:, None]
             best, columns = logits.topk(most + _SPARE)
             values = torch.where(top_k > 0, best, functional.pad(values, (0, best.shape[1] - 1), value=-torch.inf))
             columns = torch.where(top_k > 0, columns, winners)
 
         values, ids = self._gather(torch.cat([values, (columns + first_id).float()], dim=1)).chunk(2, dim=2)
-        if most:
+        if most and not backend.is_asynchronous:  # a card would stall for this, so there a long tie loses its tail
             last_kept = values.gather(2, (top_k - 1).clamp(min=0).expand(len(values), -1, -1))
             if ((values[..., -1:] == last_kept) & last_kept.isfinite()).any():  # more ties than spare places
                 return backend.sample(self.whole(logits), params)
         values, ids = (part.transpose(0, 1).flatten(1).contiguous() for part in (values, ids))
         chosen = backend.sample(values, params, ids).long()
-        return torch.where(chosen == NOT_FINITE, chosen, ids.gather(1, chosen.clamp(min=0)[:, None])[:, 0].long())
+        return torch.where(chosen == NOT_FINITE, chosen, ids.gather(1, chosen.clamp(min=0)[:, None])[:, 0].long()).int()
 
     def _gather(self, x: Tensor) -> Tensor:
         return self._link.all_gather(x)().view(self._link.size, *x.shape)

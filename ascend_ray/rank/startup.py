@@ -4,90 +4,118 @@ from dataclasses import replace
 from pathlib import Path
 
 from ascend_ray.backends import create_backend
+from ascend_ray.backends.base import Backend
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_weights, load_weights, match_tensors
 from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
-from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import EngineInfo, Launch, Limits
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.batch import padding_pages
 from ascend_ray.rank.blueprint import Blueprint
-from ascend_ray.rank.budget import budget_for_host, describe_cuts
+from ascend_ray.rank.budget import Budget, budget_for_host, describe_cuts
 from ascend_ray.rank.runner import Runner
 
 
-def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
-    """For an engine that has a single rank."""
-    startup = RankStartup(launch, Mesh.of(launch))
-    runner = startup.load(startup.budget.limits)
-    return runner, startup.warm_up(runner)
-
-
 class RankStartup:
-    """The ranks of a group meet between these phases."""
+    """Its phases are called in order. The ranks of a group agree on each one's result before the next."""
 
     def __init__(self, launch: Launch, mesh: Mesh, isa: str | None = None) -> None:
-        self._settings, self._mesh = launch.settings, mesh
+        self._launch, self._settings, self._mesh = launch, launch.settings, mesh
         self._stopwatch = Stopwatch()
         self._notices: list[str] = []
+        self.fallbacks: dict[str, str] = {}  # fused operators that failed, and how
+        self.may_spin = False
         self.blueprint = Blueprint.read(Path(launch.folder), launch.settings)
-        self.budget = budget_for_host(self.blueprint, launch.settings, mesh, launch.ranks_on_host, launch.free_bytes)
-        if self.budget.problem:
-            raise UserError(self.budget.problem)
-        self.cores = claim_cores(launch)
-        device, dtype = launch.settings.device, self.blueprint.dtype
-        self.backend = create_backend(device, dtype, self.cores.threads, self._notices, isa=isa)
+        self.backend, self.budget = self._open_device(isa)
+        self._require_fit()
 
-    def load(self, limits: Limits, track: Tracker = progress) -> Runner:
-        settings, backend = self._settings, self.backend
+    def check_operators(self) -> None:
+        """Fill `fallbacks`."""
+
+    def load(self, limits: Limits, fallbacks: dict[str, str], track: Tracker = progress) -> None:
         self.budget = replace(self.budget, limits=limits)
-        self._notices += describe_cuts(settings, self.budget, self.blueprint.wanted_len)
-        model, declared = self.blueprint.build(backend, limits.max_model_len, self._mesh)
+        self._model, self._declared = self.blueprint.build(self.backend, self.blueprint.wanted_len, self._mesh)
         with self._stopwatch.phase("weights"):
-            self._load_weights(declared, track)
-        backend.allocate_pages(declared.paged_caches, limits.num_pages + 1, limits.page_size)
-        states = backend.allocate_states(declared.state_caches, self.budget.state_slots)
-        runner = Runner(model, declared, self._mesh, limits, states, settings)
-        if not settings.enforce_eager:
-            with self._stopwatch.phase("graphs"):
-                runner.forward.capture_graphs()
-        return runner
+            self._load_weights(track)
+            for matrix in self._declared.multiplied:
+                self.backend.finish_matrix(matrix)
 
-    def warm_up(self, runner: Runner) -> EngineInfo:
+    def measure(self) -> Limits:
+        """What fits, now that the weights are in place."""
+        return self.budget.limits
+
+    def capture(self, limits: Limits) -> list[int]:
+        self.budget = replace(self.budget, limits=limits)
+        self._notices += describe_cuts(self._settings, self.budget, self.blueprint.wanted_len)
+        self.runner = self._new_runner(limits)
+        if not self._settings.enforce_eager:
+            with self._stopwatch.phase("graphs"):
+                self._notices += self.runner.forward.capture_graphs()
+        return self.runner.forward.graph_sizes
+
+    def warm_up(self, graph_sizes: list[int]) -> EngineInfo:
+        self.runner.forward.graph_sizes = graph_sizes
         with self._stopwatch.phase("warm-up"):
-            runner.warm_up()
+            self.runner.warm_up()
+            self._check_graphs()
         return EngineInfo(
             limits=self.budget.limits,
             vocab_size=self.blueprint.config.vocab_size,
             device=self.backend.describe_device(),
             backend=self.backend.name,
             dtype=self._dtype_name,
-            graph_sizes=runner.forward.graph_sizes,
+            graph_sizes=[] if "graphs" in self.fallbacks else graph_sizes,
             weight_bytes=self.budget.weight_bytes,
             cache_bytes=self.budget.cache_bytes,
             state_bytes=self.budget.state_bytes,
             phase_seconds=self._stopwatch.phases,
             notices=self._notices,
             links=self.backend.links.describe(),
+            fallbacks=self.fallbacks,
         )
+
+    def _open_device(self, isa: str | None) -> tuple[Backend, Budget]:
+        launch, settings = self._launch, self._settings
+        budget = budget_for_host(self.blueprint, settings, self._mesh, launch.ranks_on_host, launch.free_bytes)
+        threads, self.may_spin = claim_cores(launch)
+        if launch.npu is not None:
+            self._notices.append("each rank holds one of Ray's NPUs, but its node has no Ascend device: using the CPU")
+        return create_backend(settings.device, self.blueprint.dtype, threads, self._notices, isa=isa), budget
+
+    def _check_graphs(self) -> None:
+        """A back end that the tests cannot run must prove its graphs here."""
+
+    def _require_fit(self) -> None:
+        if self.budget.problem:
+            raise UserError(self.budget.problem)
+
+    def _new_runner(self, limits: Limits) -> Runner:
+        backend, declared = self.backend, self._declared
+        backend.allocate_pages(declared.paged_caches, 1 + limits.num_pages + padding_pages(limits), limits.page_size)
+        states = backend.allocate_states(declared.state_caches, limits.state_slots)
+        return Runner(self._model, declared, self._mesh, limits, states, self._settings)
 
     @property
     def _dtype_name(self) -> str:
         return str(self.backend.dtype).removeprefix("torch.")
 
-    def _load_weights(self, declared: Declarations, track: Tracker) -> None:
+    def _load_weights(self, track: Tracker) -> None:
         """The checkpoint is checked against the whole model, of which this rank may hold only a part."""
-        blueprint = self.blueprint
+        blueprint, settings = self.blueprint, self._settings
         model, whole = blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1, Mesh())
         if self._mesh.expert_parallel and not whole.has_experts:
-            self._notices.append("--enable-expert-parallel and its options are ignored: the model has no experts")
-        if self._settings.load_format == "dummy":
-            load_random_weights(declared.weights, track)
+            together = ", and only makes the data-parallel copies step together" if self._mesh.members > 1 else ""
+            self._notices.append(f"--enable-expert-parallel divides nothing{together}: the model has no experts")
+        if settings.enable_dbo and not (whole.has_experts and len(self._mesh.expert_group) > 1):
+            self._notices.append("--enable-dbo is ignored: no tokens travel between experts' ranks")
+        if settings.load_format == "dummy":
+            load_random_weights(self._declared.weights, track)
             return
         stored = blueprint.stored_tensors()
         if skipped := match_tensors(whole.weights, stored, model.skipped_tensors(), blueprint.folder):
             self._notices.append(describe_skipped(skipped))
         if blueprint.fp8_block:
             self._notices.append(f"the checkpoint's FP8 weights are dequantised to {self._dtype_name}")
-        load_weights(declared.weights, stored, track)
+        load_weights(self._declared.weights, stored, track)

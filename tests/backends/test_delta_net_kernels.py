@@ -21,7 +21,7 @@ STEPS = [
 
 def poisoned_state(backend, *shape):
     cache = StateCache(shape)
-    backend.allocate_states([StateCache((3,)), cache], 4).fill_(torch.nan)
+    backend.allocate_states([StateCache((3,)), cache], 4)[0].fill_(torch.nan)
     return cache
 
 

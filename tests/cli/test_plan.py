@@ -59,7 +59,7 @@ def test_the_80b_model_does_not_fit_one_card_and_what_it_proposes_does(plan, qwe
     assert result["concurrency_at_full_length"] >= 1
     parts = ("weight", "workspace", "state", "kv_cache")
     assert sum(result[f"{part}_bytes_per_rank"] for part in parts) <= 0.9 * int(enough) * GIB
-    assert result["state_bytes_per_sequence"] == 36 * 4 * (32 * 128 * 128 + 3 * 8192)
+    assert result["state_bytes_per_sequence"] == 36 * 2 * (32 * 128 * 128 + 3 * 8192)
     assert result["kv_cache_bytes_per_rank"] == result["kv_cache_tokens"] * 12 * 2 * 2 * 256 * 2
     assert 7.0e9 < result["read_bytes_per_token"] < 7.5e9  # 3.6 B parameters are active
 
@@ -92,7 +92,7 @@ def test_a_context_that_does_not_fit_names_one_that_does(plan, tiny):
 def test_the_310p_takes_float16(plan, qwen3_next_80b, capsys):
     assert plan(qwen3_next_80b, "--device", "310p", "--hf-overrides", '{"num_hidden_layers": 4}')["dtype"] == "float16"
     assert main(["plan", str(qwen3_next_80b), "--device", "310p", "--dtype", "bfloat16"]) == 2
-    assert "no bfloat16" in capsys.readouterr().err
+    assert "take no bfloat16" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["qwen3-next", "deepseek-v3.2"])

@@ -73,8 +73,6 @@ def test_without_graphs(folder, prompts, settings):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_runs_are_no_worse_than_transformers_own(folder, prompts, dtype):
-    if folder.name.startswith("pangu"):
-        pytest.skip("transformers has no Pangu")
     [result] = Harness(folder, dtype=dtype).generate(prompts[3:4], prompt_logprobs=5, **SCORED)
     assert_rounds_no_worse(folder, result, getattr(torch, dtype))
 

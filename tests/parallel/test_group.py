@@ -1,5 +1,6 @@
 """How a group behaves: what it reads, when it overlaps and rests, and whom it blames."""
 
+import re
 import socket
 import threading
 from collections import Counter
@@ -10,10 +11,11 @@ from hypothesis import strategies as st
 
 from ascend_ray.backends.cpu import CpuBackend
 from ascend_ray.checkpoint.catalogue import Entry
-from ascend_ray.errors import EngineError
+from ascend_ray.errors import EngineError, UserError
 from ascend_ray.parallel.gloo import GlooLink
 from ascend_ray.parallel.mesh import grouped_part
 from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.runner import Runner
 from tests.parallel.test_layouts import PROMPTS
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness
@@ -75,13 +77,27 @@ def test_one_micro_batch_computes_while_the_others_tokens_travel(tiny, monkeypat
 
 
 def test_an_idle_gang_runs_no_step_but_is_still_watched(tiny, monkeypatch):
-    with ThreadGroup(tiny("qwen3-moe"), dp=2, ep=True, stall_timeout=4) as group:
-        group.generate(PROMPTS[:1], max_tokens=1)
-        monkeypatch.setattr(Forward, "run", lambda *args: pytest.fail("an idle gang ran a step"))
-        group.pairs[1][1].shutdown(socket.SHUT_RDWR)
+    pings, steps, thaw, submit = Counter(), [], threading.Event(), Runner.submit
+
+    def watched(runner, step, deliver):
+        thread = threading.current_thread()
+        pings[thread] += 1
+        if thread is group.threads[1] and pings[thread] > 2:
+            thaw.wait()
+        submit(runner, step, deliver)
+
+    with ThreadGroup(tiny("qwen3-moe"), dp=2, ep=True, stall_timeout=3) as group:
+        monkeypatch.setattr(Forward, "run", lambda *args: steps.append(args))
+        monkeypatch.setattr(Runner, "submit", watched)
         assert group.engine.stopped.wait(60)
-    assert group.engine.failure.startswith("rank 1 (node 127.0.0.1, CPU, pid ")
-    assert group.engine.failure.endswith("has died")
+        thaw.set()
+    assert steps == []
+    assert re.match(r"rank 1 \(node 127.0.0.1, CPU, pid \d+\) did not answer", group.engine.failure)
+
+
+def test_a_node_without_the_local_folder_does_not_take_its_name_to_a_hub(tmp_path):
+    with pytest.raises(UserError, match=r"rank \d .*absent is missing on this node"):
+        ThreadGroup(tmp_path / "absent", tp=2)
 
 
 @pytest.mark.parametrize(

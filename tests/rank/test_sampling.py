@@ -45,7 +45,7 @@ def test_draws_follow_the_distribution(options, warpers, varied):
         sampling = Sampling(max_tokens=1, temperature=0.8, seed=seat * (varied == "seed"), **options)
         sampler.take_seat(Seating(seat, [0], 1, 0, 1, sampling, choice=seat * (varied == "choice")))
     seats = np.arange(DRAWS, dtype=np.int32)
-    tokens, _ = sampler.sample(logits.repeat(DRAWS, 1), seats, seats * (varied == "position"))
+    tokens, _ = sampler.finish(sampler.start(logits.repeat(DRAWS, 1), seats, seats * (varied == "position")))
 
     seen, possible = torch.bincount(torch.tensor(tokens), minlength=41), expected > 0
     assert torch.equal(seen > 0, possible)

@@ -89,6 +89,10 @@ def save(name, folder, tokenizer_from):
         return pangu.save(folder)
     model_type, changes = RECIPES[name]
     random_model(model_type, COMMON | changes).save_pretrained(folder, max_shard_size="200KB")
+    return add_tokenizer(folder, tokenizer_from)
+
+
+def add_tokenizer(folder, tokenizer_from):
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(tokenizer_from / file, folder / file)
     return folder

@@ -9,7 +9,7 @@ import torch
 from ascend_ray.config import EngineSettings
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Launch, Sampling, SequenceRequest
-from ascend_ray.rank.startup import start_rank
+from ascend_ray.rank.driver import start_rank
 from tests.support import pangu
 
 TOLERANCE = 0.005
@@ -40,18 +40,27 @@ class Harness:
         self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.enable_prefix_caching)
         self.preemptions = 0
 
-    def generate(self, prompts, samplings=None, **sampling):
+    def generate(self, prompts, samplings=None, overlapped=False, **sampling):
+        """If `overlapped`, each step is started before the one before it is finished."""
         samplings = samplings or [Sampling(**sampling)] * len(prompts)
         results = [Result(prompt) for prompt in prompts]
         for number, (prompt, own) in enumerate(zip(prompts, samplings, strict=True)):
             self.scheduler.add(SequenceRequest(str(number), prompt, own))
-        steps = deque()
+        steps, done, in_flight = deque(), deque(), 0
         while True:
-            while len(steps) < 2 and (step := self.scheduler.plan()):  # planned ahead, as in the step loop
+            while in_flight < 2 and (step := self.scheduler.plan()):  # planned ahead, as in the step loop
                 steps.append(step)
-            if not steps:
+                in_flight += 1
+            if not in_flight:
                 break
-            for update in self.scheduler.complete(self.runner.execute(steps.popleft())):
+            while steps and not done:
+                self.runner.submit(steps.popleft(), done.append)
+                if not overlapped:
+                    self.runner.flush()
+            if not done:
+                self.runner.flush()
+            in_flight -= 1
+            for update in self.scheduler.complete(done.popleft()):
                 results[int(update.id)].record(update)
         stats = self.scheduler.take_stats()
         assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
@@ -70,7 +79,7 @@ def reference_model(folder, dtype=torch.float32):
 def reference_logprobs(folder, token_ids, dtype=torch.float32):
     """transformers' result, or for Pangu, which it lacks, that of a naive version."""
     if "PanguProMoE" in (folder / "config.json").read_text():
-        return pangu.reference_logprobs(folder, token_ids)
+        return pangu.reference_logprobs(folder, token_ids, torch.float64 if dtype == torch.float32 else dtype)
     with torch.no_grad():
         return reference_model(folder, dtype)(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
 

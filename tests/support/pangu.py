@@ -95,13 +95,14 @@ class PanguTokenizer(PreTrainedTokenizer):
 """
 
 
-def save(folder):
+def save(folder, changes=None):
+    config = CONFIG | (changes or {})
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     for reference in CONFIG["auto_map"].values():
         module = reference.partition(".")[0]
         (folder / f"{module}.py").write_text(f"raise RuntimeError('{module} must never be imported')\n")
-    _save_weights(folder)
+    _save_weights(folder, config)
     save_tokenizer(folder)
     return folder
 
@@ -145,10 +146,10 @@ def save_tokenizer(folder, *, dummy_prefix=False):
     return folder
 
 
-def _save_weights(folder):
+def _save_weights(folder, config):
     generator, tensors = torch.Generator().manual_seed(0), {}
-    hidden, experts = CONFIG["hidden_size"], CONFIG["num_experts"]
-    kv_width = hidden // CONFIG["num_attention_heads"] * CONFIG["num_key_value_heads"]
+    hidden, experts = config["hidden_size"], config["num_experts"]
+    kv_width = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
 
     def add(name, *shape, mean=0.0, spread=0.3):
         tensors[name] = mean + spread * torch.randn(shape, generator=generator)
@@ -161,24 +162,24 @@ def _save_weights(folder):
         add_matrix(f"{name}.up_proj", width, hidden)
         add_matrix(f"{name}.down_proj", hidden, width)
 
-    add_matrix("model.embed_tokens", CONFIG["vocab_size"], hidden)
-    for index in range(CONFIG["num_hidden_layers"]):
+    add_matrix("model.embed_tokens", config["vocab_size"], hidden)
+    for index in range(config["num_hidden_layers"]):
         layer = f"model.layers.{index}"
         add(f"{layer}.input_layernorm.weight", hidden, mean=1.0)
         add(f"{layer}.post_attention_layernorm.weight", hidden, mean=1.0)
         for letter, rows in {"q": hidden, "k": kv_width, "v": kv_width, "o": hidden}.items():
             add_matrix(f"{layer}.self_attn.{letter}_proj", rows, hidden)
             add(f"{layer}.self_attn.{letter}_proj.bias", rows)
-        if index in CONFIG["mlp_only_layers"]:
-            add_mlp(f"{layer}.mlp", CONFIG["intermediate_size"])
+        if index in config["mlp_only_layers"]:
+            add_mlp(f"{layer}.mlp", config["intermediate_size"])
             continue
         add_matrix(f"{layer}.mlp.gate", experts, hidden)
         add(f"{layer}.mlp.router_scale", 1, experts, mean=1.5, spread=0.5)
-        add_mlp(f"{layer}.mlp.shared_expert", CONFIG["shared_expert_intermediate_size"])
+        add_mlp(f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"])
         for expert in range(experts):
-            add_mlp(f"{layer}.mlp.experts.{expert}", CONFIG["moe_intermediate_size"])
+            add_mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
     add("model.norm.weight", hidden, mean=1.0)
-    add_matrix("lm_head", CONFIG["vocab_size"], hidden)
+    add_matrix("lm_head", config["vocab_size"], hidden)
 
     shards = {name: f"model-{i % 2 + 1:05}-of-00002.safetensors" for i, name in enumerate(tensors)}
     for shard in set(shards.values()):
@@ -186,16 +187,16 @@ def _save_weights(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shards}))
 
 
-def reference_logprobs(folder, token_ids):
+def reference_logprobs(folder, token_ids, dtype=torch.float64):
     """Row i holds the log-probabilities of the token that follows token_ids[i]."""
-    return _load_reference(folder).logits(token_ids).log_softmax(-1)
+    return _load_reference(folder, dtype).logits(token_ids).double().log_softmax(-1)
 
 
 class Reference:
-    def __init__(self, folder):
+    def __init__(self, folder, dtype):
         self.config = json.loads((folder / "config.json").read_text())
         shards = map(load_file, folder.glob("*.safetensors"))
-        self.weights = {name: tensor.double() for shard in shards for name, tensor in shard.items()}
+        self.weights = {name: tensor.to(dtype) for shard in shards for name, tensor in shard.items()}
 
     def logits(self, token_ids):
         x = self.weights["model.embed_tokens.weight"][token_ids]
@@ -215,10 +216,10 @@ class Reference:
 
     def rotate(self, head):
         """Element i and element i + half make a complex number, which turns with the position."""
-        length, half = head.shape[0], head.shape[1] // 2
+        length, half, dtype, head = head.shape[0], head.shape[1] // 2, head.dtype, head.double()
         speeds = self.config["rope_theta"] ** (-torch.arange(half, dtype=torch.float64) / half)
         turned = torch.complex(head[:, :half], head[:, half:]) * (1j * torch.arange(length)[:, None] * speeds).exp()
-        return torch.cat([turned.real, turned.imag], -1)
+        return torch.cat([turned.real, turned.imag], -1).to(dtype)
 
     def attention(self, name, x):
         size = self.config["hidden_size"] // self.config["num_attention_heads"]

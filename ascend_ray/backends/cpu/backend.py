@@ -127,9 +127,13 @@ class CpuBackend(PortableBackend):
     def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:
         eager_buffers, self._buffers = self._buffers, self._graph_buffers
         try:
-            return CpuGraph(self._module.CommandList(), self.stream, step)
+            # Without their leases, all graphs share the memory of their results.
+            return CpuGraph(self._module.CommandList(), self.stream, lambda: tuple(map(self._lend_out, step())))
         finally:
             self._buffers = eager_buffers
+
+    def _lend_out(self, result: Tensor) -> Tensor:
+        return without_lease(result) if self._arena.holds(result) else result
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
         out = self._buffers.take(token_ids.shape[0], table.columns)

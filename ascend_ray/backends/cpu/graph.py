@@ -51,7 +51,7 @@ class _TorchRecorder(TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
         if func.is_view:
             return func(*args, **kwargs)
-        if _reads_on_host(func, args):
+        if reads_on_host(func, args):
             raise RuntimeError(f"{func} reads a tensor on the host, which a captured step cannot do")
 
         # Recording runs no kernel, but this operator needs real inputs.
@@ -68,7 +68,7 @@ class _TorchRecorder(TorchDispatchMode):
         return result
 
 
-def _reads_on_host(func: Any, args: Any) -> bool:
+def reads_on_host(func: Any, args: Any) -> bool:
     if func is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on data
         return any(index is not None and index.dtype == torch.bool for index in args[1])
     return not _HOST_READS.isdisjoint(func.tags)

@@ -20,6 +20,10 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._regions: list[range] = []
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return any(tensor.data_ptr() in region for region in self._regions)
 
     def take_bytes(self, size: int) -> NDArray[np.uint8]:
         padded = -(-size // _ALIGNMENT) * _ALIGNMENT
@@ -28,6 +32,7 @@ class Arena:
             with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
                 region.madvise(mmap.MADV_HUGEPAGE)
             self._rest = np.frombuffer(region, np.uint8)
+            self._regions.append(range(start := self._rest.ctypes.data, start + len(region)))
         block, self._rest = self._rest[:size], self._rest[padded:]
         return block
 

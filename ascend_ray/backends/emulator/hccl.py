@@ -14,7 +14,7 @@ from torch._C import _distributed_c10d as distributed
 from ascend_ray.backends.emulator import graphs
 from ascend_ray.backends.emulator.device import device
 from ascend_ray.backends.emulator.limits import FLOATS, RefusalError, check, require
-from ascend_ray.parallel.gloo import _start_device
+from ascend_ray.parallel.gloo import start_device
 
 _REDUCIBLE = (*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64)
 _MOVABLE = (*_REDUCIBLE, torch.uint8, torch.bool, torch.float64)
@@ -57,7 +57,7 @@ class ProcessGroupHCCL:
         gloo: Any = distributed.ProcessGroupGloo
         gloo_options = gloo._Options()
         gloo_options._timeout, gloo_options._threads = options._timeout, 1
-        gloo_options._devices = [_start_device(os.environ.get("HCCL_IF_IP", "127.0.0.1"))]
+        gloo_options._devices = [start_device(os.environ.get("HCCL_IF_IP", "127.0.0.1"))]
         self._gloo = gloo(store, rank, size, gloo_options)
         self._gloo.allreduce([torch.zeros(1)]).wait()  # connects every pair while the store is still there
         _communicators[self._name] = self

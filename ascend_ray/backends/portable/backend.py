@@ -62,13 +62,13 @@ class PortableBackend(Backend):
     def state_bytes(self, caches: Sequence[StateCache]) -> int:
         return sum(math.prod(self._state_shape(cache)) for cache in caches) * torch.float32.itemsize
 
-    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> Tensor:
+    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> list[Tensor]:
         shapes = [self._state_shape(cache) for cache in caches]
         sizes = [math.prod(shape) for shape in shapes]
         pool = self._allocate((num_slots, sum(sizes)), torch.float32)
         for cache, shape, part in zip(caches, shapes, pool.split_with_sizes(sizes, 1), strict=True):
             cache.slots = part.unflatten(1, shape)
-        return pool
+        return [pool] if caches else []
 
     def empty(self, *shape: int, like: Tensor) -> Tensor:
         return like.new_empty(shape)

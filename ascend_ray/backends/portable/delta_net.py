@@ -44,7 +44,7 @@ def _scan(advance: Callable[..., tuple[Tensor, Tensor]], cache: StateCache, batc
         parts = [advance(states, *(x[:, None] for x in inputs))]
     else:
         parts = [advance(states[i, None], *(x[None, span] for x in inputs)) for i, span in enumerate(batch.spans())]
-    cache.slots[batch.state_slots] = torch.cat([state for _, state in parts])
+    cache.slots[batch.state_slots] = torch.cat([state for _, state in parts]).to(cache.slots.dtype)
     return torch.cat([output.flatten(0, 1) for output, _ in parts])
 
 

@@ -10,6 +10,17 @@ from ascend_ray.backends.portable.attention import GATHER_ELEMENTS
 
 def route(logits: Tensor, router: Router, is_real: Tensor | None) -> tuple[Tensor, Tensor]:
     rule = router.rule
+    ids, weights = choose(logits[:, : rule.experts], router)
+    is_padding = torch.zeros_like(ids[:, :1], dtype=torch.bool) if is_real is None else (is_real == 0)[:, None]
+    if router.load is not None:
+        router.load.index_add_(0, ids.flatten(), (~is_padding).expand_as(ids).flatten().int())
+    if rule.shared:
+        ids, weights = with_shared(ids, weights, logits[:, rule.experts :], shared_ids(rule, ids.device))
+    return ids.masked_fill(is_padding, -1), weights.masked_fill(is_padding, 0)
+
+
+def choose(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    rule = router.rule
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(dim=-1)
     ids = _choose(scores if router.bias is None else scores + router.bias, rule)
     weights = scores.gather(1, ids)
@@ -17,10 +28,18 @@ def route(logits: Tensor, router: Router, is_real: Tensor | None) -> tuple[Tenso
         weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
     if router.gains is not None:
         weights = weights * router.gains[ids]
-    taken = torch.ones_like(ids, dtype=torch.bool) if is_real is None else (is_real != 0)[:, None].expand_as(ids)
-    if router.load is not None:
-        router.load.index_add_(0, ids.flatten(), taken.flatten().int())
-    return ids.int().masked_fill(~taken, -1), (weights * rule.scale).masked_fill(~taken, 0)
+    return ids.int(), weights * rule.scale
+
+
+def shared_ids(rule: RoutingRule, device: torch.device) -> Tensor:
+    return torch.arange(rule.experts, rule.experts + rule.shared, dtype=torch.int32, device=device)
+
+
+def with_shared(ids: Tensor, weights: Tensor, gate: Tensor, shared: Tensor) -> tuple[Tensor, Tensor]:
+    """`gate` has one column, or none."""
+    shape = len(ids), len(shared)
+    own = gate.sigmoid().to(weights.dtype).expand(shape) if gate.shape[1] else weights.new_ones(shape)
+    return torch.cat([ids, shared.expand(shape)], dim=1), torch.cat([weights, own], dim=1)
 
 
 def _choose(merits: Tensor, rule: RoutingRule) -> Tensor:

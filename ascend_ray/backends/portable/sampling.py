@@ -15,11 +15,18 @@ _WORD = 0xFFFFFFFF
 
 def sample(logits: Tensor, params: SamplingBatch, ids: Tensor | int) -> Tensor:
     tokens = torch.arange(ids, ids + logits.shape[1], device=logits.device) if isinstance(ids, int) else ids.long()
+    return draw(logits, params, _hashes(params, tokens), is_filtered=True)
+
+
+def draw(logits: Tensor, params: SamplingBatch, hashes: Tensor, *, is_filtered: bool) -> Tensor:
+    """`hashes` has 31 bits for each logit."""
     peak, likeliest = logits.max(dim=-1)
     greedy = params.temperature == 0
     scaled = (logits - peak[:, None]) / params.temperature.masked_fill(greedy, 1)[:, None]
-    kept = scaled.masked_fill(scaled < _floor(scaled, params), -torch.inf)
-    drawn = (kept + _gumbel_noise(params, tokens)).argmax(dim=-1)
+    kept = scaled.masked_fill(scaled < _floor(scaled, params), -torch.inf) if is_filtered else scaled
+    # Unlikely tokens win on small uniforms, which float32 resolves finely; hence log1p.
+    uniform = ((hashes.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    drawn = (kept - (-torch.log1p(-uniform)).log()).argmax(dim=-1)
     return torch.where(greedy, likeliest, drawn).masked_fill(~peak.isfinite(), NOT_FINITE).int()
 
 
@@ -35,14 +42,11 @@ def _floor(scaled: Tensor, params: SamplingBatch) -> Tensor:
     return torch.where(params.top_p[:, None] < 1, ordered.gather(1, last_needed), floor)
 
 
-def _gumbel_noise(params: SamplingBatch, tokens: Tensor) -> Tensor:
+def _hashes(params: SamplingBatch, tokens: Tensor) -> Tensor:
     seeds = params.seeds.long() & _WORD
     key0 = _mix(seeds[0] + params.positions)[:, None]
     key1 = _mix(seeds[1][:, None] ^ key0)
-    hashes = _mix(_mix(tokens + key0) ^ key1)
-    # Unlikely tokens win on small uniforms, which float32 resolves finely; hence log1p.
-    uniform = (((hashes >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
-    return -(-torch.log1p(-uniform)).log()
+    return _mix(_mix(tokens + key0) ^ key1) >> 1
 
 
 def _mix(x: Tensor) -> Tensor:

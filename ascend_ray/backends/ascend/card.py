@@ -1,0 +1,62 @@
+"""The chip that a rank runs on: real, emulated, or only an outline."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from ascend_ray import npu_host
+from ascend_ray.errors import UserError
+
+Chip = Literal["a2", "a3", "310p"]
+_SOC_VERSIONS: dict[Chip, range] = {"310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}
+
+
+@dataclass(frozen=True)
+class Card:
+    chip: Chip
+    device: torch.device
+    ops: Any = None  # torch_npu; None for an outline, which only knows sizes
+    is_emulated: bool = False
+
+    @property
+    def runtime(self) -> Any:
+        return self.ops.npu
+
+    def choose_dtype(self, wanted: torch.dtype, is_explicit: bool) -> torch.dtype:
+        usable = [torch.float16] if self.chip == "310p" else [torch.bfloat16, torch.float16]
+        if wanted not in usable and is_explicit:
+            lacking, best = (str(dtype).removeprefix("torch.") for dtype in (wanted, usable[0]))
+            raise UserError(f"the {self.chip}'s operators take no {lacking}; use --dtype {best}")
+        return wanted if wanted in usable else usable[0]
+
+    def describe(self) -> str:
+        if self.is_emulated:
+            return f"an EMULATION of the Ascend {self.chip.upper()} on the CPU, for testing; no NPU is in use"
+        return f"{self.runtime.get_device_name(self.device.index)} ({self.chip.upper()})"
+
+
+def is_ascend(device: str) -> bool:
+    return device == "npu" or device.startswith("emulated-") or (device == "auto" and npu_host.has_npus())
+
+
+def open_card(device: str, number: int | None = None, strict_emulation: bool = False) -> Card:
+    """`number` is the physical NPU that Ray has assigned, if any."""
+    if device.startswith("emulated-"):
+        from ascend_ray.backends import emulator
+
+        ops = emulator.install("a2" if device == "emulated-a2" else "310p", strict=strict_emulation)
+    else:
+        ops = npu_host.load_torch_npu()
+    visible = npu_host.visible_devices()
+    index = visible.index(number) if visible and number in visible else number or 0
+    ops.npu.set_device(index)
+    ops.npu.set_compile_mode(jit_compile=False)  # only prebuilt operators can be captured, and none stalls a request
+
+    version = ops.npu.get_soc_version()
+    chip = next((chip for chip, versions in _SOC_VERSIONS.items() if version in versions), None)
+    if chip is None:
+        raise UserError(f"the {ops.npu.get_device_name(index)} is not supported: only Atlas A2, A3 and 300I Duo are")
+    ops.npu.config.allow_internal_format = chip == "310p"
+    is_emulated = device.startswith("emulated-")
+    return Card(chip, torch.device("cpu") if is_emulated else torch.device("npu", index), ops, is_emulated)

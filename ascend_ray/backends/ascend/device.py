@@ -1,0 +1,189 @@
+"""Memory, layouts, graphs and links of the Ascend back end. Its operators are in the classes built on this one."""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_ray.backends.ascend.card import Card
+from ascend_ray.backends.ascend.hccl import HcclLink
+from ascend_ray.backends.ascend.transfers import PinnedReadback, PinnedStaging
+from ascend_ray.backends.base import Graph
+from ascend_ray.backends.needs import Heads, Need
+from ascend_ray.backends.operands import Batch, Matrix, PagedCache, Readback, RowCache, Staging, StateCache
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.parallel.link import Link, Meeting
+
+NZ_FORMAT, NZ_TILE = 29, 16
+_COMMON = {"rms_norm", "swiglu", "rotary", "attention", "route", "experts", "remote_experts", "sample"}
+_A2 = _COMMON | {"cache_write", "attention_by_sequence", "latent_attention", "indexer", "delta_rule", "mc2"}
+FUSED = {"a2": _A2, "a3": _A2, "310p": _COMMON | {"nz_weights"}}
+
+_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048]
+_STREAMS = 1800  # of about 2048 on a device; a graph takes one, and two more for each communicator in it
+_LARGEST_310P_PAGE = 16384  # tokens times head size
+
+
+class AscendDevice(PortableBackend):
+    name = "ascend"
+    default_page_size = 128  # meets every documented case of the attention operators
+    page_size_multiple = 16
+    is_asynchronous = True
+    folds_shared_experts = True
+    has_wide_norm_weights = False
+
+    def __init__(self, card: Card, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self.card, self.ops, self.device = card, card.ops, card.device
+        self.is_310p = card.chip == "310p"
+        self.default_step_tokens = 1024 if self.is_310p else 2048
+        self.cache_share = 0.5 if self.is_310p else 1.0  # its operators take large workspaces
+        self.fused = set(FUSED[card.chip])  # the self-check strikes out what fails, before any layout is chosen
+        self._constants: dict[Hashable, Tensor] = {}
+        self._graph_pool: Any = None
+        self._replayed: Any = None  # an event at the end of the latest replay of any graph
+        self._captured_lengths: list[NDArray[np.int32]] | None = None
+
+    def describe_device(self) -> str:
+        return self.card.describe()
+
+    def bind_thread(self) -> None:
+        if self.device.type == "npu":
+            self.card.runtime.set_device(self.device)
+
+    def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
+        """One that is first made inside a graph has no value outside it, and so is not kept."""
+        if (known := self._constants.get(key)) is None:
+            known = make()
+            if self._captured_lengths is None:
+                self._constants[key] = known
+        return known
+
+    def host_lengths(self, batch: Batch) -> list[int]:
+        """For an operator that takes its lengths from the host. A graph must give it new ones at each replay."""
+        if self._captured_lengths is not None:
+            self._captured_lengths.append(batch.host_lengths)
+        return list(batch.host_lengths.tolist())
+
+    # Memory
+
+    def new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
+        if not count:
+            return super().new_matrix(rows, columns)
+        return Matrix(self._allocate((count, columns, rows), self.dtype), rows, columns, transposed=True)
+
+    def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        self.bind_thread()
+        super().write_rows(matrix.upright(), first_row, rows.to(self.dtype))
+
+    def finish_matrix(self, matrix: Matrix) -> None:
+        if "nz_weights" in self.fused and not (matrix.rows % NZ_TILE or matrix.columns % NZ_TILE):
+            matrix.data = self.ops.npu_format_cast(matrix.data, NZ_FORMAT)
+
+    def choose_page_size(self, needs: Iterable[Need]) -> int:
+        widest = max((need.size for need in needs if isinstance(need, Heads)), default=1)
+        return 64 if self.is_310p and widest * self.default_page_size > _LARGEST_310P_PAGE else self.default_page_size
+
+    def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None:
+        """Zeroed, because a kernel may multiply the unused part of a page by a weight of zero."""
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(num_pages, page_size, *shape, dtype=self.dtype, device=self.device)
+
+        def tiled(width: int) -> Any:
+            size = num_pages, width // NZ_TILE, page_size, NZ_TILE
+            return self.ops.empty_with_format(size=size, dtype=self.dtype, device=self.device, acl_format=NZ_FORMAT)
+
+        for cache in caches:
+            if isinstance(cache, RowCache):
+                apart = cache.rotary_size if "latent_attention" in self.fused else 0
+                cache.rows, cache.rotary_rows = zeros(cache.size - apart), zeros(apart) if apart else None
+            elif self.is_310p and "attention" in self.fused:
+                cache.keys, cache.values = (tiled(cache.heads * cache.head_size).zero_() for _ in range(2))
+            else:
+                cache.keys, cache.values = zeros(cache.heads, cache.head_size), zeros(cache.heads, cache.head_size)
+
+    def state_bytes(self, caches: Sequence[StateCache]) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(self._state_layout, caches))
+
+    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> list[Tensor]:
+        """The kernels want each layer's slots together."""
+        alike, pools = defaultdict(list), []
+        for cache in caches:
+            alike[self._state_layout(cache)].append(cache)
+        for (shape, dtype), members in alike.items():
+            pool = torch.zeros(len(members), num_slots, *shape, dtype=dtype, device=self.device)
+            for cache, slots in zip(members, pool, strict=True):
+                cache.slots = slots
+            pools.append(pool.transpose(0, 1))
+        return pools
+
+    def _state_layout(self, cache: StateCache) -> tuple[tuple[int, ...], torch.dtype]:
+        match cache.shape:
+            case heads, key_size, size if "delta_rule" in self.fused:
+                return (heads, size, key_size), torch.bfloat16
+            case _, _:
+                return cache.shape, self.dtype  # a convolution's window holds inputs as they came
+        return cache.shape, torch.float32
+
+    def staging(self, size: int) -> Staging:
+        return PinnedStaging(size, self.card) if self.device.type != "meta" else Staging(size, self.device)
+
+    def read_later(self, tensor: Tensor) -> Readback:
+        return PinnedReadback(tensor, self.card)
+
+    # Other ranks
+
+    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
+        return HcclLink(meeting, self.card, for_mc2=all_to_all)
+
+    # Graphs
+
+    def graph_sizes(self, max_sequences: int) -> list[int]:
+        sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
+        communicators = len(self.links.describe())
+        most = _STREAMS // (1 + 2 * communicators)
+        if communicators and self.is_310p:
+            most = 2
+        elif communicators and self.card.chip == "a3" and os.environ.get("HCCL_OP_EXPANSION_MODE") != "AIV":
+            most = 6  # more can stall its communication
+        if len(sizes) <= most:
+            return sizes
+        return [sizes[(len(sizes) - 1) * (number + 1) // most] for number in range(most)]
+
+    def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:
+        runtime, graph = self.card.runtime, self.card.runtime.NPUGraph()
+        self._graph_pool = self._graph_pool or runtime.graph_pool_handle()
+        self._replayed = self._replayed or runtime.Event()
+        lengths: list[NDArray[np.int32]] = []
+        self._captured_lengths = lengths
+        try:
+            with runtime.graph(graph, pool=self._graph_pool, auto_dispatch_capture=True):
+                outputs = step()
+        except Exception:
+            self._graph_pool = None  # a pool dies with its last graph, which this may have been
+            raise
+        finally:
+            self._captured_lengths = None
+        return _NpuGraph(graph, outputs, lengths, self._replayed)
+
+
+class _NpuGraph:
+    def __init__(self, graph: Any, outputs: tuple[Tensor, ...], lengths: list[NDArray[np.int32]], done: Any) -> None:
+        self._graph, self._outputs, self._done = graph, outputs, done
+        # One update serves all calls, unless they belong to two micro-batches.
+        self._lengths = lengths[:1] if all(each is lengths[0] for each in lengths) else lengths
+
+    def replay(self) -> tuple[Tensor, ...]:
+        if self._lengths:
+            self._done.synchronize()  # or the new lengths could reach the previous replay
+            self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": each.tolist()} for each in self._lengths])
+        self._graph.replay()
+        self._done.record()
+        return self._outputs

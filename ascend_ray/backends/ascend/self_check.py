@@ -1,0 +1,132 @@
+"""Proves each fused operator on the rank's own card, and strikes out those that fail."""
+
+import time
+from collections.abc import Callable, Collection
+from functools import partial
+
+import msgspec
+import torch
+from torch import Tensor
+
+from ascend_ray.backends import needs
+from ascend_ray.backends.ascend.attention import MIXED_HEAD_SIZES
+from ascend_ray.backends.ascend.device import FUSED, AscendDevice
+from ascend_ray.backends.ascend.mixture import can_use_mc2
+from ascend_ray.backends.ascend.trials import Bench, Trial, trials_for
+from ascend_ray.backends.base import Backend
+from ascend_ray.backends.operands import Experts
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.parallel.mesh import Mesh
+
+# Of a token's error against its size. Rounding to bfloat16 gives up to about 0.01, and a wrong operator about 1.
+TOLERANCE = 0.04
+_ORDER = [
+    *("rms_norm", "swiglu", "rotary", "cache_write", "attention", "attention_by_sequence", "latent_attention"),
+    *("indexer", "delta_rule", "route", "experts", "remote_experts", "nz_weights", "sample"),
+]
+
+
+class OperatorReport(msgspec.Struct):
+    name: str
+    problem: str | None = None
+    error: float | None = None
+    microseconds: float | None = None
+
+
+def check_operators(
+    backend: Backend, wanted: Collection[needs.Need], page_size: int, *, use_graphs: bool, timed: bool = False
+) -> list[OperatorReport]:
+    """Operators are switched on one at a time, so a failure is its own. Only those that pass stay on."""
+    trials: dict[str, list[Trial]] = {name: [] for name in _ORDER}
+    for need in wanted:
+        for name, trial in trials_for(need):
+            trials[name].append(trial)
+    use_graphs = use_graphs and _can_capture(backend)
+    reference, reports = PortableBackend(torch.float32), []
+    fused: set[str] = set()
+    head_sizes, is_310p = {need.size for need in wanted if isinstance(need, needs.Heads)}, False
+    offered = set(_ORDER) - {"nz_weights", "cache_write"}  # the doctor also tries the CPU's kernels
+    if isinstance(backend, AscendDevice):
+        backend.fused, offered, is_310p = fused, FUSED[backend.card.chip], backend.is_310p
+    for name, own in trials.items():
+        is_moot = {
+            "attention": not is_310p and head_sizes.isdisjoint(MIXED_HEAD_SIZES),
+            "attention_by_sequence": "attention" in fused and head_sizes <= set(MIXED_HEAD_SIZES),
+            "remote_experts": "experts" not in fused,
+        }
+        if not own or name not in offered or is_moot.get(name):
+            continue
+        fused.add(name)
+        reports.append(report := OperatorReport(name))
+        for trial in own:
+            bench = Bench(backend, backend.dtype, page_size, use_graphs)
+            _judge(report, partial(trial, bench), trial(Bench(reference, backend.dtype, page_size, False)))
+            if timed and not report.problem:
+                report.microseconds = max(report.microseconds or 0, _time(backend, bench.timed[-1]))
+        if report.problem:
+            fused.remove(name)
+    return reports
+
+
+def check_mc2(backend: AscendDevice, wanted: Collection[needs.Need], mesh: Mesh) -> list[OperatorReport]:
+    """Against the exchange by all-gather. Every rank of the expert group must call this together."""
+    need = next((each for each in wanted if isinstance(each, needs.Mixture)), None)
+    if not (need and backend.links.experts and "mc2" in FUSED[backend.card.chip] and can_use_mc2(mesh, need.rule)):
+        return []
+    rule, bench, group = need.rule, Bench(backend, backend.dtype, 16, False), mesh.expert_group
+    count = rule.experts // len(group)
+    bench.chance.manual_seed(mesh.rank)
+    stacks = bench.weights(count, 64, need.hidden_size), bench.weights(count, need.hidden_size, 32)
+    experts, batch = Experts(*stacks, group.index(mesh.rank) * count, rule.experts), bench.batch([(0, 1)] * 5)
+    bench.chance.manual_seed(mesh.member)
+    ids = torch.rand(5, rule.experts, generator=bench.chance).topk(rule.top_k).indices.int().to(backend.device)
+    x, weights = bench.random(5, need.hidden_size), bench.random(*ids.shape)
+
+    def round_trip() -> list[Tensor]:
+        arrivals = backend.dispatch(x, ids, weights, mesh, rule, batch)()
+        own = backend.combine(backend.serve_arrivals(arrivals, experts, batch), arrivals, batch)()
+        return [backend.links.tensor.all_reduce(own)()]
+
+    expected, report = round_trip(), OperatorReport("mc2")
+    backend.fused.add("mc2")
+    _judge(report, round_trip, expected)
+    return [report]
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Of the worst token."""
+    actual, expected = (x.cpu().float().flatten(1) for x in (actual, expected))
+    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    return float(errors.nan_to_num(torch.inf, torch.inf).max())
+
+
+def _can_capture(backend: Backend) -> bool:
+    """If nothing can be captured, that is no operator's fault."""
+    x = torch.ones(1, device=backend.device)
+    try:
+        backend.capture(lambda: (x + x,))
+    except RuntimeError:
+        return False
+    return True
+
+
+def _judge(report: OperatorReport, run: Callable[[], list[Tensor]], expected: list[Tensor]) -> None:
+    try:
+        error = max(relative_error(*pair) for pair in zip(run(), expected, strict=True))
+    except Exception as failure:
+        report.problem = f"it raised {type(failure).__name__}: {' '.join(str(failure).split())[:300]}"
+        return
+    report.error = min(max(report.error or 0, error), 1e9)
+    if error > TOLERANCE:
+        report.problem = f"its result is off by {error:.2g} of the portable one's size"
+
+
+def _time(backend: Backend, operator: Callable[[], object], repeats: int = 5) -> float:
+    """Of an eager call, so it includes Python's share."""
+    settle = backend.card.runtime.synchronize if isinstance(backend, AscendDevice) else lambda: None
+    settle()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        operator()
+    settle()
+    return (time.perf_counter() - start) / repeats * 1e6

@@ -1,0 +1,41 @@
+"""Starts a rank for its device, and feeds it steps."""
+
+from collections.abc import Callable
+
+from ascend_ray.backends.ascend.card import is_ascend
+from ascend_ray.messages import EngineInfo, Launch, Step, StepResult
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.card_startup import CardStartup
+from ascend_ray.rank.runner import Runner
+from ascend_ray.rank.startup import RankStartup
+
+_POLL_S = 0.0002
+
+
+def begin_startup(launch: Launch, mesh: Mesh, isa: str | None = None) -> RankStartup:
+    return (CardStartup if is_ascend(launch.settings.device) else RankStartup)(launch, mesh, isa)
+
+
+def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
+    """For an engine that has a single rank."""
+    startup = begin_startup(launch, Mesh.of(launch))
+    startup.check_operators()
+    startup.load(startup.budget.limits, startup.fallbacks)
+    info = startup.warm_up(startup.capture(startup.measure()))
+    return startup.runner, info
+
+
+def run_steps(
+    runner: Runner, take: Callable[[float | None], Step | None], deliver: Callable[[StepResult], None]
+) -> None:
+    """Forever. `take(timeout)` gives the next step. One that comes while the device still works is queued behind."""
+    runner.bind_thread()
+    while True:
+        step = None
+        while step is None and runner.is_busy:
+            step = take(_POLL_S)
+        if step is None:
+            runner.flush()
+            step = take(None)
+        if step is not None:
+            runner.submit(step, deliver)
