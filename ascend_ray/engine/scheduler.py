@@ -6,17 +6,13 @@ or seat may be handed on, and a page shared, as soon as the step that last needs
 
 import time
 from collections import OrderedDict, deque
-from typing import NamedTuple
 
 from ascend_ray.engine.pages import PagePool
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.engine.snapshots import Snapshots
 from ascend_ray.messages import Admission, EngineStats, Limits, Seating, SequenceRequest, Step, StepResult, Update
 
-
-class _Row(NamedTuple):
-    sequence: Sequence
-    most_yield: int  # 0 in mid-prompt
+_Row = tuple[Sequence, int]  # and the most tokens that it can get from the step: 0 in mid-prompt
 
 
 class Scheduler:
@@ -58,15 +54,14 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
         chunks, preempted = self._running_chunks(), False
-        while sum(self._pages_short(sequence, count) for sequence, count in chunks) > self._pages.available:
+        while self._lacks_pages(chunks):
             if self._in_flight:
                 return None  # those steps may free pages, and a victim should have nothing under way
             self._preempt(next(reversed(self._running.values())))
             chunks, preempted = self._running_chunks(), True
 
-        step, rows = Step.empty(), []
-        for sequence, count in chunks:
-            rows.append(self._add_row(step, sequence, count))
+        step = Step.empty()
+        rows = [self._add_row(step, sequence, count) for sequence, count in chunks]
         budget = self._limits.max_step_tokens - sum(step.counts)
         while budget and not preempted and (admitted := self._admit_next(step)):
             count = min(budget, self._prefill_chunk(admitted))
@@ -80,7 +75,7 @@ class Scheduler:
 
     def complete(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
-        updates = []
+        updates, page_size = [], self._limits.page_size
         for row, (sequence, most_yield) in enumerate(self._in_flight.popleft()):
             if sequence.finished:
                 continue
@@ -89,13 +84,13 @@ class Scheduler:
                 sequence.tokens_due -= 1
                 sequence.planned_len -= most_yield - len(token_ids)
             taken, reason = (0, "error") if row in result.not_finite else sequence.accept(token_ids)
-            prompt_scores = result.prompt_scores.get(row)
-            sequence.scored_len += len(prompt_scores or ())
+            if prompt_scores := result.prompt_scores.get(row):
+                sequence.scored_len += len(prompt_scores)
             if taken or reason or prompt_scores:
                 scores = result.scores[row][:taken] if row in result.scores else None
                 admission, sequence.unreported_admission = sequence.unreported_admission, None
                 updates.append(Update(sequence.id, token_ids[:taken], scores, prompt_scores, admission, reason))
-            if reason != "error":
+            if reason != "error" and len(sequence.token_ids) >= (sequence.published_pages + 1) * page_size:
                 self._publish_pages(sequence)
             if reason:
                 self._finish(sequence)
@@ -109,7 +104,7 @@ class Scheduler:
                 wanted = self._prefill_chunk(sequence)
             elif self._stages > 1 and (sequence.tokens_due or not decodes):
                 continue  # the first stage needs the token that the last has yet to choose
-            elif sequence.generated_len + sequence.tokens_due < sequence.sampling.max_tokens:
+            elif len(sequence.token_ids) + sequence.tokens_due < sequence.final_len:
                 wanted = min(limits.max_yield, limits.max_model_len - sequence.planned_len)
                 decodes -= 1
             else:
@@ -123,12 +118,18 @@ class Scheduler:
         count = sequence.prefill_len - sequence.planned_len
         return self._snapshots.cut(sequence, count) if self._snapshots else count
 
+    def _lacks_pages(self, chunks: list[tuple[Sequence, int]]) -> bool:
+        available = self._pages.available
+        if available >= len(chunks) * self._limits.max_yield:  # a prompt has had its pages since it was seated
+            return False
+        return sum(self._pages_short(sequence, count) for sequence, count in chunks) > available
+
     def _pages_short(self, sequence: Sequence, count: int) -> int:
         return max(0, -(-(sequence.planned_len + count) // self._limits.page_size) - len(sequence.pages))
 
     def _add_row(self, step: Step, sequence: Sequence, count: int) -> _Row:
-        if short := self._pages_short(sequence, count):
-            step.new_pages[sequence.seat] = pages = self._pages.allocate(short)
+        if sequence.planned_len + count > len(sequence.pages) * self._limits.page_size:
+            step.new_pages[sequence.seat] = pages = self._pages.allocate(self._pages_short(sequence, count))
             sequence.pages += pages
         step.seats.append(sequence.seat)
         step.counts.append(count)
@@ -137,11 +138,12 @@ class Scheduler:
             step.fed[sequence.seat] = sequence.token_ids[-1]
         sequence.planned_len += count
         most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
-        sequence.tokens_due += bool(most_yield)
+        sequence.tokens_due += most_yield > 0
         if self._snapshots and (slot := self._snapshots.take(sequence)):
             step.snapshots[sequence.seat] = slot
-        self._publish_pages(sequence)
-        return _Row(sequence, most_yield)
+        if sequence.planned_len >= (sequence.published_pages + 1) * self._limits.page_size:
+            self._publish_pages(sequence)
+        return sequence, most_yield
 
     def _admit_next(self, step: Step) -> Sequence | None:
         """Seat the first waiting sequence, with pages for its whole prompt: half a prefill is no use to anyone."""

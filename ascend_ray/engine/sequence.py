@@ -14,6 +14,7 @@ class Sequence:
         self.choice = request.choice
         self.token_ids = list(request.prompt)  # those confirmed so far; the rank may be ahead
         self.prompt_len = len(request.prompt)
+        self.final_len = self.prompt_len + self.sampling.max_tokens
         self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1
         self.arrival_time = time.monotonic()
         self.was_admitted = False
@@ -29,10 +30,6 @@ class Sequence:
         self.planned_len = 0  # the most tokens that the cache will hold once the planned steps have run
         self.tokens_due = 0  # the fewest tokens that those steps will yield
 
-    @property
-    def generated_len(self) -> int:
-        return len(self.token_ids) - self.prompt_len
-
     def page_hash(self, number: int, page_size: int) -> bytes:
         while len(self._hashes) <= number + 1:
             start = (len(self._hashes) - 1) * page_size
@@ -47,6 +44,6 @@ class Sequence:
             self.token_ids.append(token)
             if token in self.sampling.stop_token_ids:
                 return taken, "stop"
-            if self.generated_len == self.sampling.max_tokens:
+            if len(self.token_ids) == self.final_len:
                 return taken, "length"
         return len(token_ids), None

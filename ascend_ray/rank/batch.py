@@ -42,6 +42,7 @@ class BatchBuffers:
         self._query_starts, self._lengths, self._state_slots, table = host[3:]
         self._page_table = table.reshape(sequences, self.max_pages)
         self._first_padding_slot = (1 + limits.num_pages) * limits.page_size
+        self._first_tokens: dict[int, Tensor] = {}
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
     def view(self, shape: Shape, gang_tokens: int = 0, lane: int | None = None) -> Batch:
@@ -64,13 +65,12 @@ class BatchBuffers:
     def fill(self, state: Seats, seats: Ints, counts: Ints, padded_size: int, earlier: Ints | int = 0) -> Shape:
         """Write a step's inputs. Only decode steps can be padded. `earlier` tokens are in another micro-batch."""
         self._staging.reserve()
-        sequences, cached = len(seats), state.cached_len[seats] + earlier
+        sequences, tokens, cached = len(seats), sum(counts.tolist()), state.cached_len[seats] + earlier
         starts = self._query_starts[: sequences + 1]
-        np.cumsum(counts, out=starts[1:])
-        tokens = int(starts[-1])
         if tokens == sequences:
-            owners, positions = seats, cached
+            starts[:], owners, positions = self._counting[: sequences + 1], seats, cached
         else:
+            np.cumsum(counts, out=starts[1:])
             owners, positions = seats.repeat(counts), self._counting[:tokens] + (cached - starts[:-1]).repeat(counts)
         page_numbers, places = np.divmod(positions, self._page_size)
         self._token_ids[:tokens] = state.token_ids[owners, positions]
@@ -78,7 +78,7 @@ class BatchBuffers:
         self._cache_slots[:tokens] = state.pages[owners, page_numbers] * self._page_size + places
         self._lengths[:sequences] = cached + counts
         self._state_slots[:sequences] = seats + 1
-        pages = int(page_numbers.max(initial=0)) + 1
+        pages = max(page_numbers.tolist(), default=0) + 1
         self._page_table[:sequences, :pages] = state.pages[seats, :pages]
         if padded_size > sequences:
             self._pad(sequences, padded_size)
@@ -87,7 +87,9 @@ class BatchBuffers:
 
     def feed(self, tokens: Tensor) -> None:
         """Replace the first token ids by some that are still on the device. A failed draw must not become an index."""
-        torch.clamp(tokens, min=0, out=self._device[0][: len(tokens)])
+        if (size := tokens.shape[0]) not in self._first_tokens:
+            self._first_tokens[size] = self._device[0][:size]
+        torch.clamp(tokens, min=0, out=self._first_tokens[size])
 
     def _pad(self, start: int, stop: int) -> None:
         """A padding row is a one-token sequence that reads page 0 and state slot 0."""

@@ -73,7 +73,7 @@ class Forward:
 
         `fed` holds a decode step's tokens, if they have not reached the host yet.
         """
-        links, tokens = self._backend.links, int(counts.sum())
+        links, tokens = self._backend.links, sum(counts.tolist())
         if tokens and links.previous_stage and self._inputs is not None:
             links.previous_stage.receive(self._inputs[:tokens])
 
@@ -83,7 +83,7 @@ class Forward:
             size = self.graph_sizes[bucket]
         shapes = self._fill(seats, counts, size, is_decode, for_graph)
         if fed is not None:
-            for buffers, part in zip(self._lanes, fed.split(-(-size // len(shapes))), strict=False):
+            for buffers, part in zip(self._lanes, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):
                 buffers.feed(part)
         hidden, *logits = self._graphs[size]() if for_graph else (self._run_model(shapes, size),)
 

@@ -42,6 +42,8 @@ def connect_links(backend: Backend, join: Join, store: Store, largest_message: i
         place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
         meeting = Meeting(*place, store, deadline, largest_message, may_spin)
         link = backend.connect(meeting, lanes, all_to_all=all_to_all)
+        if all_to_all and backend.is_asynchronous:
+            return link  # MC2 must have its communicator to itself, and the self-check tries it
         if (count := link.all_reduce(torch.ones(1, 1, device=backend.device))().item()) != link.size:
             raise EngineError(f"a test collective over {link.kind} counted {count:g} of {link.size} ranks")
         return link

@@ -149,13 +149,14 @@ class Runner:
 
         if self._scoring and self._samples:
             self._score_prompts(step, hidden, result)
-        state.cached_len[seats] += counts
-        rows, draw = np.flatnonzero(state.cached_len[seats] == state.length[seats]), None  # the rest are in mid-prompt
+        state.cached_len[seats] = cached = state.cached_len[seats] + counts
+        [rows], draw = (cached == state.length[seats]).nonzero(), None  # the rest are in mid-prompt
         if len(rows) and self._samples:
             if logits is None or len(rows) < len(seats):
                 logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
-            draw = self._sampler.start(logits[: len(rows)], seats[rows], state.length[seats[rows]])
-            state.length[draw.seats] += 1
+                seats, cached = seats[rows], cached[rows]
+            draw = self._sampler.start(logits if logits.shape[0] == len(rows) else logits[: len(rows)], seats, cached)
+            state.length[seats] = cached + 1
         self._unfinished = _Unfinished(result, deliver, rows.tolist(), draw)
 
     def flush(self) -> None:

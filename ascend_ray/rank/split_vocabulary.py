@@ -41,8 +41,10 @@ class SplitVocabulary:
 
     def sample(self, logits: Tensor, params: SamplingBatch, needs: NDArray[np.int32]) -> Tensor:
         """Every rank gets the same tokens. `needs` holds `contenders_needed` for each row."""
+        if self._link.size == 1:
+            return self._backend.sample(logits, params)
         backend, most = self._backend, int(needs.max())
-        if self._link.size == 1 or needs.min() == EVERY_TOKEN or most + _SPARE > self._sizes[-1]:
+        if needs.min() == EVERY_TOKEN or most + _SPARE > self._sizes[-1]:
             return backend.sample(self.whole(logits), params)
 
         first_id = self.share.own.start

@@ -1,5 +1,7 @@
 """The chip that a rank runs on: real, emulated, or only an outline."""
 
+import contextlib
+import sys
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,12 +44,7 @@ def is_ascend(device: str) -> bool:
 
 def open_card(device: str, number: int | None = None, strict_emulation: bool = False) -> Card:
     """`number` is the physical NPU that Ray has assigned, if any."""
-    if device.startswith("emulated-"):
-        from ascend_ray.backends import emulator
-
-        ops = emulator.install("a2" if device == "emulated-a2" else "310p", strict=strict_emulation)
-    else:
-        ops = npu_host.load_torch_npu()
+    ops = _load(device, strict_emulation)
     visible = npu_host.visible_devices()
     index = visible.index(number) if visible and number in visible else number or 0
     ops.npu.set_device(index)
@@ -60,3 +57,13 @@ def open_card(device: str, number: int | None = None, strict_emulation: bool = F
     ops.npu.config.allow_internal_format = chip == "310p"
     is_emulated = device.startswith("emulated-")
     return Card(chip, torch.device("cpu") if is_emulated else torch.device("npu", index), ops, is_emulated)
+
+
+def _load(device: str, strict_emulation: bool) -> Any:
+    # The import prints warnings, and standard output may be meant for JSON.
+    with contextlib.nullcontext() if "torch_npu" in sys.modules else contextlib.redirect_stdout(sys.stderr):
+        if not device.startswith("emulated-"):
+            return npu_host.load_torch_npu()
+        from ascend_ray.backends import emulator
+
+        return emulator.install("a2" if device == "emulated-a2" else "310p", strict=strict_emulation)

@@ -46,6 +46,7 @@ class AscendDevice(PortableBackend):
         self.cache_share = 0.5 if self.is_310p else 1.0  # its operators take large workspaces
         self.fused = set(FUSED[card.chip])  # the self-check strikes out what fails, before any layout is chosen
         self._constants: dict[Hashable, Tensor] = {}
+        self._readbacks: dict[int, PinnedReadback] = {}
         self._graph_pool: Any = None
         self._replayed: Any = None  # an event at the end of the latest replay of any graph
         self._captured_lengths: list[NDArray[np.int32]] | None = None
@@ -136,7 +137,9 @@ class AscendDevice(PortableBackend):
         return PinnedStaging(size, self.card) if self.device.type != "meta" else Staging(size, self.device)
 
     def read_later(self, tensor: Tensor) -> Readback:
-        return PinnedReadback(tensor, self.card)
+        if (size := tensor.shape[0]) not in self._readbacks:
+            self._readbacks[size] = PinnedReadback(size, self.card)
+        return self._readbacks[size].start(tensor)
 
     # Other ranks
 

@@ -94,9 +94,10 @@ def check_mc2(backend: AscendDevice, wanted: Collection[needs.Need], mesh: Mesh)
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
-    """Of the worst token."""
+    """Of the worst token. One whose terms happen to cancel is measured against the others' size."""
     actual, expected = (x.cpu().float().flatten(1) for x in (actual, expected))
-    errors = (actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)
+    sizes = expected.norm(dim=1)
+    errors = (actual - expected).norm(dim=1) / sizes.clamp(min=sizes.mean() + 1e-6)
     return float(errors.nan_to_num(torch.inf, torch.inf).max())
 
 

@@ -13,21 +13,30 @@ class PinnedStaging(Staging):
         self.host = self._host.numpy()
         self.device = torch.zeros(size, dtype=torch.int32, device=card.device)
         self._uploaded = card.runtime.Event()
+        self._views: dict[int, tuple[Tensor, Tensor]] = {}  # making them costs more than the copy
 
     def reserve(self) -> None:
         self._uploaded.synchronize()
 
     def upload(self, size: int) -> None:
-        self.device[:size].copy_(self._host[:size], non_blocking=True)
+        if size not in self._views:
+            self._views[size] = self.device[:size], self._host[:size]
+        target, source = self._views[size]
+        target.copy_(source, non_blocking=True)
         self._uploaded.record()
 
 
 class PinnedReadback(Readback):
-    def __init__(self, tensor: Tensor, card: Card) -> None:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=not card.is_emulated)
-        super().__init__(host.copy_(tensor, non_blocking=True))
+    """Reused for each tensor of its size, so the previous one's values must have been taken."""
+
+    def __init__(self, size: int, card: Card) -> None:
+        super().__init__(torch.empty(size, dtype=torch.int32, pin_memory=not card.is_emulated))
         self._arrived = card.runtime.Event()
+
+    def start(self, tensor: Tensor) -> Readback:
+        self._tensor.copy_(tensor, non_blocking=True)
         self._arrived.record()
+        return self
 
     def is_ready(self) -> bool:
         return bool(self._arrived.query())

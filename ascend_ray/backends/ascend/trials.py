@@ -219,7 +219,7 @@ def _route(need: needs.Mixture, bench: Bench) -> list[Tensor]:
     """Each token's logits are distinct and exact in 16 bits, so rounding cannot change its choice."""
     backend, rule, tokens = bench.backend, need.rule, 16
     rows = rule.experts + rule.has_shared_gate
-    logits = (torch.rand(rows, tokens, generator=bench.chance).argsort(dim=0) - rule.experts // 2).clamp(-256, 256) / 64
+    logits = (2 - torch.rand(rows, tokens, generator=bench.chance).argsort(dim=0) / 4).clamp(min=-60)
     bias = (torch.rand(rule.experts, generator=bench.chance) / 4).to(backend.device) if rule.sigmoid else None
     router, x = Router(rule, bench.matrix(logits.contiguous()), bias), bench.put(torch.eye(tokens))
 
