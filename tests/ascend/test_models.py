@@ -2,11 +2,19 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
-from ascend_ray.messages import Sampling
+from ascend_ray.backends.ascend.backend import AscendBackend
+from ascend_ray.backends.ascend.card import open_card
+from ascend_ray.backends.base import NOT_FINITE
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.layers.shares import Share
+from ascend_ray.messages import Sampling, Seating
 from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.sampler import Sampler
+from ascend_ray.rank.split_vocabulary import SplitVocabulary
 from tests.ascend.conftest import MODELS
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness, logprob_gaps, reference_logprobs
@@ -75,3 +83,17 @@ def test_a_step_can_start_before_the_last_ones_tokens_reach_the_host(model, devi
     monkeypatch.setattr(Forward, "run", lambda *args: fed.append(args[-1] is not None) or run(*args))
     assert engine.generate([PROMPTS[1]] * 3, samplings, overlapped=True) == expected
     assert fed == [False] + [True] * 11
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 20, "top_p": 0.8}, {"min_p": 0.1}], ids=str)
+def test_sampling_on_the_card_draws_as_the_portable_back_end_and_reports_a_nan(device, options):
+    card, logits = open_card(device), 3 * torch.randn(9, 3001, generator=torch.Generator().manual_seed(0))
+    logits[4, 77], drawn = torch.nan, []
+    for backend in (AscendBackend(card, torch.float16), PortableBackend(torch.float32)):
+        sampler, seats = Sampler(backend, SplitVocabulary(backend, Share.all(3001)), 9), np.arange(9, dtype=np.int32)
+        for seat in range(9):
+            sampling = Sampling(**{"max_tokens": 1, "temperature": 0.9, "seed": seat} | options)
+            sampler.take_seat(Seating(seat, [0], 1, 0, 1, sampling, 0))
+        drawn.append(sampler.finish(sampler.start(logits.to(backend.device), seats, 100 * seats))[0])
+    assert drawn[0] == drawn[1]
+    assert [token == NOT_FINITE for token in drawn[0]] == [seat == 4 for seat in range(9)]

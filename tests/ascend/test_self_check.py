@@ -84,8 +84,9 @@ def test_a_whole_step_that_replays_wrongly_runs_eagerly(model, monkeypatch):
 
 def test_a_size_that_cannot_be_captured_is_dropped(model, monkeypatch):
     monkeypatch.setattr(emulator.graphs, "graph_limit", 2)
-    monkeypatch.setattr("ascend_ray.backends.ascend.self_check._can_capture", lambda backend: False)
-    info = serves_correctly(model("qwen3"))
+    with ThreadGroup(model("qwen3"), **A2) as group:  # on a thread of its own, which has no graphs yet
+        assert_close_to_transformers(model("qwen3"), group.generate(PROMPTS, **SCORED), "bfloat16")
+    info = group.info
     assert (info.graph_sizes, info.fallbacks) == ([2, 4], {})
     assert any("no graph for batches of 1" in notice and "207008" in notice for notice in info.notices)
 
