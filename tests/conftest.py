@@ -1,4 +1,5 @@
 import functools
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -6,6 +7,9 @@ import pytest
 
 from ascend_ray.checkpoint.source import ModelSource
 from tests.support import checkpoints
+
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

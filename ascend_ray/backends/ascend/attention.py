@@ -138,8 +138,8 @@ class AscendAttention(AscendDevice):
             return super().latent_attention(query, rotary_query, cache, batch, scale, selected)
         if selected is None:
             rotary = {"query_rope": rotary_query.contiguous(), "key_rope": cache.rotary_rows}
-            paged = cache.rows, cache.rows, batch.page_table, self.host_lengths(batch)
-            return self._attend(query, *paged, scale, **rotary, **self._mixed(batch))
+            options, lengths = rotary | self._mixed(batch), self.host_lengths(batch)
+            return self._attend(query, cache.rows, cache.rows, batch.page_table, lengths, scale, **options)
         latents = cache.rows[:, :, None]
         output: Tensor = self.ops.npu_sparse_flash_attention(
             query.contiguous(),

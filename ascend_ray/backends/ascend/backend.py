@@ -92,8 +92,8 @@ class AscendBackend(AscendAttention, AscendMixture):
             return sampling.draw(logits, params, _hashes(params, ids.int()), is_filtered=params.is_filtered)
         best, columns = logits.topk(contenders)
         chosen = sampling.draw(best, params, _hashes(params, ids.gather(1, columns).int()), is_filtered=True)
-        is_broken = (chosen == NOT_FINITE) | logits.amax(dim=1).isnan()
-        return columns.gather(1, chosen.clamp(min=0)[:, None].long())[:, 0].int().masked_fill(is_broken, NOT_FINITE)
+        tokens: Tensor = columns.gather(1, chosen.clamp(min=0)[:, None].long())[:, 0].int()
+        return tokens.masked_fill((chosen == NOT_FINITE) | logits.amax(dim=1).isnan(), NOT_FINITE)
 
 
 def _hashes(params: SamplingBatch, tokens: Tensor) -> Tensor:
