@@ -108,4 +108,4 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def _shift(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & (2 ** (32 - bits) - 1)
+    return (x >> bits) & (0xFFFFFFFF >> bits)
