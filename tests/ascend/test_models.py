@@ -50,7 +50,7 @@ def test_one_card(model, device, name):
 
 EP = {"tp": 2, "ep": True}
 GROUPS = [
-    *((name, EP) for name in MODELS if name not in ("llama", "qwen2", "qwen3.5-moe")),
+    *((name, EP) for name in MODELS if name != "llama"),
     ("llama", {"tp": 2, "pp": 2}),
     ("qwen3-next", {"tp": 2}),
     ("qwen3-moe", {"dp": 2, "ep": True, "dbo": True}),
