@@ -7,6 +7,9 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Ranks = Annotated[int, Meta(ge=1, le=1024)]
+Replicas = Annotated[int, Meta(ge=0, le=1024)]
+Seconds = Annotated[float, Meta(ge=0, le=1e8)]
+Timeout = Annotated[float, Meta(gt=0, le=1e6)]
 
 
 def _help(text: str, *short_flags: str) -> Meta:
@@ -114,6 +117,9 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         Annotated[float, Meta(gt=0)],
         _help("Seconds without a finished step, while work waits, after which the engine counts as dead."),
     ] = 300.0
+    resume_streams: Annotated[
+        bool, _help("When a replica fails, continue its requests on another or on its replacement.")
+    ] = True
     disable_log_stats: Annotated[bool, _help("Do not print the throughput line.")] = False
 
     @property
@@ -142,8 +148,50 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     ssl_keyfile: Annotated[str | None, _help("The private key for HTTPS, in PEM form.")] = None
     ssl_certfile: Annotated[str | None, _help("The certificate for HTTPS, in PEM form.")] = None
     shutdown_timeout: Annotated[
-        Annotated[float, Meta(ge=0)], _help("Seconds that running requests get to finish after Ctrl-C or SIGTERM.")
+        Annotated[float, Meta(ge=0)],
+        _help("Seconds that running requests get to finish after Ctrl-C or SIGTERM, or on a replica that is removed."),
     ] = 30.0
+    extra_models: Annotated[
+        dict[str, Any] | None,
+        _help('More models behind the same port, each with its options: `{"NAME": {"model": "MODEL", ...}}`.'),
+    ] = None
+
+    api_server_count: Annotated[Ranks, _help("Gateways, which share the port.", "-asc")] = 1
+    routing: Annotated[
+        Literal["soonest", "round-robin"],
+        _help("`soonest` weighs the prefix that each replica holds against its load."),
+    ] = "soonest"
+    max_waiting_requests: Annotated[
+        Count, _help("Requests that may wait for each replica. Further ones get 503 with Retry-After.")
+    ] = 1024
+    replica_wait_timeout: Annotated[
+        Timeout, _help("Seconds that a request waits while no replica is ready, as after scaling to zero.")
+    ] = 900.0
+
+    min_replicas: Annotated[Replicas | None, _help("The fewest replicas when autoscaling; may be 0.")] = None
+    max_replicas: Annotated[Ranks | None, _help("The most replicas when autoscaling.")] = None
+    upscale_delay: Annotated[Seconds, _help("Seconds of pressure before replicas are added.")] = 10.0
+    downscale_delay: Annotated[Seconds, _help("Seconds of spare capacity before replicas are removed.")] = 300.0
+
+    prefill_replicas: Annotated[Ranks | None, _help("Replicas that only read prompts.")] = None
+    prefill_tensor_parallel_size: Annotated[Ranks | None, _help("For those, instead of -tp.")] = None
+    prefill_data_parallel_size: Annotated[Ranks | None, _help("For those, with -ep, instead of -dp.")] = None
+    prefill_min_replicas: Annotated[Replicas | None, _help("For those, instead of --min-replicas.")] = None
+    prefill_max_replicas: Annotated[Ranks | None, _help("For those, instead of --max-replicas.")] = None
+    prefill_downscale_delay: Annotated[Seconds | None, _help("For those, instead of --downscale-delay.")] = None
+    decode_replicas: Annotated[Ranks | None, _help("Replicas that take over their cache and write the reply.")] = None
+    decode_tensor_parallel_size: Annotated[Ranks | None, _help("For those, instead of -tp.")] = None
+    decode_data_parallel_size: Annotated[Ranks | None, _help("For those, with -ep, instead of -dp.")] = None
+    decode_min_replicas: Annotated[Replicas | None, _help("For those, instead of --min-replicas.")] = None
+    decode_max_replicas: Annotated[Ranks | None, _help("For those, instead of --max-replicas.")] = None
+    decode_downscale_delay: Annotated[Seconds | None, _help("For those, instead of --downscale-delay.")] = None
+    prefill_threshold: Annotated[Count, _help("A prompt with fewer uncached tokens skips the prefill pool.")] = 64
+    kv_transfer_timeout: Annotated[
+        Timeout, _help("Seconds that pages are held for a transfer whose prefill has ended, or whose sender is silent.")
+    ] = 30.0
+    kv_transport: Annotated[
+        Literal["auto", "tcp"], _help("`auto` takes HCCL between NPUs, if a probe passes, and otherwise TCP.")
+    ] = "auto"
 
     @property
     def model_names(self) -> list[str]:

@@ -15,3 +15,7 @@ class RequestError(UserError):
 
 class EngineError(RuntimeError):
     """The engine could not start, or could not finish a valid request."""
+
+
+class OverloadedError(EngineError):
+    """The queue is full, and the request may be sent again later."""

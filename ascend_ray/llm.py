@@ -16,6 +16,7 @@ from ascend_ray.gateway.local_engine import LocalEngine
 from ascend_ray.gateway.params import SamplingParams
 from ascend_ray.gateway.summary import log_summary
 from ascend_ray.messages import TokenScore
+from ascend_ray.topology import offline_model
 
 __all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
 
@@ -62,14 +63,14 @@ class LLM:
         configure_logging()
         stopwatch = Stopwatch()
         checked = options.resolve(EngineSettings, {"model": model, "disable_log_stats": True} | settings)
-        self._engine = LocalEngine(checked)
+        self._engine = LocalEngine(offline_model(checked))
         self._loop = asyncio.new_event_loop()
         # On a thread, so that this also works where a loop is already running, as in a notebook.
         threading.Thread(target=_run_loop, args=(self._loop,), name="ascend-ray gateway", daemon=True).start()
         close = weakref.finalize(self, _close, self._engine, self._loop)
         try:
             log_summary(self._engine.load(stopwatch), stopwatch)
-            self._gateway = self._wait(self._engine.connect(checked.model))
+            self._gateway = self._wait(self._engine.connect())
         except BaseException:
             close()
             raise

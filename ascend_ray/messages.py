@@ -9,6 +9,16 @@ from ascend_ray.config import EngineSettings
 from ascend_ray.errors import EngineError, UserError
 
 FinishReason = Literal["stop", "length", "error"]
+Role = Literal["both", "prefill", "decode"]
+
+
+class Endpoint(Struct, frozen=True):
+    host: str
+    port: int
+    secret: bytes  # our sockets are outside Ray's authentication
+
+    def __repr__(self) -> str:
+        return f"{self.host}:{self.port}"
 
 
 class Sampling(Struct, kw_only=True, frozen=True):
@@ -44,15 +54,64 @@ class TokenScore(Struct, array_like=True):
         return [(token, self.logprob, self.rank), *(entry for entry in top if entry[0] != token)]
 
 
+# Between the pools
+
+
+class TransferRules(Struct, frozen=True):
+    role: Role
+    threshold: int  # the fewest uncached tokens that are worth a transfer
+    timeout: float
+    may_use_hccl: bool = True
+
+
+class Transfer(Struct):
+    """The cache of a sequence, from `first_token` up to its last token, which the decoder runs itself."""
+
+    ticket: str
+    first_token: int
+    doors: list[Endpoint] = []  # of the decoder's ranks; empty on the decoder
+
+
+class Holding(Struct):
+    """A rank's part of one cache. A unit is what ranks divide: a head, or a channel."""
+
+    name: str
+    is_paged: bool
+    width: int  # numbers in a unit, for each token if it is paged
+    units: list[tuple[int, int]]  # ranges of the whole model's, in the order in which the rank keeps them
+
+
+class Moved(Struct, tag=True):
+    """How a transfer ended, on one rank or on all."""
+
+    ticket: str
+    problem: str | None = None
+    bytes: int = 0
+    seconds: float = 0.0
+    transport: str = ""
+
+
 # Gateway to engine
 
 
-class SequenceRequest(Struct):
+class SequenceRequest(Struct, omit_defaults=True):
     id: str
     prompt: list[int]
     sampling: Sampling
     choice: int = 0  # tells apart the samples of one seed
     cache_salt: str = ""
+    generated: list[int] = []  # this and the next: what another replica has already delivered
+    prompt_scores: int = 0
+    member: int = 0
+    may_import: bool = False  # a prefill replica can be asked for the cache
+    export: Transfer | None = None  # only compute the cache, and send it
+
+
+class Subscribe(Struct, tag=True):
+    """The answer to an EngineInfo. What a gateway sent before it was meant for an earlier engine, and is dropped."""
+
+    engine: str
+    wants_prefixes: bool = False
 
 
 class Submit(Struct, tag=True):
@@ -63,16 +122,44 @@ class Abort(Struct, tag=True):
     ids: list[str]
 
 
+class Recall(Struct, tag=True):
+    """Give back up to `count` of this gateway's sequences that have not started."""
+
+    member: int
+    count: int
+
+
+class Renew(Struct, tag=True):
+    """The senders of these transfers are alive, so go on holding their pages."""
+
+    tickets: list[str]
+
+
+class Handover(Struct, tag=True):
+    """The sender has finished or, with a `problem`, never will."""
+
+    ticket: str
+    problem: str | None = None
+
+
+class Resize(Struct, tag=True):
+    members: int
+
+
+Order = Subscribe | Submit | Abort | Recall | Renew | Handover
+
+
 class Launch(Struct, tag=True):
     settings: EngineSettings
     folder: str
     members: int = 1  # data-parallel members in this one engine
-    ranks_on_host: int = 1  # of all replicas together
+    ranks_on_host: int = 1  # of all replicas together, at their most
     free_bytes: int | None = None  # on the host before any rank began to load; by default, what is free now
     name: str = field(default_factory=lambda: secrets.token_hex(8))  # the same for all replicas
     revision: str | None = None  # what `folder` holds, if it came from a hub
     npu: int | None = None  # this and the address: of one rank, as Ray placed it
     address: str | None = None
+    transfer: TransferRules | None = None  # in a prefill or decode pool
 
 
 # Engine to gateway
@@ -98,7 +185,7 @@ class Limits(Struct, frozen=True):
 class Place(Struct, frozen=True):
     """Where a rank runs."""
 
-    node: str
+    node: str  # empty for a rank inside its engine's process
     address: str
     device: str
     pid: int
@@ -120,7 +207,9 @@ class EngineInfo(Struct, tag=True):
     phase_seconds: dict[str, float]
     notices: list[str]
     links: list[str] = []
-    ranks: list[Place] = []  # empty if the engine's one rank is in its own process
+    ranks: list[Place] = []
+    doors: list[Endpoint] = []  # where each rank of a decode replica takes caches in
+    id: str = field(default_factory=lambda: secrets.token_hex(4))
     members: int = 1
     fallbacks: dict[str, str] = {}  # fused operators that failed the self-check, and how
 
@@ -128,6 +217,7 @@ class EngineInfo(Struct, tag=True):
 class Admission(Struct, array_like=True):
     cached_tokens: int
     queue_seconds: float
+    imported: bool = False  # the prompt was read, and scored, by a prefill replica
 
 
 class Update(Struct, array_like=True):
@@ -145,20 +235,32 @@ class EngineStats(Struct, array_like=True):
     running: int = 0
     waiting: int = 0
     cache_usage: float = 0.0
-    # The rest count from the previous frame.
+    queued_tokens: int = 0  # of prompts, still to be read
+    # The rest count from the previous frame, and go to only one of the gateways.
     step_tokens: int = 0
     preemptions: int = 0
     prefix_queries: int = 0
     prefix_hits: int = 0
     expert_load: list[int] = []
+    transfers: list[Moved] = []
 
 
-class Frame(Struct, tag=True):
+class Frame(Struct, tag=True, omit_defaults=True):
     """Sent after every step, for all of one gateway's streams."""
 
     updates: list[Update]
     stats: EngineStats
     member: int = 0
+    received: int = 0  # this gateway's sequences, since the previous frame
+    seated: list[str] = []  # sent before their first step, in case it is the engine's last
+    returned: list[str] = []
+    intakes: dict[str, Transfer] = {}  # by sequence: the ranks are ready for its cache
+    prefixes: dict[int, bool] = {}  # keys that the prefix cache has gained or lost
+
+
+class Notice(Struct, tag=True):
+    state: Literal["ready", "resizing", "draining"]
+    problem: "Failure | None" = None  # with "ready": why a resize failed
 
 
 class Failure(Struct, tag=True):
@@ -167,9 +269,13 @@ class Failure(Struct, tag=True):
     message: str
     user_error: bool = False
     restarting: bool = False  # an EngineInfo or another Failure will follow
+    planned: bool = False  # no request is to blame
 
     def as_error(self) -> Exception:
         return UserError(self.message) if self.user_error else EngineError(self.message)
+
+
+News = EngineInfo | Frame | Notice | Failure
 
 
 # Engine to rank, and back
@@ -186,6 +292,7 @@ class Seating(Struct):
     sampling: Sampling
     choice: int
     snapshot: int | None = None  # holds the recurrent state after `cached_len` tokens
+    transfer: Transfer | None = None
 
 
 class Step(Struct, tag=True):
@@ -199,6 +306,7 @@ class Step(Struct, tag=True):
     fed: dict[int, int] = {}  # by seat: its latest token, for pipeline stages that did not sample it
     gang_tokens: int = 0  # the most tokens that any member has in this step
     gang_prefills: bool = False
+    closed: list[str] = []  # tickets whose pages and seat must not be touched from this step on
 
     @classmethod
     def empty(cls) -> "Step":

@@ -1,10 +1,10 @@
 """Prometheus metrics, under vLLM's names and labels wherever it has them."""
 
 import operator
-from collections.abc import Iterator
-from typing import cast
+from collections.abc import Iterator, Mapping
+from typing import Any, cast
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import CounterMetricFamily
 from prometheus_client.registry import Collector
 
@@ -20,10 +20,9 @@ class Metrics:
         self.registry = CollectorRegistry()
         self._model_name = model_name
         self._families: dict[str, Counter | Gauge | Histogram] = {}
-        self._engines: dict[int, EngineMetrics] = {}
+        self._engines: dict[str, EngineMetrics] = {}
         self.expert_load = ExpertLoad(model_name)
         self.registry.register(self.expert_load)
-        ProcessCollector(registry=self.registry)
         self._describe(
             "vllm:cache_config_info",
             "How each engine's cache is set up.",
@@ -38,17 +37,41 @@ class Metrics:
             dtype=info.dtype,
             graphs=len(info.graph_sizes),
         )
-        text = "Fused operators that failed the self-check, and were replaced by slower ones."
-        Gauge("ascend_ray:operator_fallbacks", text, registry=self.registry).set(len(info.fallbacks))
+        self._fallbacks = self._own(Gauge, "operator_fallbacks", "Fused operators that failed the self-check.")
+        self._silence = self._own(Gauge, "longest_stall_seconds", "Since a replica that has work last finished a step.")
+        self._held = self._own(Gauge, "num_requests_held", "Sequences that wait for any replica to be ready.")
+        self.refusals = self._own(Counter, "requests_refused", "Requests refused because the queue was full.")
+        self.resumptions = self._own(Counter, "requests_resumed", "Sequences that went on elsewhere in mid-run.")
+        self.replica_failures = self._own(Counter, "replica_failures", "Replicas that died or froze.")
+        labels = "model_name", "role", "state"
+        self._replicas = Gauge("ascend_ray:replicas", "Replicas of each pool.", labels, registry=self.registry)
+        self.welcome(info, [])
 
-    def engine(self, index: int) -> "EngineMetrics":
-        if index not in self._engines:
-            self._engines[index] = EngineMetrics(self, (self._model_name, str(index)))
-        return self._engines[index]
+    def welcome(self, info: EngineInfo, engines: list[str]) -> None:
+        """A replica has become ready."""
+        if info.fallbacks:
+            self._fallbacks.set(len(info.fallbacks))
+        for engine in engines:
+            self.engine(engine)
+
+    def observe_replicas(self, counts: Mapping[Any, int], longest_silence: float, held: int) -> None:
+        """`counts` is by role and state."""
+        self._replicas.clear()
+        for role_and_state, count in counts.items():
+            self._replicas.labels(self._model_name, *role_and_state).set(count)
+        self._silence.set(longest_silence)
+        self._held.set(held)
+
+    def engine(self, label: str) -> "EngineMetrics":
+        if label not in self._engines:
+            self._engines[label] = EngineMetrics(self, (self._model_name, label))
+        return self._engines[label]
 
     def family(self, kind: type, name: str, text: str, *labels: str, **options: object) -> Counter | Gauge | Histogram:
+        """The name is one of vLLM's unless it has a prefix."""
         if name not in self._families:
-            self._families[name] = kind(f"vllm:{name}", text, [*_LABELS, *labels], registry=self.registry, **options)
+            full_name = name if ":" in name else f"vllm:{name}"
+            self._families[name] = kind(full_name, text, [*_LABELS, *labels], registry=self.registry, **options)
         return self._families[name]
 
     def total(self, sample_name: str) -> float:
@@ -62,7 +85,12 @@ class Metrics:
         return len(self._engines)
 
     def _describe(self, name: str, text: str, **facts: object) -> None:
-        Gauge(name, text, list(facts), registry=self.registry).labels(*facts.values()).set(1)
+        Gauge(name, text, ["model_name", *facts], registry=self.registry).labels(self._model_name, *facts.values()).set(
+            1
+        )
+
+    def _own(self, kind: type, name: str, text: str) -> Any:
+        return kind(f"ascend_ray:{name}", text, ["model_name"], registry=self.registry).labels(self._model_name)
 
 
 class ExpertLoad(Collector):
@@ -124,6 +152,17 @@ class EngineMetrics:
         self.asked_tokens = histogram("request_params_max_tokens", "The max_tokens in force.")
         self._last = EngineStats()
 
+        self._is_sender = labels[1].startswith("prefill")  # a transfer is counted where it arrives
+        if not self._is_sender:
+            name, text = "ascend_ray:kv_transfer_bytes", "Cache and state that came from prefill replicas."
+            self._transfer_bytes = {each: counter(name, text, transport=each) for each in ("tcp", "hccl")}
+            self._transfer_time = histogram(
+                "ascend_ray:kv_transfer_seconds", "From a transfer's first piece to its last."
+            )
+            self._transfer_failures = counter(
+                "ascend_ray:kv_transfer_failures", "Transfers that ended in recomputation."
+            )
+
     def record(self, stats: EngineStats) -> None:
         """Called for every step, so it touches only what has changed."""
         last, self._last = self._last, stats
@@ -138,3 +177,9 @@ class EngineMetrics:
             self._prefix_hits.inc(stats.prefix_hits)
         if stats.step_tokens:
             self._step_tokens.observe(stats.step_tokens)
+        for transfer in () if self._is_sender else stats.transfers:
+            self._transfer_bytes[transfer.transport or "tcp"].inc(transfer.bytes)
+            if transfer.problem:
+                self._transfer_failures.inc()
+            else:
+                self._transfer_time.observe(transfer.seconds)

@@ -151,7 +151,9 @@ def _explain_import_failure(error: Exception, torch_version: str | None) -> str:
     return f"torch_npu failed to load ({type(error).__name__}: {first_line}); run `ascend-ray doctor` to find out why"
 
 
-def set_vendor_defaults(*, is_310p: bool | None, address: str | None, several_communicators: bool) -> list[str]:
+def set_vendor_defaults(
+    *, is_310p: bool | None, address: str | None, several_communicators: bool, in_pool: bool = False
+) -> list[str]:
     """Set the variables that the user has not, replacing our earlier defaults. Returns notices about the user's."""
     for name, value in json.loads(os.environ.get(_OUR_DEFAULTS, "{}")).items():
         if os.environ.get(name) == value:
@@ -163,6 +165,8 @@ def set_vendor_defaults(*, is_310p: bool | None, address: str | None, several_co
     }
     if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):  # torch_npu refuses to have both
         defaults["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True"
+    if in_pool:  # or torch_npu's watchdog would end a decoder because its prefill peer has died
+        defaults["TORCH_HCCL_ASYNC_ERROR_HANDLING"] = "0"
     can_use_vector_cores = is_310p is False and not several_communicators
     if can_use_vector_cores:
         defaults["HCCL_OP_EXPANSION_MODE"] = "AIV"

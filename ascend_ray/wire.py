@@ -1,9 +1,11 @@
 """Messages on a socket: a 4-byte length, then MessagePack."""
 
 import asyncio
+import contextlib
 import select
 import socket
 import struct
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -12,6 +14,7 @@ from typing import Any
 import msgspec
 
 _LENGTH = struct.Struct("<I")
+_MOST_UNSENT_BYTES = 256 << 20
 
 
 def pack(message: object) -> bytes:
@@ -44,8 +47,58 @@ def receive(connection: socket.socket, expected: Any) -> Iterator[Any]:
     try:
         while data := connection.recv(1 << 16):
             yield from unpacker.feed(data)
-    except ConnectionError:
+    except (ConnectionError, TimeoutError):
         return
+
+
+def read_message(connection: socket.socket, expected: Any) -> Any:
+    """Exactly one, so that raw bytes can follow it."""
+    read_into(connection, header := bytearray(_LENGTH.size))
+    read_into(connection, body := bytearray(_LENGTH.unpack(header)[0]))
+    return msgspec.msgpack.decode(body, type=expected)
+
+
+def read_into(connection: socket.socket, buffer: Any) -> None:
+    rest = memoryview(buffer)
+    while rest:
+        if not (size := connection.recv_into(rest)):
+            raise ConnectionError("the peer has closed the connection")
+        rest = rest[size:]
+
+
+class Outbox:
+    """Sends from any thread without ever waiting. A reader that falls too far behind is cut off."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._unsent: deque[bytes] = deque()
+        self._unsent_bytes = 0
+        self._lock = threading.Lock()
+
+    def send(self, message: object) -> None:
+        data = pack(message)
+        with self._lock, contextlib.suppress(OSError):  # whoever reads the socket learns that it has closed
+            if self._unsent_bytes > _MOST_UNSENT_BYTES:
+                self._connection.shutdown(socket.SHUT_RDWR)
+                return
+            if not self._unsent:
+                with contextlib.suppress(BlockingIOError):
+                    data = data[self._connection.send(data, socket.MSG_DONTWAIT) :]
+                if not data:
+                    return
+                threading.Thread(target=self._catch_up, name="outbox", daemon=True).start()
+            self._unsent.append(data)
+            self._unsent_bytes += len(data)
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            data = self._unsent[0]
+        with contextlib.suppress(OSError):
+            while data:
+                self._connection.sendall(data)
+                with self._lock:
+                    self._unsent_bytes -= len(self._unsent.popleft())
+                    data = self._unsent[0] if self._unsent else b""
 
 
 class Inbox:
@@ -86,6 +139,9 @@ class Receiver(asyncio.Protocol):
         self._unpacker = Unpacker(expected)
         self._on_message = on_message
         self._on_close = on_close
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport: asyncio.Transport = transport
 
     def data_received(self, data: bytes) -> None:
         for message in self._unpacker.feed(data):

@@ -6,12 +6,13 @@ import queue
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import count
 
 from ascend_ray.config import EngineSettings
 from ascend_ray.engine.startup import start_engine, start_group_engine
-from ascend_ray.messages import Failure, Frame, Launch, Place, Sampling, SequenceRequest, Submit
+from ascend_ray.errors import EngineError
+from ascend_ray.messages import Frame, Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
 
 Watcher = Callable[[int], AbstractContextManager[object]]  # entered in each rank, with its number
 Run = Callable[[list[list[int]], int], float]  # prompts and tokens to generate, to seconds
@@ -29,17 +30,23 @@ def local_group(settings: EngineSettings, *, over_gloo: bool = False, watcher: W
     for process, (_, theirs) in zip(processes, pairs, strict=True):
         process.start()
         theirs.close()
-    engine, _ = start_group_engine([launch] * ranks, [ours for ours, _ in pairs]) if pairs else start_engine(launch)
-    inbox: queue.SimpleQueue[Frame | Failure] = queue.SimpleQueue()
+    engine, info = start_group_engine([launch] * ranks, [ours for ours, _ in pairs]) if pairs else start_engine(launch)
+    inbox: queue.SimpleQueue[Frame] = queue.SimpleQueue()
     sink, ids = inbox.put, map(str, count())
+    engine.handle(Subscribe(info.id), sink)
 
     def run(prompts: list[list[int]], tokens: int) -> float:
         start, unfinished = time.perf_counter(), len(prompts)
-        engine.handle(Submit([SequenceRequest(next(ids), each, Sampling(max_tokens=tokens)) for each in prompts]), sink)
+        sampling = Sampling(max_tokens=tokens)
+        requests = [
+            SequenceRequest(next(ids), each, sampling, member=n % info.members) for n, each in enumerate(prompts)
+        ]
+        engine.handle(Submit(requests), sink)
         while unfinished:
-            if isinstance(frame := inbox.get(), Failure):
-                raise frame.as_error()
-            unfinished -= sum(update.finish_reason is not None for update in frame.updates)
+            if engine.failure:
+                raise EngineError(engine.failure)
+            with suppress(queue.Empty):
+                unfinished -= sum(update.finish_reason is not None for update in inbox.get(timeout=1).updates)
         return time.perf_counter() - start
 
     try:

@@ -7,8 +7,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from ascend_ray.errors import EngineError, RequestError
+from ascend_ray.errors import EngineError, OverloadedError, RequestError
 
+_RETRY_AFTER_S = 2
 _TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
 
 
@@ -48,7 +49,8 @@ def install_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(EngineError)
     async def engine_failed(request: Request, error: EngineError) -> Response:
-        return error_response(503, str(error))
+        headers = {"Retry-After": str(_RETRY_AFTER_S)} if isinstance(error, OverloadedError) else None
+        return error_response(503, str(error), headers=headers)
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:

@@ -14,19 +14,31 @@ MAX_SEQUENCES = 2048  # prompts times n
 _MAX_WARNINGS = 256
 
 
+class Readers:
+    """By the model that a request names. Without a name, it gets the first."""
+
+    def __init__(self, gateways: list[Gateway]) -> None:
+        readers = map(RequestReader, gateways)
+        self.by_name = {name: reader for reader in readers for name in reader.gateway.model.names}
+
+    def find(self, name: str | None) -> "RequestReader":
+        if name and name not in self.by_name:
+            served = ", ".join(self.by_name)
+            raise UnknownModelError(f"The model {name[:200]!r} does not exist; this server has {served}.", "model")
+        return self.by_name[name or next(iter(self.by_name))]
+
+    def of(self, body: schemas.ModelBody) -> "RequestReader":
+        reader = self.find(body.model)
+        reader.check_fields(body)
+        return reader
+
+
 class RequestReader:
-    def __init__(self, gateway: Gateway, model_names: list[str]) -> None:
-        self._gateway = gateway
-        self._model_names = model_names
+    def __init__(self, gateway: Gateway) -> None:
+        self.gateway = gateway
         self._warned: set[str] = set()
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self._model_names:
-            served = ", ".join(self._model_names)
-            raise UnknownModelError(f"The model {name[:200]!r} does not exist; this server has {served}.", "model")
-
     def check_fields(self, body: schemas.ModelBody) -> None:
-        self.check_model(body.model)
         unsupported = schemas.GenerationRequest.unsupported
         for name, value in (body.model_extra or {}).items():
             if name not in unsupported:
@@ -36,7 +48,7 @@ class RequestReader:
 
     async def start_completion(self, body: schemas.CompletionRequest) -> tuple[Generation, list[str | None]]:
         """Also returns each prompt's text, where the tokens are exactly that text's."""
-        self.check_fields(body)
+        self.gateway.router.require_room()  # before any work is spent on it
         prompt = body.prompt
         prompts: list[Any] = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
         scores_prompt = body.echo and body.prompt_logprobs is None
@@ -48,7 +60,7 @@ class RequestReader:
         return self._start(body, token_ids, params), texts
 
     async def start_chat(self, body: schemas.ChatRequest) -> Generation:
-        self.check_fields(body)
+        self.gateway.router.require_room()
         if body.tool_choice not in ("auto", "none"):
             raise RequestError("tool_choice may only be 'auto' or 'none': a call cannot be forced", "tool_choice")
         if body.tools and body.tool_choice == "auto":
@@ -62,7 +74,7 @@ class RequestReader:
         return self._start(body, [prompt], params)
 
     async def render(self, messages: list[schemas.Message], body: schemas.ChatFields) -> str:
-        return await self._gateway.text.render(
+        return await self.gateway.text.render(
             [dict(message) for message in messages],
             tools=body.tools,
             documents=body.documents,
@@ -72,8 +84,8 @@ class RequestReader:
         )
 
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        limit = self._gateway.rules.max_model_len
-        return await self._gateway.text.encode(text, limit, add_special_tokens=add_special_tokens)
+        limit = self.gateway.rules.max_model_len
+        return await self.gateway.text.encode(text, limit, add_special_tokens=add_special_tokens)
 
     def _params(
         self, body: schemas.GenerationRequest, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
@@ -83,21 +95,21 @@ class RequestReader:
         given = {
             name: value for name in schemas.SamplingFields.model_fields if (value := getattr(body, name)) is not None
         }
-        defaults: dict[str, Any] = {"max_tokens": max_tokens} | self._gateway.text.sampling_defaults
+        defaults: dict[str, Any] = {"max_tokens": max_tokens} | self.gateway.text.sampling_defaults
         if defaults["max_tokens"] is not None:
             defaults["max_tokens"] = max(defaults["max_tokens"], body.min_tokens or 0)
         fields: dict[str, Any] = defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
         return SamplingParams(**fields)
 
     def _start(self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams) -> Generation:
-        rules = self._gateway.rules
+        rules = self.gateway.rules
         reply_tokens = 1 if body.max_tokens is None else body.max_tokens
         if (kept := body.truncate_prompt_tokens) is not None:
             kept = max(1, rules.max_model_len - reply_tokens) if kept == -1 else kept
             prompts = [prompt[max(0, len(prompt) - kept) :] for prompt in prompts]
         for prompt in prompts:
             rules.check_length(len(prompt), reply_tokens)  # a default may shrink to fit, but not what was asked for
-        return self._gateway.start(prompts, [params] * len(prompts), cache_salt=body.cache_salt)
+        return self.gateway.start(prompts, [params] * len(prompts), cache_salt=body.cache_salt)
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:

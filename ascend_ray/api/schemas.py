@@ -127,3 +127,8 @@ class TokenizeRequest(ChatFields, ModelBody):
 
 class DetokenizeRequest(ModelBody):
     tokens: list[StrictInt]
+
+
+class ScaleRequest(ModelBody):
+    new_data_parallel_size: StrictInt = Field(ge=1, le=1024)
+    drain_timeout: StrictInt = Field(120, ge=1, description="Always met: streams are moved, and not waited for.")

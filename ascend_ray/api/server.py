@@ -14,7 +14,7 @@ from ascend_ray.api.protocol import HttpProtocol
 from ascend_ray.config import ServerSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
-from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.service import Service
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they close it first
 _LAST_WORDS_S = 2  # for error replies to reach their clients after the drain has run out
@@ -38,7 +38,7 @@ def reserve_port(settings: ServerSettings) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, app: ASGIApp, gateway: Gateway, settings: ServerSettings, on_ready: Callable[[], None]) -> None:
+    def __init__(self, app: ASGIApp, service: Service, settings: ServerSettings, on_ready: Callable[[], None]) -> None:
         config = uvicorn.Config(
             app,
             http=HttpProtocol,
@@ -52,7 +52,7 @@ class Server(uvicorn.Server):
             ssl_certfile=settings.ssl_certfile,
         )
         super().__init__(config)
-        self._gateway = gateway
+        self._service = service
         self._drain_seconds = settings.shutdown_timeout
         self._on_ready = on_ready
         self._stopping = asyncio.Event()
@@ -72,12 +72,12 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         self._on_ready()
         await self._stopping.wait()
-        if load := self._gateway.load:
+        if load := self._service.load:
             log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, self._drain_seconds)
         asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
 
     def _end_requests(self) -> None:
-        self._gateway.fail("the server is shutting down")
+        self._service.fail("the server is shutting down")
         asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._close_connections)
 
     def _close_connections(self) -> None:

@@ -28,7 +28,7 @@ from ascend_ray.backends.operands import (
     Staging,
     StateCache,
 )
-from ascend_ray.parallel.link import Link, Links, Meeting
+from ascend_ray.parallel.link import Link, Links, Meeting, Pair
 from ascend_ray.parallel.mesh import Mesh
 
 NOT_FINITE = -1  # what `sample` gives for a row that has a NaN or no finite maximum
@@ -90,6 +90,21 @@ class Backend(ABC):
     def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> list[Tensor]:
         """Return a few pools whose rows i together are slot i, so that a snapshot is a few copies."""
 
+    @abstractmethod
+    def read_pages(self, cache: PagedCache, pages: Tensor) -> Tensor:
+        """A copy as [pages, page size, heads, width], whatever the layout: a key and then its value, or one row."""
+
+    @abstractmethod
+    def write_pages(self, cache: PagedCache, pages: Tensor, first_head: int, values: Tensor) -> None:
+        """The reverse, for some of the heads. A step that uses other pages may be running."""
+
+    @abstractmethod
+    def read_state(self, cache: StateCache, slot: int) -> Tensor:
+        """In float32 and the declared shape. It may be a view."""
+
+    @abstractmethod
+    def write_state(self, cache: StateCache, slot: int, state: Tensor) -> None: ...
+
     def staging(self, size: int) -> Staging:
         return Staging(size, self.device)
 
@@ -104,6 +119,10 @@ class Backend(ABC):
 
     @abstractmethod
     def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link: ...
+
+    def pair(self, meeting: Meeting) -> Pair:
+        """A link to one device of another engine. Only asynchronous back ends have them."""
+        raise NotImplementedError
 
     # Graphs
 

@@ -10,6 +10,7 @@ from ascend_ray.errors import EngineError, UserError
 
 COMMANDS = {
     "serve": "serve a model over the OpenAI API",
+    "status": "list a running server's replicas and their ranks",
     "plan": "see whether a model fits a device, from its config.json alone",
     "doctor": "check this host, its devices and every operator",
     "chat": "talk to a running server from the terminal",

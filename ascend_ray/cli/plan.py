@@ -29,6 +29,8 @@ def run(argv: list[str]) -> int:
 
 
 def _describe(plan: "Plan") -> str:
+    if isinstance(plan.pools, dict):
+        return "\n\n".join(f"The {role} pool\n{_describe(own)}" for role, own in plan.pools.items())
     state = "none"
     if plan.state_bytes_per_sequence:
         state = (

@@ -8,25 +8,27 @@ from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config import ServerSettings
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError
+from ascend_ray.topology import ServedModel, needs_serve, served_models
 
 
 def run(argv: list[str]) -> int:
     stopwatch = Stopwatch()
     settings = parse_settings(ServerSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
-    if settings.replicas == 1:
-        _serve_one_engine(settings, stopwatch)
-    else:
+    models = served_models(settings)
+    if needs_serve(settings, models):
         from ascend_ray.cluster.launcher import serve_on_ray
 
-        serve_on_ray(settings, stopwatch, on_ready=lambda: _announce(settings))
+        serve_on_ray(settings, models, stopwatch, on_ready=lambda: _announce(settings))
+    else:
+        _serve_one_engine(settings, models[0], stopwatch)
     return 0
 
 
-def _serve_one_engine(settings: ServerSettings, stopwatch: Stopwatch) -> None:
+def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: Stopwatch) -> None:
     from ascend_ray.gateway.local_engine import LocalEngine
 
-    engine = LocalEngine(settings)  # first, so that it imports torch while we import the rest
+    engine = LocalEngine(model)  # first, so that it imports torch while we import the rest
     try:
         import gc
 
@@ -35,15 +37,16 @@ def _serve_one_engine(settings: ServerSettings, stopwatch: Stopwatch) -> None:
         from ascend_ray.api.app import build_app
         from ascend_ray.api.guards import digest_key
         from ascend_ray.api.server import Server, reserve_port
+        from ascend_ray.gateway.service import Service
         from ascend_ray.gateway.summary import log_summary
 
         listener = reserve_port(settings)
         info = engine.load(stopwatch)
 
         async def serve() -> None:
-            gateway = await engine.connect(settings.model_names[0])
-            app = build_app(gateway, settings.model_names, [digest_key(key) for key in settings.api_key or []])
-            server = Server(app, gateway, settings, on_ready=lambda: _announce(settings))
+            service = Service([await engine.connect()])
+            app = build_app(service, [digest_key(key) for key in settings.api_key or []])
+            server = Server(app, service, settings, on_ready=lambda: _announce(settings))
             engine.on_failure = server.stop  # exit, so that a supervisor restarts us
             gc.freeze()  # or each full collection would pause all streams to walk transformers
             log_summary(info, stopwatch)

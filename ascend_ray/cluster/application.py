@@ -1,5 +1,6 @@
-"""The Serve application: one gateway in front of the engine replicas."""
+"""The Serve application: gateways in front, and a deployment for each pool of each model."""
 
+import secrets
 from typing import Any
 
 import msgspec
@@ -8,36 +9,83 @@ from ray import serve
 
 from ascend_ray import host
 from ascend_ray.api.guards import digest_key
-from ascend_ray.cluster.engine_replica import EngineReplica
-from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica
+from ascend_ray.cluster.autoscaling import scaling_options
+from ascend_ray.cluster.directory import Directory
+from ascend_ray.cluster.engine_replica import EngineLaunch, EngineReplica
+from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica, ModelLaunch
 from ascend_ray.cluster.placement import choose_demand, wants_npus
 from ascend_ray.config import ServerSettings
 from ascend_ray.gateway.model_text import ModelFolders
 from ascend_ray.messages import Launch
+from ascend_ray.topology import Pool, ServedModel, count_ranks
 
 # Serve's default is 5. Queueing is the scheduler's job, so Serve must not hold requests back.
 _ONGOING_REQUESTS = 100_000
-_HERE = 0.001  # of a node's own resource: gateway and engines stay where the model's files are, and only ranks travel
+_HERE = 0.0001  # of a node's own resource: gateways and engines stay where the model's files are, and only ranks travel
+_FAILED_CHECKS = 3  # after which Serve gives a replica up
+_SHORTEST_CHECK_S = 2.0
 
 
-def build_application(settings: ServerSettings, folders: ModelFolders) -> serve.Application:
-    replicas, engine_settings = settings.data_parallel_size, settings.for_engine()
-    common: dict[str, Any] = {
-        "max_ongoing_requests": _ONGOING_REQUESTS,
-        "max_constructor_retry_count": 1,
-        "ray_actor_options": {"num_cpus": 0, "resources": {f"node:{ray.util.get_node_ip_address()}": _HERE}},
-        "logging_config": {"enable_access_log": False},
-        "graceful_shutdown_timeout_s": 1,
-    }
-    has_actors = settings.total_ranks > replicas or settings.ray_address or wants_npus(settings)
-    engine = Launch(
-        engine_settings, folders.model, 1, settings.total_ranks, host.free_memory_bytes(), revision=folders.revision
-    )
-    engines = serve.deployment(
-        EngineReplica, name="engine", num_replicas=replicas, health_check_period_s=2, **common
-    ).bind(msgspec.msgpack.encode((engine, choose_demand(settings) if has_actors else None)))
-    digests = [digest_key(key) for key in settings.api_key or []]
-    launch = GatewayLaunch(engine_settings, folders, settings.model_names, digests, replicas)
-    gateway = serve.deployment(serve.ingress()(GatewayReplica), name="gateway", **common)
-    application: serve.Application = gateway.bind(msgspec.msgpack.encode(launch), engines)
-    return application
+class Assembly:
+    def __init__(self, settings: ServerSettings, models: list[ServedModel], folders: list[ModelFolders]) -> None:
+        self._settings, self._name, self._free_bytes = settings, secrets.token_hex(8), host.free_memory_bytes()
+        self._initial_ranks, self._most_ranks = count_ranks(models, at_most=False), count_ranks(models, at_most=True)
+        self.models = [
+            ModelLaunch(model, own, [Directory(f"{self._name}/{number}/{pool.role}") for pool in model.pools])
+            for number, (model, own) in enumerate(zip(models, folders, strict=True))
+        ]
+
+    def build(self) -> serve.Application:
+        settings, pools = self._settings, {}
+        for number, launch in enumerate(self.models):
+            for pool, directory in zip(launch.model.pools, launch.directories, strict=True):
+                name = ("engine" if pool.role == "both" else pool.role) + (f"-{number}" if number else "")
+                pools[directory.name] = self._bind_pool(name, pool, launch.folders, directory)
+        digests = [digest_key(key) for key in settings.api_key or []]
+        own = GatewayLaunch(self.models, digests, settings.api_server_count > 1)
+        gateway = serve.deployment(
+            serve.ingress()(GatewayReplica),
+            name="gateway",
+            num_replicas=settings.api_server_count,
+            graceful_shutdown_timeout_s=1,
+            **self._common_options(),
+        )
+        application: serve.Application = gateway.bind(msgspec.msgpack.encode(own), pools)
+        return application
+
+    def _bind_pool(self, name: str, pool: Pool, folders: ModelFolders, directory: Directory) -> serve.Application:
+        settings, drain_timeout = pool.settings, self._settings.shutdown_timeout
+        launch = Launch(
+            settings,
+            folders.model,
+            settings.data_parallel_size,
+            self._most_ranks,
+            self._free_bytes,
+            self._name,
+            folders.revision,
+            transfer=pool.transfer,
+        )
+        is_group = settings.total_ranks > 1 or settings.enable_expert_parallel
+        has_actors = is_group or settings.ray_address or wants_npus(settings)
+        demand = choose_demand(settings, self._initial_ranks, self._most_ranks) if has_actors else None
+        deployment = serve.deployment(
+            EngineReplica,
+            name=name,
+            health_check_period_s=_SHORTEST_CHECK_S,
+            health_check_timeout_s=max(_SHORTEST_CHECK_S, settings.stall_timeout / _FAILED_CHECKS),
+            graceful_shutdown_wait_loop_s=0.1,
+            graceful_shutdown_timeout_s=drain_timeout + 2,
+            **self._common_options() | scaling_options(pool),
+        )
+        bound: serve.Application = deployment.bind(
+            msgspec.msgpack.encode(EngineLaunch(launch, demand, directory, drain_timeout))
+        )
+        return bound
+
+    def _common_options(self) -> dict[str, Any]:
+        return {
+            "max_ongoing_requests": _ONGOING_REQUESTS,
+            "max_constructor_retry_count": 1,
+            "ray_actor_options": {"num_cpus": 0, "resources": {f"node:{ray.util.get_node_ip_address()}": _HERE}},
+            "logging_config": {"enable_access_log": False},
+        }

@@ -28,6 +28,8 @@ _ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica cannot drain
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # it is reloaded when any gateway is replaced, and streams are long
     "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -38,7 +40,7 @@ _SYSTEM_CONFIG = {
     "prestart_worker_first_driver": False,
     "enable_worker_prestart": False,
 }
-_OBJECT_STORE_BYTES = 128 << 20  # only prompts pass through it
+_OBJECT_STORE_BYTES = 128 << 20  # nothing of ours passes through it
 
 
 @contextlib.contextmanager

@@ -1,103 +1,92 @@
-"""An engine as a Serve replica. On an embedded Ray, a single rank runs in the replica's own process."""
+"""An engine as a Serve replica. Serve starts, checks and stops it; requests and tokens take its own socket."""
 
 import asyncio
+import os
 import threading
+import time
 
 import msgspec
+import ray
+from ray import serve
 
-from ascend_ray import wire
-from ascend_ray.cluster import push
-from ascend_ray.cluster.placement import Demand
-from ascend_ray.cluster.rank_actors import RankActors
+from ascend_ray import sockets
+from ascend_ray.cluster import autoscaling
+from ascend_ray.cluster.directory import Directory
+from ascend_ray.cluster.group_keeper import GroupKeeper, with_members
+from ascend_ray.cluster.placement import Demand, await_room
+from ascend_ray.console import log
+from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import start_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Abort, Failure, Frame, Launch, SequenceRequest, Submit
+from ascend_ray.messages import EngineInfo, Failure, Launch
+
+_LAST_WORDS_S = 0.2  # for the gateways to hear why
 
 
-class Call(msgspec.Struct):
-    sequence: SequenceRequest
-    reply_to: push.ReplyAddress
+class EngineLaunch(msgspec.Struct):
+    launch: Launch
+    demand: Demand | None  # without one, the single rank runs in the replica's own process
+    directory: Directory
+    drain_timeout: float
 
 
 class EngineReplica:
-    """Arguments and results are MessagePack, so Ray pickles nothing but bytes."""
+    """Its argument is MessagePack, so Ray pickles nothing but bytes."""
 
     def __init__(self, message: bytes) -> None:
-        launch, demand = msgspec.msgpack.decode(message, type=tuple[Launch, Demand | None])
-        if demand:
-            actors = RankActors(launch, demand)
-            self._engine, self._info = actors.start_engine()
-            threading.Thread(target=self._free_after_failure, args=(actors,), daemon=True).start()
+        self._own = own = msgspec.msgpack.decode(message, type=EngineLaunch)
+        launch, address = own.launch, ray.util.get_node_ip_address()
+        self._server = EngineServer(resizes=own.demand is not None)
+        own.directory.enter(
+            serve.get_replica_context().replica_id.unique_id, sockets.listen(address, self._server.attend)
+        )
+        self._keeper = None
+        if own.demand:
+            if sibling := own.directory.description():  # the pool may have been resized
+                launch = with_members(launch, sibling.members)
+            await_room(own.demand, launch.settings.total_ranks)
+            self._keeper = GroupKeeper(self._server, launch, own.demand)
+            self._keeper.on_change, info = self._describe, self._keeper.info
         else:
-            self._engine, self._info = start_engine(launch)
-        self._stall_timeout = launch.settings.stall_timeout
-        self._gateways: dict[push.ReplyAddress, _GatewaySink] = {}
+            engine, info = start_engine(msgspec.structs.replace(launch, address=address))
+            self._server.serve(engine, info)
+        self._describe(info)
+        threading.Thread(target=self._exit_after_failure, name="keeper", daemon=True).start()
 
-    async def info(self) -> bytes:
-        await self.check_health()
-        return msgspec.msgpack.encode(self._info)
+    async def wake(self) -> None:
+        """Serve starts a replica for a call that finds none."""
 
-    async def generate(self, message: bytes) -> None:
-        """Lasts as long as the sequence, so that Serve counts it as load and can cancel it."""
-        await self.check_health()
-        call = msgspec.msgpack.decode(message, type=Call)
-        # Replicas on different nodes can have different room, and the gateway has asked only one.
-        sampling, room = call.sequence.sampling, self._info.limits.max_model_len - len(call.sequence.prompt)
-        if room < min(1, sampling.max_tokens):
-            raise EngineError("the prompt is too long for this replica's cache; set --max-model-len")
-        call.sequence.sampling = msgspec.structs.replace(sampling, max_tokens=min(sampling.max_tokens, room))
-        if (sink := self._gateways.get(call.reply_to)) is None or sink.broken:
-            sink = self._gateways[call.reply_to] = _GatewaySink(call.reply_to, self._stall_timeout)
-        finished = sink.unfinished[call.sequence.id] = asyncio.get_running_loop().create_future()
-        self._engine.handle(Submit([call.sequence]), sink)
-        try:
-            await finished
-        except asyncio.CancelledError:
-            self._engine.handle(Abort([call.sequence.id]), sink)
-            raise
-        finally:
-            del sink.unfinished[call.sequence.id]
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        if not (engine := self._server.engine):
+            return {"pressure": 1.0}  # while it is resized in place, its requests wait in the gateways
+        rules, idle_time = self._own.launch.transfer, time.monotonic() - engine.last_step_time
+        pressure = autoscaling.pressure(rules.role if rules else "both", engine.stats, self._limits)
+        is_in_use = idle_time < autoscaling.WINDOW_S or any(stats.running for stats in engine.stats)
+        return {"pressure": max(pressure, autoscaling.IN_USE * is_in_use)}
 
     async def check_health(self) -> None:
-        if self._engine.failure:
-            raise EngineError(self._engine.failure)
-        if self._engine.executor.step_age > self._stall_timeout:
-            failure = f"the engine has finished no step for {self._stall_timeout:g} s (--stall-timeout)"
-            for sink in self._gateways.values():
-                sink.settle(list(sink.unfinished), failure)
-            raise EngineError(failure)
+        timeout = self._own.launch.settings.stall_timeout
+        if (engine := self._server.engine) and engine.executor.step_age > timeout:
+            raise EngineError(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
 
-    def _free_after_failure(self, actors: RankActors) -> None:
-        self._engine.stopped.wait()
-        actors.close()
+    async def __del__(self) -> None:
+        """Serve awaits this before it removes the replica."""
+        if hasattr(self, "_limits"):
+            await asyncio.to_thread(self._server.drain, self._own.drain_timeout)
+            await asyncio.sleep(_LAST_WORDS_S)
 
+    def _describe(self, info: EngineInfo) -> None:
+        self._limits = info.limits
+        self._own.directory.describe(info)
 
-class _GatewaySink:
-    """Called on the scheduler's thread. Writes the frame, then ends the calls whose sequences are over."""
-
-    def __init__(self, address: push.ReplyAddress, timeout: float) -> None:
-        self._connection = push.connect(address, timeout)
-        self._loop = asyncio.get_running_loop()
-        self.unfinished: dict[str, asyncio.Future[None]] = {}
-        self.broken = False
-
-    def __call__(self, message: Frame | Failure) -> None:
+    def _exit_after_failure(self) -> None:
+        """Serve replaces a dead replica at once, but a sick one only after three checks."""
         try:
-            self._connection.sendall(wire.pack(message))
-        except OSError as error:
-            self._connection.close()
-            self._loop.call_soon_threadsafe(self._break, f"the engine lost its link to the gateway: {error}")
-            raise
-        if isinstance(message, Failure):
-            self._loop.call_soon_threadsafe(self._break, message.message)
-        elif ended := [update.id for update in message.updates if update.finish_reason]:
-            self._loop.call_soon_threadsafe(self.settle, ended)
-
-    def settle(self, ids: list[str], failure: str | None = None) -> None:
-        for sequence_id in ids:
-            if (future := self.unfinished.get(sequence_id)) and not future.done():
-                future.set_exception(EngineError(failure)) if failure else future.set_result(None)
-
-    def _break(self, failure: str) -> None:
-        self.broken = True
-        self.settle(list(self.unfinished), failure)
+            if self._keeper:
+                log.error("%s", self._keeper.run())
+            elif isinstance(failure := self._server.events.get(), Failure):
+                log.error("%s", failure.message)
+        except Exception:
+            log.exception("The group could not be rebuilt")
+        time.sleep(_LAST_WORDS_S)
+        os._exit(1)

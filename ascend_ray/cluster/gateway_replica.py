@@ -7,121 +7,95 @@ from collections import deque
 from typing import Any
 
 import msgspec
-import ray
+from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from ascend_ray.api.app import build_app
-from ascend_ray.cluster.engine_replica import Call
-from ascend_ray.cluster.push import FrameListener
-from ascend_ray.config import EngineSettings
+from ascend_ray.cluster.directory import Directory
+from ascend_ray.cluster.discovery import Discovery
 from ascend_ray.console import log
-from ascend_ray.errors import EngineError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelFolders, ModelText
-from ascend_ray.messages import EngineInfo, EngineStats, Failure, Frame, SequenceRequest
+from ascend_ray.gateway.service import Report, Service
+from ascend_ray.topology import ServedModel
 
-_PROBE_TIMEOUT_S = 5.0
+_POLL_S = 0.1
+_PEER_TIMEOUT_S = 3.0
+_SHUTTING_DOWN = "the server is shutting down"
+
+
+class ModelLaunch(msgspec.Struct):
+    model: ServedModel
+    folders: ModelFolders
+    directories: list[Directory]  # one for each pool
 
 
 class GatewayLaunch(msgspec.Struct):
-    settings: EngineSettings
-    folders: ModelFolders
-    model_names: list[str]
+    models: list[ModelLaunch]
     key_digests: list[bytes]
-    replicas: int
+    has_peers: bool
 
 
 class GatewayReplica:
-    """Also the gateway's link to the engines: one Serve call for each sequence, whose tokens come back by push."""
-
-    async def __init__(self, message: bytes, engines: DeploymentHandle[Any]) -> None:  # type: ignore[misc]
+    async def __init__(self, message: bytes, pools: dict[str, DeploymentHandle[Any]]) -> None:  # type: ignore[misc]
+        """`pools` is by the name of each one's directory."""
         launch = msgspec.msgpack.decode(message, type=GatewayLaunch)
         self._log = _LogBuffer()
         log.addHandler(self._log)
         log.setLevel(logging.INFO)
-        self._engines = engines
-        self._calls: dict[str, asyncio.Task[None]] = {}
-        self._draining = False
-        text = ModelText(launch.settings, launch.folders)
-        self._info: bytes = await engines.info.remote()
-        info = msgspec.msgpack.decode(self._info, type=EngineInfo)
-        self._gateway = Gateway(launch.settings, launch.model_names[0], text, info, self)
-        for engine in range(launch.replicas):
-            self._gateway.metrics.engine(engine)
-        self._listener = FrameListener(self._on_message, self._on_engine_gone)
-        self._address = await self._listener.listen(ray.util.get_node_ip_address())
-        self._app = build_app(self._gateway, launch.model_names, launch.key_digests)
+        texts = [ModelText(each.model.settings, each.folders) for each in launch.models]
+        gateways = [await self._open(each, text, pools) for each, text in zip(launch.models, texts, strict=True)]
+        self._service = Service(gateways)
+        if launch.has_peers:
+            context = serve.get_replica_context()
+            self._peers = serve.get_deployment_handle(context.deployment, context.app_name)
+            self._service = Service(gateways, context.replica_id.unique_id, self._ask_all)
+        self._app = build_app(self._service, launch.key_digests)
         gc.freeze()
 
     async def __serve_build_asgi_app__(self) -> Any:
         return self._app
 
-    # For the launcher
+    async def _open(self, launch: ModelLaunch, text: ModelText, pools: dict[str, DeploymentHandle[Any]]) -> Gateway:
+        """Waits until each pool has had a replica, and until those that are there have introduced themselves."""
+        for directory in launch.directories:
+            while not (info := await asyncio.to_thread(directory.description)):
+                await asyncio.sleep(_POLL_S)
+        assert info
+        gateway = Gateway(launch.model, text, info)
+        by_role = {
+            pool.role: Discovery(gateway.router, pool.role, directory, pools[directory.name])
+            for pool, directory in zip(launch.model.pools, launch.directories, strict=True)
+        }
+        gateway.router.wake = lambda role: by_role[role].wake()
+        await asyncio.gather(*(discovery.start() for discovery in by_role.values()))
+        return gateway
 
-    async def info(self) -> bytes:
-        return self._info
+    # For other gateways
+
+    async def report(self, with_metrics: bool) -> bytes:
+        return msgspec.msgpack.encode(self._service.report(with_metrics))
+
+    async def _ask_all(self, with_metrics: bool) -> list[Report]:
+        """A gateway that does not answer is left out."""
+        try:
+            asking = self._peers.broadcast("report", with_metrics)
+            answers = await asking.results_async(timeout_s=_PEER_TIMEOUT_S, return_exceptions=True)
+        except Exception:
+            return []
+        return [msgspec.msgpack.decode(answer, type=Report) for answer in answers if isinstance(answer, bytes)]
+
+    # For the launcher
 
     async def take_log(self) -> list[tuple[int, str]]:
         return [self._log.lines.popleft() for _ in range(len(self._log.lines))]
 
     async def drain(self, give_up: bool) -> int:
         """Refuse new requests, and return how many are still running."""
-        self._draining = True
+        self._service.refuse(_SHUTTING_DOWN)
         if give_up:
-            self._gateway.fail("the server is shutting down")
-        return self._gateway.load
-
-    # For the gateway
-
-    def submit(self, sequences: list[SequenceRequest]) -> None:
-        self._refuse_if_draining()
-        for sequence in sequences:
-            self._calls[sequence.id] = asyncio.create_task(self._call(sequence))
-
-    def abort(self, ids: list[str]) -> None:
-        for sequence_id in ids:
-            if call := self._calls.pop(sequence_id, None):
-                call.cancel()
-
-    async def probe(self) -> None:
-        self._refuse_if_draining()
-        response = self._engines.info.remote()
-        try:
-            async with asyncio.timeout(_PROBE_TIMEOUT_S):
-                await response
-        except Exception:
-            response.cancel()
-            raise EngineError("no engine replica answers") from None
-
-    async def _call(self, sequence: SequenceRequest) -> None:
-        response = self._engines.generate.remote(msgspec.msgpack.encode(Call(sequence, self._address)))
-        try:
-            await response
-        except asyncio.CancelledError:
-            response.cancel()
-            raise
-        except Exception as error:
-            cause = getattr(error, "cause", error)
-            reason = str(cause) if isinstance(cause, EngineError) else f"the engine was lost ({type(cause).__name__})"
-            self._calls.pop(sequence.id, None)
-            self._gateway.fail(reason, [sequence.id])
-        finally:
-            self._calls.pop(sequence.id, None)
-
-    def _refuse_if_draining(self) -> None:
-        if self._draining:
-            raise EngineError("the server is shutting down")
-
-    def _on_message(self, message: Frame | Failure, engine: int) -> None:
-        if isinstance(message, Frame):
-            self._gateway.on_frame(message, engine)
-        else:
-            log.error("Replica %d: %s", engine, message.message)
-
-    def _on_engine_gone(self, engine: int) -> None:
-        self._gateway.on_frame(Frame([], EngineStats()), engine)
-        if not self._draining:
-            log.warning("Replica %d has gone; Serve will replace it", engine)
+            self._service.fail(_SHUTTING_DOWN)
+        return self._service.load
 
 
 class _LogBuffer(logging.Handler):

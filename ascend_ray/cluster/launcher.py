@@ -7,46 +7,53 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import msgspec
+from typing import TYPE_CHECKING, Any
 
 from ascend_ray.api.server import reserve_port
 from ascend_ray.cluster.connection import use_ray
 from ascend_ray.config import ServerSettings
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.gateway.model_text import ModelFolders, fetch_model
-from ascend_ray.gateway.summary import log_summary
-from ascend_ray.messages import EngineInfo
+from ascend_ray.gateway.model_text import fetch_model
+from ascend_ray.gateway.summary import log_engine, log_times
+from ascend_ray.topology import ServedModel
+
+if TYPE_CHECKING:
+    from ascend_ray.cluster.application import Assembly
 
 _LOG_PERIOD_S = 1.0
 _CALL_TIMEOUT_S = 5.0
 
 
-def serve_on_ray(settings: ServerSettings, stopwatch: Stopwatch, on_ready: Callable[[], None]) -> None:
+def serve_on_ray(
+    settings: ServerSettings, models: list[ServedModel], stopwatch: Stopwatch, on_ready: Callable[[], None]
+) -> None:
     reservation = reserve_port(settings)
     with stopwatch.phase("download"):
-        folders = fetch_model(settings)
+        folders = [fetch_model(model.settings) for model in models]
     if settings.ssl_certfile:
         log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
-    log.info("Starting %d replicas on Ray", settings.data_parallel_size)
+    log.info("Starting %d replicas on Ray", sum(pool.initial for model in models for pool in model.pools))
     proxy = "haproxy" if sys.platform == "linux" and not settings.ssl_certfile else "python"
     with reservation, use_ray(settings, proxy), _own_serve(settings):
         for number in (signal.SIGTERM, signal.SIGHUP):  # after Ray has put in its own
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
+        from ascend_ray.cluster.application import Assembly
+
+        assembly = Assembly(settings, models, folders)
         with stopwatch.phase("replicas"):
-            gateway = _deploy(settings, folders)
-        info = msgspec.msgpack.decode(gateway.info.remote().result(), type=EngineInfo)
-        log_summary(info, stopwatch, settings.data_parallel_size)
+            gateways = _deploy(settings, assembly)
+        _log_pools(assembly, stopwatch)
         try:
             on_ready()
             while True:
-                _relay_log(gateway)
+                _relay_log(gateways)
                 time.sleep(_LOG_PERIOD_S)
         except KeyboardInterrupt:
-            _drain(gateway, settings.shutdown_timeout)
+            _drain(gateways, settings.shutdown_timeout)
+            for directory in (each for model in assembly.models for each in model.directories):
+                directory.erase()
 
 
 @contextlib.contextmanager
@@ -57,7 +64,7 @@ def _own_serve(settings: ServerSettings) -> Iterator[None]:
 
     if settings.ray_address and any(each["namespace"] == "serve" for each in ray.util.list_named_actors(True)):
         raise UserError(
-            "Ray Serve is already running on this cluster, and independent replicas need it to themselves; "
+            "Ray Serve is already running on this cluster, and this server needs it to itself; "
             "if a killed server left it behind, run `serve shutdown`"
         )
     try:
@@ -67,16 +74,14 @@ def _own_serve(settings: ServerSettings) -> Iterator[None]:
             serve.shutdown()
 
 
-def _deploy(settings: ServerSettings, folders: ModelFolders) -> Any:
+def _deploy(settings: ServerSettings, assembly: "Assembly") -> Any:
     from ray import serve
-
-    from ascend_ray.cluster.application import build_application
 
     logging.getLogger("ray.serve").disabled = True
     http = {name: getattr(settings, name) for name in ("host", "port", "ssl_keyfile", "ssl_certfile")}
     serve.start(proxy_location="EveryNode", http_options=http, logging_config={"enable_access_log": False})
     try:
-        return serve.run(build_application(settings, folders), name="ascend-ray")
+        return serve.run(assembly.build(), name="ascend-ray")
     except RuntimeError as error:
         # Serve passes on only the text of a replica's traceback.
         applications = serve.status().applications.values()
@@ -87,31 +92,43 @@ def _deploy(settings: ServerSettings, folders: ModelFolders) -> Any:
         raise
 
 
-def _relay_log(gateway: Any) -> None:
-    for level, line in _ask(gateway.take_log) or []:
+def _log_pools(assembly: "Assembly", stopwatch: Stopwatch) -> None:
+    for launch in assembly.models:
+        for pool, directory in zip(launch.model.pools, launch.directories, strict=True):
+            info = directory.description()
+            assert info
+            kind = launch.model.names[0] + ("" if pool.role == "both" else f", {pool.role}")
+            log.info("Pool:     %s%s", kind, f", {pool.least} to {pool.most} replicas" * (pool.least < pool.most))
+            log_engine(info, pool.initial)
+    assert info
+    log_times(info, stopwatch)
+
+
+def _relay_log(gateways: Any) -> None:
+    """All gateways see the same replicas come and go, so their lines repeat."""
+    for level, line in dict.fromkeys(line for lines in _ask(gateways, "take_log") for line in lines):
         log.log(level, "%s", line)
 
 
-def _drain(gateway: Any, timeout: float) -> None:
+def _drain(gateways: Any, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     try:
-        if load := _ask(gateway.drain, False):
+        if load := sum(_ask(gateways, "drain", False)):
             log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, timeout)
-        while _ask(gateway.drain, False) and time.monotonic() < deadline:
+        while any(_ask(gateways, "drain", False)) and time.monotonic() < deadline:
             time.sleep(0.1)
     except KeyboardInterrupt:
         pass
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # what is left is short, and must not be cut off
-    _ask(gateway.drain, True)
+    _ask(gateways, "drain", True)
     time.sleep(0.3)  # for the last replies to pass the proxy
 
 
-def _ask(method: Any, *args: Any) -> Any:
-    """None while Serve is replacing the gateway."""
-    response = method.remote(*args)
+def _ask(gateways: Any, method: str, *args: Any) -> list[Any]:
+    """The answers of those that Serve is not replacing."""
     try:
-        return response.result(timeout_s=_CALL_TIMEOUT_S)
+        answers = gateways.broadcast(method, *args).results(timeout_s=_CALL_TIMEOUT_S, return_exceptions=True)
     except Exception:
-        response.cancel()
-        return None
+        return []
+    return [answer for answer in answers if not isinstance(answer, BaseException)]

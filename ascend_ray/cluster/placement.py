@@ -39,29 +39,43 @@ def wants_npus(settings: EngineSettings) -> bool:
     return settings.device == "npu" or (is_declared and settings.device not in ("cpu", "portable"))
 
 
-def choose_demand(settings: EngineSettings) -> Demand:
-    """An NPU each where the cluster has them. Otherwise a CPU each, or a fraction if there are too few."""
+def choose_demand(settings: EngineSettings, ranks: int, most_ranks: int = 0) -> Demand:
+    """An NPU each where the cluster has them. Otherwise a CPU each, or a fraction if `most_ranks` would not fit."""
     deadline = time.monotonic() + _SETTLE_S
-    while True:
-        demand, free = _demand_now(settings), available_resources_per_node().values()
-        if sum(map(demand.fits, free)) >= settings.total_ranks:
-            return demand
+    while not has_room(demand := demand_now(settings, max(ranks, most_ranks)), ranks):
         if time.monotonic() > deadline:
-            raise _shortage(demand, settings.total_ranks)
+            raise shortage(demand, ranks)
         time.sleep(0.2)
-
-
-def _demand_now(settings: EngineSettings) -> Demand:
-    ranks, free = settings.total_ranks, available_resources_per_node().values()
-    if wants_npus(settings):
-        demand = Demand("NPU", 1)
-    elif settings.cpu_threads and settings.ray_address:
-        demand = Demand("CPU", settings.cpu_threads)
-    else:
-        demand = Demand("CPU", 1)
-        while sum(map(demand.fits, free)) < ranks and demand.amount > _SMALLEST_CPU_SHARE:
-            demand = Demand("CPU", demand.amount / 2)
     return demand
+
+
+def demand_now(settings: EngineSettings, ranks: int) -> Demand:
+    if wants_npus(settings):
+        return Demand("NPU", 1)
+    if not settings.ray_address:
+        return Demand("CPU", _SMALLEST_CPU_SHARE)  # our own Ray has nobody else to keep from the cores
+    if settings.cpu_threads:
+        return Demand("CPU", settings.cpu_threads)
+    demand = Demand("CPU", 1)
+    while not has_room(demand, ranks) and demand.amount > _SMALLEST_CPU_SHARE:
+        demand = Demand("CPU", demand.amount / 2)
+    return demand
+
+
+def has_room(demand: Demand, ranks: int) -> bool:
+    return sum(map(demand.fits, available_resources_per_node().values())) >= ranks
+
+
+def await_room(demand: Demand, ranks: int) -> None:
+    """For as long as it takes. The whole group is asked for at once, which a cluster's autoscaler can act on."""
+    if not has_room(demand, ranks):
+        group = placement_group([{demand.resource: demand.amount}] * ranks, "PACK")
+        while not group.wait(_TIMEOUT_S):
+            pass
+        remove_placement_group(group)
+        deadline = time.monotonic() + _SETTLE_S
+        while not has_room(demand, ranks) and time.monotonic() < deadline:
+            time.sleep(0.1)
 
 
 def reserve_tensor_group(demand: Demand, ranks: int) -> list[Bundle]:
@@ -76,10 +90,10 @@ def reserve_tensor_group(demand: Demand, ranks: int) -> list[Bundle]:
             placed = sorted(placement_group_table(group)["bundles_to_node_id"].items(), key=lambda item: item[::-1])
             return [Bundle(group, number, nodes[node]) for number, node in placed]
         remove_placement_group(group)
-    raise _shortage(demand, ranks)
+    raise shortage(demand, ranks)
 
 
-def _shortage(demand: Demand, ranks: int) -> UserError:
+def shortage(demand: Demand, ranks: int) -> UserError:
     name, free = demand.resource, available_resources_per_node()
     nodes = [
         (node["NodeManagerAddress"], free.get(node["NodeID"], {}).get(name, 0), node["Resources"].get(name, 0))

@@ -1,27 +1,24 @@
 """The engine of a group as a child process. It embeds or joins a Ray, and rebuilds its group after a failure."""
 
-from msgspec import structs
+from concurrent.futures import Future
 
 from ascend_ray.cluster.connection import use_ray
-from ascend_ray.engine.process import Parent, run_child
-from ascend_ray.messages import Failure
+from ascend_ray.engine.process import run_child
+from ascend_ray.engine.server import EngineServer
+from ascend_ray.messages import Launch
 
 
-def _run_group(parent: Parent) -> None:
-    launch = parent.launches.get()
+def _run_group(server: EngineServer, awaited: Future[Launch]) -> None:
+    launch = awaited.result()
     with use_ray(launch.settings):
+        from ascend_ray.cluster.group_keeper import GroupKeeper
         from ascend_ray.cluster.placement import choose_demand
-        from ascend_ray.cluster.rank_actors import RankActors
 
-        demand = choose_demand(launch.settings)
+        keeper = GroupKeeper(server, launch, choose_demand(launch.settings, launch.settings.total_ranks))
         while True:
-            with RankActors(launch, demand) as actors:
-                engine, info = actors.start_engine()
-                parent.send(Failure(parent.serve(engine, info), restarting=True))
-            # The gateway goes on checking requests against the first group's context.
-            settings = structs.replace(launch.settings, max_model_len=info.limits.max_model_len)
-            launch = structs.replace(launch, settings=settings)
+            keeper.run()
+            keeper.rebuild()
 
 
 if __name__ == "__main__":
-    run_child(_run_group)
+    run_child(EngineServer(rebuilds=True, resizes=True), _run_group)

@@ -13,12 +13,12 @@ import ray
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ascend_ray.cluster import push
+from ascend_ray import sockets
 from ascend_ray.cluster.placement import Bundle, Demand, reserve_tensor_group
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import EngineInfo, Launch, Place
+from ascend_ray.messages import Endpoint, EngineInfo, Launch, Place
 from ascend_ray.parallel.mesh import Mesh
 
 _START_TIMEOUT_S = 300.0
@@ -35,7 +35,7 @@ class Rank:
         npus = context.get_accelerator_ids().get("NPU")
         device = f"NPU {npus[0]}" if npus else "CPU"
         place = Place(context.get_node_id(), ray.util.get_node_ip_address(), device, os.getpid())
-        with push.connect(msgspec.msgpack.decode(message, type=push.ReplyAddress), None) as connection:
+        with sockets.dial(msgspec.msgpack.decode(message, type=Endpoint)) as connection:
             RankService(connection, place).run()
 
 
@@ -47,13 +47,15 @@ class RankActors:
         self._bundles: list[Bundle] = []
         self._actors: list[Any] = []
 
-    def __enter__(self) -> "RankActors":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def start_engine(self) -> tuple[EngineLoop, EngineInfo]:
+        try:
+            self._place()
+            return start_group_engine(list(map(self._launch_for, self._bundles)), self._connect())
+        except BaseException:
+            self.close()
+            raise
+
+    def _place(self) -> None:
         mesh, demand = Mesh.of(self._launch), self._demand
         for _ in range(mesh.members * mesh.stages):
             self._bundles += reserve_tensor_group(demand, mesh.tensor_size)
@@ -62,8 +64,6 @@ class RankActors:
         for group, number, _node in self._bundles:
             strategy = PlacementGroupSchedulingStrategy(group, number)
             self._actors.append(actor_type.options(scheduling_strategy=strategy, **share).remote())
-
-        return start_group_engine(list(map(self._launch_for, self._bundles)), self._connect())
 
     def close(self) -> None:
         for actor in self._actors:
@@ -77,18 +77,18 @@ class RankActors:
         if not launch.settings.ray_address:
             return launch
         # Other replicas are placed independently, so allow for as many of their ranks as the node can take.
-        others = launch.settings.total_ranks - len(self._bundles)
+        others = launch.ranks_on_host - len(self._bundles)
         own = sum(each.node["NodeID"] == bundle.node["NodeID"] for each in self._bundles)
         ranks = min(own + others, self._demand.fits(bundle.node["Resources"]))
         return msgspec.structs.replace(launch, ranks_on_host=ranks, free_bytes=None)
 
     def _connect(self) -> list[socket.socket]:
         """Each rank dials us, and its secret tells which one it is."""
-        host, keys = ray.util.get_node_ip_address(), [secrets.token_bytes(push.SECRET_BYTES) for _ in self._actors]
+        host, keys = ray.util.get_node_ip_address(), [secrets.token_bytes(sockets.SECRET_BYTES) for _ in self._actors]
         connections: dict[int, socket.socket] = {}
-        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        with sockets.open_port(host) as listener:
             listener.settimeout(0.2)
-            addresses = (push.ReplyAddress(host, listener.getsockname()[1], key) for key in keys)
+            addresses = (Endpoint(host, listener.getsockname()[1], key) for key in keys)
             calls = [
                 each.run.remote(msgspec.msgpack.encode(to)) for each, to in zip(self._actors, addresses, strict=True)
             ]
@@ -97,10 +97,8 @@ class RankActors:
                 self._check_starting(calls, missing[0], deadline)
                 with contextlib.suppress(OSError):
                     connection = listener.accept()[0]
-                    connection.settimeout(_GREETING_TIMEOUT_S)
-                    offered = connection.recv(push.SECRET_BYTES, socket.MSG_WAITALL)
-                    connection.settimeout(None)
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    offered = sockets.read_secret(connection, _GREETING_TIMEOUT_S)
+                    sockets.tune(connection)
                     connections |= {rank: connection for rank in missing if hmac.compare_digest(offered, keys[rank])}
         return [connections[rank] for rank in range(len(keys))]
 

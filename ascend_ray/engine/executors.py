@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ascend_ray import wire
 from ascend_ray.engine.rank_sockets import RankSockets
-from ascend_ray.messages import Step, StepResult
+from ascend_ray.messages import Moved, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.parallel.protocol import Done
 
@@ -23,8 +23,10 @@ class Outcome:
     expert_load: list[list[int]]
 
 
-Report = Callable[[Outcome | Exception], None]
-RunSteps = Callable[[Callable[[float | None], Step | None], Callable[[StepResult], None]], None]
+Report = Callable[[Outcome | Moved | Exception], None]
+RunSteps = Callable[
+    [Callable[[float | None], Step | None], Callable[[StepResult], None], Callable[[Moved], None]], None
+]
 
 
 class Executor(Protocol):
@@ -70,7 +72,7 @@ class InProcess:
             report(Outcome({0: result}, [load] if load else []))
 
         try:
-            self._run_steps(self._take, deliver)
+            self._run_steps(self._take, deliver, report)
         except Exception as error:
             report(error)
 
@@ -115,6 +117,8 @@ class Group:
                 for rank, message in ranks.receive(pause):
                     if isinstance(message, Done):
                         self._answers[rank].append(message)
+                    elif isinstance(message, Moved):
+                        report(message)
                 while all(self._answers):
                     self._finish_step(report)
                 is_busy = bool(self._is_wanted)

@@ -12,6 +12,7 @@ from ascend_ray.console import progress
 from ascend_ray.engine.rank_sockets import RankSockets
 from ascend_ray.messages import EngineInfo, Launch, Limits
 from ascend_ray.parallel import protocol
+from ascend_ray.parallel.mesh import Mesh
 
 _LEAST_PATIENCE_S = 30.0  # a rank's imports can hold up its heartbeat for longer than a short stall timeout
 
@@ -28,13 +29,16 @@ def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
     rooms = meeting.ask([protocol.Measure()] * len(ranks))
     captured = meeting.ask([protocol.Capture(_common_limits(rooms))] * len(ranks))
     sizes = sorted(set.intersection(*(set(each.graph_sizes) for each in captured)))
-    infos: list[EngineInfo] = meeting.ask([protocol.WarmUp(sizes)] * len(ranks))
+    meshes = (Mesh.of(launch, rank) for rank, launch in enumerate(launches))
+    holdings = ([own for rank in mesh.member_ranks for own in captured[rank].holdings] for mesh in meshes)
+    infos: list[EngineInfo] = meeting.ask([protocol.WarmUp(sizes, each) for each in holdings])
     return structs.replace(
         max(infos, key=lambda info: info.weight_bytes),
         state_bytes=max(info.state_bytes for info in infos),
         notices=list(dict.fromkeys(notice for info in infos for notice in info.notices)),
         links=sorted({link for info in infos for link in info.links}),
         ranks=[hello.place for hello in hellos],
+        doors=[door for info in infos for door in info.doors],
         fallbacks={name: problem for info in infos for name, problem in info.fallbacks.items()},
         members=launches[0].members,
     )

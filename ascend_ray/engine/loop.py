@@ -1,24 +1,40 @@
 """The step loop: plans step n + 1 while step n runs, and sends each gateway one frame per step."""
 
-import contextlib
 import queue
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ascend_ray.console import log
+from ascend_ray.engine.audience import Audience, Sink
 from ascend_ray.engine.executors import Executor, Outcome
+from ascend_ray.engine.leases import LeaseEvent, Leases
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Abort, Failure, Frame, Launch, Limits, Step, Submit, Update
+from ascend_ray.messages import (
+    Abort,
+    EngineStats,
+    Launch,
+    Limits,
+    Moved,
+    Order,
+    Recall,
+    Step,
+    Submit,
+    Subscribe,
+    Update,
+)
 
-Sink = Callable[[Frame | Failure], None]  # writes to one gateway, and raises OSError once that has gone
+_LEASE_PERIOD_S = 0.25
 
 
 class _Command(NamedTuple):
-    message: Submit | Abort
+    order: Order | None
     gateway: Sink
+
+
+_Event = _Command | Outcome | Moved | Exception
 
 
 class EngineLoop:
@@ -30,20 +46,31 @@ class EngineLoop:
     def __init__(self, executor: Executor, limits: Limits, launch: Launch) -> None:
         self.executor = executor
         stages, caching = launch.settings.pipeline_parallel_size, launch.settings.enable_prefix_caching
-        self._schedulers = [Scheduler(limits, prefix_caching=caching, stages=stages) for _ in range(launch.members)]
+        ranks = stages * launch.settings.tensor_parallel_size
+        self._schedulers = [
+            Scheduler(limits, prefix_caching=caching, stages=stages, leases=Leases(launch.transfer, ranks))
+            for _ in range(launch.members)
+        ]
         self._most_in_flight = stages + 1
         self._in_flight: deque[list[int]] = deque()  # for each step, the members that have work in it
-        self._events: queue.SimpleQueue[_Command | Outcome | Exception] = queue.SimpleQueue()
-        self._gateways: set[Sink] = set()
-        self._owners: dict[str, Sink] = {}
+        self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
+        self._audience = Audience()
+        self._is_in_pool = launch.transfer is not None
+        self.stats = [EngineStats() for _ in self._schedulers]  # the latest
+        self.last_step_time = 0.0
         self.failure: str | None = None
         self.stopped = threading.Event()
         threading.Thread(target=self._run, name="scheduler", daemon=True).start()
         executor.start(self._events.put)
 
-    def handle(self, message: Submit | Abort, gateway: Sink) -> None:
-        """Safe from any thread. The sequences' updates will be written to `gateway`."""
-        self._events.put(_Command(message, gateway))
+    def handle(self, order: Order | None, gateway: Sink) -> None:
+        """Safe from any thread. A gateway's first order is Subscribe, and None says that it has gone."""
+        self._events.put(_Command(order, gateway))
+
+    def stop(self, reason: str) -> None:
+        """No frame is sent after this returns."""
+        self._events.put(EngineError(reason))
+        self.stopped.wait()
 
     def _run(self) -> None:
         try:
@@ -54,58 +81,75 @@ class EngineLoop:
         except Exception as error:
             log.exception("The engine has stopped")
             self.failure = f"the engine has stopped: {type(error).__name__}: {error}"
-        for gateway in self._gateways:
-            with contextlib.suppress(OSError):
-                gateway(Failure(self.failure))
         self.stopped.set()
 
     def _turn(self) -> None:
         updates: list[list[Update]] = [[] for _ in self._schedulers]
         loads, stepped = [], False
-        event: _Command | Outcome | Exception | None = self._events.get()
+        event = self._wait()
         while event is not None:
-            if isinstance(event, Exception):
-                raise event
             if isinstance(event, Outcome):
                 for member in self._in_flight.popleft():
                     updates[member] += self._schedulers[member].complete(event.results[member])
                 loads += event.expert_load
-                stepped = True
+                stepped, self.last_step_time = True, time.monotonic()
+            elif isinstance(event, Exception):
+                raise event
+            elif isinstance(event, Moved):
+                self._record(event)
             else:
                 self._obey(*event)
             event = None if self._events.empty() else self._events.get()
+        if self._is_in_pool:
+            for own, scheduler in zip(updates, self._schedulers, strict=True):
+                own += scheduler.settle_transfers()
 
+        planned = []
         while len(self._in_flight) < self._most_in_flight and any(steps := [each.plan() for each in self._schedulers]):
             self._in_flight.append([member for member, step in enumerate(steps) if step])
-            self.executor.submit([step or Step.empty() for step in steps])
+            planned.append([step or Step.empty() for step in steps])
+        if must_tell_first := any(scheduler.has_seated for scheduler in self._schedulers):
+            self._tell(updates, loads)
+        for each in planned:
+            self.executor.submit(each)
         # A frame tells the gateway that we are alive, so none is sent while a step is merely under way.
-        if stepped or not self._in_flight:
-            for member, own in enumerate(updates):
-                self._send(member, own, [] if member else list(map(sum, zip(*loads, strict=True))))
+        if not must_tell_first and (stepped or any(updates) or not self._in_flight):
+            self._tell(updates, loads)
 
-    def _obey(self, message: Submit | Abort, gateway: Sink) -> None:
-        if isinstance(message, Submit):
-            self._gateways.add(gateway)
-            for request in message.sequences:
-                self._owners[request.id] = gateway
-                min(self._schedulers, key=lambda scheduler: scheduler.load).add(request)
+    def _wait(self) -> _Event | None:
+        has_leases = self._is_in_pool and any(scheduler.leases for scheduler in self._schedulers)
+        try:
+            return self._events.get(timeout=_LEASE_PERIOD_S if has_leases else None)
+        except queue.Empty:
+            return None
+
+    def _obey(self, order: Order | None, gateway: Sink) -> None:
+        audience = self._audience
+        if isinstance(order, Submit):
+            for request in order.sequences:
+                audience.accept(gateway, request.member, request.id)
+                self._schedulers[request.member].add(request)
+        elif isinstance(order, Abort | None):
+            for sequence_id in order.ids if order else audience.leave(gateway):
+                if audience.owners.get(sequence_id) is gateway:
+                    del audience.owners[sequence_id]
+                    for scheduler in self._schedulers:
+                        scheduler.abort(sequence_id)
+        elif isinstance(order, Subscribe):
+            audience.join(gateway, [scheduler.prefixes.held for scheduler in self._schedulers], order.wants_prefixes)
+        elif isinstance(order, Recall):
+            self._schedulers[order.member].recall(order.count, lambda key: audience.owners.get(key) is gateway)
         else:
-            for sequence_id in message.ids:
-                self._owners.pop(sequence_id, None)
-                for scheduler in self._schedulers:
-                    scheduler.abort(sequence_id)
+            self._record(order)
 
-    def _send(self, member: int, updates: list[Update], expert_load: list[int]) -> None:
-        stats = self._schedulers[member].take_stats()
-        stats.expert_load = expert_load
-        frames = {gateway: Frame([], stats, member) for gateway in self._gateways}
-        for update in updates:
-            if gateway := self._owners.pop(update.id, None) if update.finish_reason else self._owners.get(update.id):
-                frames[gateway].updates.append(update)
-        for gateway, frame in frames.items():
-            try:
-                gateway(frame)
-            except OSError:
-                self._gateways.discard(gateway)
-                self._obey(Abort([key for key, owner in self._owners.items() if owner is gateway]), gateway)
-                self.handle(Abort([]), gateway)  # a further turn, to use the room that this has freed
+    def _record(self, event: LeaseEvent) -> None:
+        for scheduler in self._schedulers:
+            scheduler.leases.record(event)
+
+    def _tell(self, updates: list[list[Update]], expert_loads: list[list[int]]) -> None:
+        for member, scheduler in enumerate(self._schedulers):
+            news = scheduler.take_news()
+            news.updates, self.stats[member] = updates[member], news.stats
+            if expert_loads and not member:
+                news.stats.expert_load = list(map(sum, zip(*expert_loads, strict=True)))
+            self._audience.tell(member, news)

@@ -6,9 +6,36 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 
+def hash_salt(salt: str) -> bytes:
+    """What comes before a sequence's first page."""
+    return hashlib.sha256(salt.encode()).digest()
+
+
 def hash_page(previous: bytes, token_ids: list[int]) -> bytes:
     """Names a page by all tokens up to its end. Cryptographic, because a collision would be someone else's text."""
     return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
+
+
+def prefix_key(page_hash: bytes) -> int:
+    """Short, because only routing depends on it."""
+    return int.from_bytes(page_hash[:7])
+
+
+class Prefixes:
+    """The prefixes that a new sequence could skip, kept for the gateways."""
+
+    def __init__(self) -> None:
+        self.held: set[int] = set()
+        self.changes: dict[int, bool] = {}
+
+    def gain(self, page_hash: bytes) -> None:
+        self.held.add(key := prefix_key(page_hash))
+        self.changes[key] = True
+
+    def lose(self, page_hash: bytes) -> None:
+        if (key := prefix_key(page_hash)) in self.held:
+            self.held.remove(key)
+            self.changes[key] = False
 
 
 class PagePool:

@@ -6,11 +6,27 @@ or seat may be handed on, and a page shared, as soon as the step that last needs
 
 import time
 from collections import OrderedDict, deque
+from collections.abc import Callable
+from itertools import islice
 
-from ascend_ray.engine.pages import PagePool
+from ascend_ray.engine.leases import Leases
+from ascend_ray.engine.pages import PagePool, Prefixes
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.engine.snapshots import Snapshots
-from ascend_ray.messages import Admission, EngineStats, Limits, Seating, SequenceRequest, Step, StepResult, Update
+from ascend_ray.messages import (
+    Admission,
+    EngineStats,
+    FinishReason,
+    Frame,
+    Handover,
+    Limits,
+    Seating,
+    SequenceRequest,
+    Step,
+    StepResult,
+    Transfer,
+    Update,
+)
 
 _Row = tuple[Sequence, int]  # and the most tokens that it can get from the step: 0 in mid-prompt
 
@@ -18,38 +34,71 @@ _Row = tuple[Sequence, int]  # and the most tokens that it can get from the step
 class Scheduler:
     """First come, first served: running sequences go first, and new prompts fill what is left of the step."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1) -> None:
+    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1, leases: Leases | None = None) -> None:
         self._limits = limits
         self._stages = stages
         self._prefix_caching = prefix_caching and limits.num_snapshots != 0
+        self.prefixes = Prefixes()
+        self.leases = Leases(None, 1) if leases is None else leases
         self._snapshots = None
-        self._pages = PagePool(limits.num_pages)
+        self._pages = PagePool(limits.num_pages, on_evict=self.prefixes.lose)
         if self._prefix_caching and limits.num_snapshots:
-            self._snapshots = Snapshots(limits.num_snapshots, limits.page_size)
+            self._snapshots = Snapshots(limits.num_snapshots, limits.page_size, self.prefixes)
             self._pages = PagePool(limits.num_pages, on_evict=self._snapshots.evict)
         self._free_seats = list(reversed(range(limits.max_sequences)))
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # oldest first
-        self._in_flight: deque[list[_Row]] = deque()
-        self._stats = EngineStats()
-
-    @property
-    def load(self) -> int:
-        return len(self._running) + len(self._waiting)
+        self._queued_tokens = 0
+        self._in_flight: deque[tuple[list[_Row], dict[str, Transfer]]] = deque()  # with the imports that each opens
+        self._intakes: dict[str, Transfer] = {}
+        self._news = Frame([], EngineStats())
 
     def add(self, request: SequenceRequest) -> None:
-        self._waiting[request.id] = Sequence(request)
+        self._enqueue(Sequence(request), first=bool(request.generated))  # someone is watching a resumed stream
 
     def abort(self, sequence_id: str) -> None:
         if sequence := self._running.get(sequence_id):
             self._finish(sequence)
-        self._waiting.pop(sequence_id, None)
+        elif sequence := self._waiting.pop(sequence_id, None):
+            self._queued_tokens -= sequence.wanted_len
 
-    def take_stats(self) -> EngineStats:
-        stats, self._stats = self._stats, EngineStats()
-        stats.running, stats.waiting = len(self._running), len(self._waiting)
+    def recall(self, count: int, is_wanted: Callable[[str], bool]) -> None:
+        """Give up sequences that have not started, from the back of the queue."""
+        unstarted = (key for key, each in reversed(self._waiting.items()) if not each.was_admitted and is_wanted(key))
+        for sequence_id in reversed(list(islice(unstarted, count))):
+            self.abort(sequence_id)
+            self._news.returned.append(sequence_id)
+
+    @property
+    def has_seated(self) -> bool:
+        return bool(self._news.seated)
+
+    def take_news(self) -> Frame:
+        """All that has happened since the last call, but for the updates."""
+        news, self._news = self._news, Frame([], EngineStats())
+        news.prefixes, self.prefixes.changes = self.prefixes.changes, {}
+        stats = news.stats
+        stats.running, stats.waiting, stats.queued_tokens = len(self._running), len(self._waiting), self._queued_tokens
         stats.cache_usage = 1 - self._pages.available / self._pages.size
-        return stats
+        return news
+
+    def settle_transfers(self) -> list[Update]:
+        """An export ends its sequence. An import lets it run or, after any failure, sends it back to be recomputed."""
+        updates = []
+        for sequence, outcome in self.leases.take_ended():
+            self._news.stats.transfers.append(outcome)
+            if sequence.export:
+                self._finish(sequence)
+                reason: FinishReason = "error" if outcome.problem else "length"
+                updates.append(Update(sequence.id, [], admission=sequence.unreported_admission, finish_reason=reason))
+            elif outcome.problem:
+                self._unseat(sequence)
+                self._enqueue(sequence, first=True)
+            else:
+                assert sequence.unreported_admission
+                sequence.unreported_admission.imported = True
+                sequence.awaits_cache, sequence.scored_len = False, sequence.prompt_len
+        return updates
 
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run until a result or a request arrives."""
@@ -64,23 +113,33 @@ class Scheduler:
         rows = [self._add_row(step, sequence, count) for sequence, count in chunks]
         budget = self._limits.max_step_tokens - sum(step.counts)
         while budget and not preempted and (admitted := self._admit_next(step)):
-            count = min(budget, self._prefill_chunk(admitted))
-            rows.append(self._add_row(step, admitted, count))
-            budget -= count
-        if not rows:
+            if not admitted.awaits_cache:
+                count = min(budget, self._prefill_chunk(admitted))
+                rows.append(self._add_row(step, admitted, count))
+                budget -= count
+        if not (rows or step.seated or self.leases.closed):
             return None
-        self._in_flight.append(rows)
-        self._stats.step_tokens += sum(step.counts)
+        step.closed, self.leases.closed = self.leases.closed, []
+        self._in_flight.append((rows, self._intakes))
+        self._intakes = {}
+        self._news.stats.step_tokens += sum(step.counts)
         return step
 
     def complete(self, result: StepResult) -> list[Update]:
         """Take in the result of the oldest step in flight."""
         updates, page_size = [], self._limits.page_size
-        for row, (sequence, most_yield) in enumerate(self._in_flight.popleft()):
+        rows, intakes = self._in_flight.popleft()
+        for sequence_id, transfer in intakes.items():
+            self.leases.renew(transfer.ticket)
+            if self.leases.is_open(transfer.ticket):
+                self._news.intakes[sequence_id] = transfer
+        for row, (sequence, most_yield) in enumerate(rows):
             if sequence.finished:
                 continue
             token_ids = result.token_ids[row]
-            if most_yield:
+            if most_yield and sequence.export:  # its last chunk
+                self.leases.record(Handover(sequence.export.ticket))
+            elif most_yield:
                 sequence.tokens_due -= 1
                 sequence.planned_len -= most_yield - len(token_ids)
             taken, reason = (0, "error") if row in result.not_finite else sequence.accept(token_ids)
@@ -101,6 +160,8 @@ class Scheduler:
         decodes = -(-len(self._running) // self._stages)  # an even share, so that every stage has a batch to work on
         for sequence in self._running.values():
             if sequence.planned_len < sequence.prefill_len:
+                if sequence.awaits_cache:
+                    continue
                 wanted = self._prefill_chunk(sequence)
             elif self._stages > 1 and (sequence.tokens_due or not decodes):
                 continue  # the first stage needs the token that the last has yet to choose
@@ -137,6 +198,8 @@ class Scheduler:
         if decoding and self._stages > 1:
             step.fed[sequence.seat] = sequence.token_ids[-1]
         sequence.planned_len += count
+        if not decoding:
+            self._queued_tokens -= count
         most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
         sequence.tokens_due += most_yield > 0
         if self._snapshots and (slot := self._snapshots.take(sequence)):
@@ -150,7 +213,7 @@ class Scheduler:
         if not (self._waiting and self._free_seats):
             return None
         sequence, page_size = next(iter(self._waiting.values())), self._limits.page_size
-        length = len(sequence.token_ids)
+        length = sequence.wanted_len
         cached = known = self._cached_pages(sequence)
         snapshot = None
         if self._snapshots:
@@ -158,6 +221,8 @@ class Scheduler:
             if snapshot in step.snapshots.values():
                 return None  # it is written at the end of this step, so wait for the next
             cached = known[:usable]
+        if imports := self.leases.is_worth_importing(sequence, len(cached) * page_size):
+            cached, snapshot = known, None  # the state comes whole, so any known page is of use
         missing = -(-length // page_size) - len(cached)
         headroom = len(self._running)  # a page for each to grow into, or the newcomer would soon be preempted
         if missing + self._pages.count_idle(cached) + headroom > self._pages.available:
@@ -168,7 +233,13 @@ class Scheduler:
         sequence.pages = cached + self._pages.allocate(missing)
         sequence.published_pages = len(cached)
         sequence.seat = self._free_seats.pop()
-        sequence.prefill_len, sequence.planned_len = length, len(cached) * page_size
+        cached_len = len(cached) * page_size
+        sequence.awaits_cache, sequence.may_import = imports, False
+        sequence.prefill_len, sequence.planned_len = length, length - 1 if imports else cached_len
+        self._queued_tokens -= sequence.planned_len
+        transfer = self.leases.open(sequence, cached_len) if imports or sequence.export else None
+        if imports and transfer:
+            self._intakes[sequence.id] = transfer
         if self._snapshots:
             self._snapshots.begin(sequence, len(known))
         step.new_pages[sequence.seat] = list(sequence.pages)
@@ -178,24 +249,28 @@ class Scheduler:
                 token_ids=list(sequence.token_ids),
                 prompt_len=sequence.prompt_len,
                 cached_len=sequence.planned_len,
-                scored_len=sequence.scored_len,
+                scored_len=sequence.prompt_len if imports else sequence.scored_len,
                 sampling=sequence.sampling,
                 choice=sequence.choice,
                 snapshot=snapshot,
+                transfer=transfer,
             )
         )
         if not sequence.was_admitted:
             sequence.was_admitted = True
-            sequence.unreported_admission = Admission(sequence.planned_len, time.monotonic() - sequence.arrival_time)
-            self._stats.prefix_queries += length * self._prefix_caching
-            self._stats.prefix_hits += sequence.planned_len
+            sequence.unreported_admission = Admission(cached_len, time.monotonic() - sequence.arrival_time)
+            self._news.seated.append(sequence.id)
+            self._news.stats.prefix_queries += length * self._prefix_caching
+            self._news.stats.prefix_hits += cached_len
+        elif admission := sequence.unreported_admission:
+            admission.cached_tokens = min(admission.cached_tokens, cached_len)
         return sequence
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
         if not self._prefix_caching:
             return []
         # The cache holds no logits, so the token before the first one to score or sample must be run again.
-        needs_logits = sequence.scored_len if sequence.scored_len < sequence.prompt_len else len(sequence.token_ids)
+        needs_logits = sequence.scored_len if sequence.scored_len < sequence.prompt_len else sequence.wanted_len
         page_size = self._limits.page_size
         return self._pages.find(sequence.page_hash(n, page_size) for n in range((needs_logits - 1) // page_size))
 
@@ -203,16 +278,22 @@ class Scheduler:
         page_size = self._limits.page_size
         full_pages = min(sequence.planned_len, len(sequence.token_ids)) // page_size
         while self._prefix_caching and (number := sequence.published_pages) < full_pages:
-            self._pages.publish(sequence.pages[number], sequence.page_hash(number, page_size))
+            self._pages.publish(sequence.pages[number], page_hash := sequence.page_hash(number, page_size))
+            if not self._snapshots:
+                self.prefixes.gain(page_hash)
             sequence.published_pages += 1
         if self._snapshots:
             self._snapshots.publish(sequence)
 
+    def _enqueue(self, sequence: Sequence, *, first: bool) -> None:
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=not first)
+        self._queued_tokens += sequence.wanted_len
+
     def _preempt(self, sequence: Sequence) -> None:
         self._unseat(sequence)
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
-        self._stats.preemptions += 1
+        self._enqueue(sequence, first=True)
+        self._news.stats.preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
@@ -220,6 +301,8 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
+        self._queued_tokens -= max(0, sequence.prefill_len - sequence.planned_len)
+        self.leases.close(sequence)
         self._free_seats.append(sequence.seat)
         self._pages.release(sequence.pages)
         sequence.pages = []

@@ -1,9 +1,8 @@
 """The engine's record of one sequence."""
 
-import hashlib
 import time
 
-from ascend_ray.engine.pages import hash_page
+from ascend_ray.engine.pages import hash_page, hash_salt
 from ascend_ray.messages import Admission, FinishReason, SequenceRequest
 
 
@@ -12,15 +11,16 @@ class Sequence:
         self.id = request.id
         self.sampling = request.sampling
         self.choice = request.choice
-        self.token_ids = list(request.prompt)  # those confirmed so far; the rank may be ahead
+        self.token_ids = request.prompt + request.generated  # those confirmed so far; the rank may be ahead
         self.prompt_len = len(request.prompt)
-        self.final_len = self.prompt_len + self.sampling.max_tokens
-        self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1
+        self.final_len = 0 if request.export else self.prompt_len + self.sampling.max_tokens
+        self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1 + request.prompt_scores
+        self.export, self.may_import = request.export, request.may_import
         self.arrival_time = time.monotonic()
         self.was_admitted = False
         self.unreported_admission: Admission | None = None
         self.finished = False
-        self._hashes = [hashlib.sha256(request.cache_salt.encode()).digest()]
+        self._hashes = [hash_salt(request.cache_salt)]
 
         # These mean something only while the sequence has a seat.
         self.seat = -1
@@ -29,6 +29,12 @@ class Sequence:
         self.prefill_len = 0  # tokens known when it was seated
         self.planned_len = 0  # the most tokens that the cache will hold once the planned steps have run
         self.tokens_due = 0  # the fewest tokens that those steps will yield
+        self.awaits_cache = False  # from a prefill replica
+
+    @property
+    def wanted_len(self) -> int:
+        """The known tokens that this engine must run. A prefill replica leaves the last to the decoder."""
+        return len(self.token_ids) - bool(self.export)
 
     def page_hash(self, number: int, page_size: int) -> bytes:
         while len(self._hashes) <= number + 1:

@@ -10,6 +10,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ascend_ray.engine.pages import Prefixes
 from ascend_ray.engine.sequence import Sequence
 
 # Chat templates end a prompt with a few tokens, such as an opening <think>, that they leave out of the next turn.
@@ -32,8 +33,8 @@ class _Progress:
 class Snapshots:
     """Slots are numbered from 1. A copy is named by the hash of the page that it follows, and is evicted with it."""
 
-    def __init__(self, size: int, page_size: int) -> None:
-        self._page_size = page_size
+    def __init__(self, size: int, page_size: int, prefixes: Prefixes) -> None:
+        self._page_size, self._prefixes = page_size, prefixes
         self._free = list(range(size, 0, -1))
         self._slots: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._progress: dict[str, _Progress] = {}
@@ -48,7 +49,7 @@ class Snapshots:
     def begin(self, sequence: Sequence, known_pages: int) -> None:
         """Call when the sequence has been seated."""
         start, size = sequence.planned_len, self._page_size
-        if start:
+        if start and not sequence.awaits_cache:
             self._slots.move_to_end(self._name(sequence, start))
         stops = {known_pages * size, (sequence.prefill_len - _UNSTABLE_TAIL) // size * size}
         self._progress[sequence.id] = _Progress(sorted((stop for stop in stops if stop > start), reverse=True))
@@ -67,7 +68,9 @@ class Snapshots:
             return None
         if not (self._free or self._slots):
             return None
-        slot = self._free.pop() if self._free else self._slots.popitem(last=False)[1]
+        if not self._free:
+            self.evict(next(iter(self._slots)))
+        slot = self._free.pop()
         progress.unnamed.append(_Copy(length, slot))
         return slot
 
@@ -77,6 +80,7 @@ class Snapshots:
         while progress.unnamed and progress.unnamed[0].length <= sequence.published_pages * self._page_size:
             length, slot = progress.unnamed.popleft()
             name = self._name(sequence, length)
+            self._prefixes.gain(name)
             if self._slots.setdefault(name, slot) != slot:
                 self._free.append(slot)
             elif length > sequence.prompt_len:
@@ -91,6 +95,7 @@ class Snapshots:
     def evict(self, page_hash: bytes) -> None:
         if slot := self._slots.pop(page_hash, None):
             self._free.append(slot)
+            self._prefixes.lose(page_hash)
 
     def _name(self, sequence: Sequence, length: int) -> bytes:
         return sequence.page_hash(length // self._page_size - 1, self._page_size)

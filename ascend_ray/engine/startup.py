@@ -1,6 +1,7 @@
 """Starts an engine, in whichever process a launcher has given it."""
 
 import gc
+import os
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from ascend_ray.engine.group_startup import start_group
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.rank_sockets import RankSockets
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import EngineInfo, Failure, Launch
+from ascend_ray.messages import EngineInfo, Failure, Launch, Place
 from ascend_ray.parallel.mesh import Mesh
 
 
@@ -20,6 +21,8 @@ def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:
     from ascend_ray.rank.driver import run_steps, start_rank  # imports torch, which the engine of a group does without
 
     runner, info = start_rank(launch)
+    device = "NPU 0" if info.backend == "ascend" else "CPU"
+    info.ranks = [Place("", launch.address or "127.0.0.1", device, os.getpid())]
     gc.freeze()  # or each full collection would pause a step to walk all of torch
     return EngineLoop(InProcess(partial(run_steps, runner), runner.take_expert_load), info.limits, launch), info
 

@@ -1,4 +1,4 @@
-"""Sends requests to engines, and hands each frame's tokens to the requests they belong to."""
+"""Turns one model's requests into sequences, and hands each frame's tokens to the requests they belong to."""
 
 import itertools
 import random
@@ -6,27 +6,18 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.console import log
 from ascend_ray.errors import EngineError, RequestError
 from ascend_ray.gateway.generation import Choice, Generation
+from ascend_ray.gateway.journey import Journey
 from ascend_ray.gateway.model_text import ModelText
 from ascend_ray.gateway.params import ModelRules, SamplingParams
+from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
 from ascend_ray.messages import EngineInfo, Frame, SequenceRequest
 from ascend_ray.metrics import Metrics
-
-
-class EngineLink(Protocol):
-    """The way to one or more engines. It reports back through `Gateway.on_frame` and `Gateway.fail`."""
-
-    def submit(self, sequences: list[SequenceRequest]) -> None: ...
-
-    def abort(self, ids: list[str]) -> None: ...
-
-    async def probe(self) -> None:
-        """Raise EngineError unless requests can be served."""
+from ascend_ray.topology import ServedModel
 
 
 @dataclass(slots=True)
@@ -39,24 +30,16 @@ class _Live:
 class Gateway:
     """Lives on one event loop."""
 
-    def __init__(
-        self, settings: EngineSettings, name: str, text: ModelText, info: EngineInfo, link: EngineLink
-    ) -> None:
-        self.text = text
+    def __init__(self, model: ServedModel, text: ModelText, info: EngineInfo) -> None:
+        self.model, self.text, settings = model, text, model.settings
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
         self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.max_logprobs, eos_ids)
-        self.metrics = Metrics(name, info, prefix_caching=settings.enable_prefix_caching)
-        self.link = link
+        self.metrics = Metrics(model.names[0], info, prefix_caching=settings.enable_prefix_caching)
+        self.router = Router(model, self)
         self._live: dict[str, _Live] = {}
         self._seeds = random.Random(settings.seed)
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
         self._throughput = None if settings.disable_log_stats else ThroughputLog(self.metrics)
-        for member in range(info.members):
-            self.metrics.engine(member)
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._live
 
     @property
     def load(self) -> int:
@@ -67,6 +50,7 @@ class Gateway:
         self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], *, cache_salt: str = ""
     ) -> Generation:
         """Check every prompt, then start them all. The caller must `cancel` the result unless it finishes."""
+        self.router.require_room()
         choices = []
         for prompt_index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             self.rules.check_length(len(prompt), max(own.min_tokens, int(own.max_tokens != 0)))
@@ -79,9 +63,9 @@ class Gateway:
             raise RequestError("there is no prompt", "prompt")
 
         generation, now = Generation(choices), time.monotonic()
-        self.link.submit([choice.request for choice in choices])
         for index, choice in enumerate(choices):
-            self._live[choice.request.id] = _Live(generation, index, ChoiceClock(self.metrics.engine(0), choice, now))
+            self._live[choice.request.id] = _Live(generation, index, ChoiceClock(self.metrics.engine("0"), choice, now))
+        self.router.submit([Journey(choice.request, choice.token_ids, choice.prompt_scores) for choice in choices])
         if self._throughput:
             self._throughput.wake()
         return generation
@@ -91,7 +75,7 @@ class Gateway:
         for sequence_id in ids:
             self._live.pop(sequence_id).clock.abandon(reason)
         if ids:
-            self.link.abort(ids)
+            self.router.abort(ids)
 
     def fail(self, message: str, ids: list[str] | None = None) -> None:
         """End the requests that own these sequences, or all requests, with an error."""
@@ -100,11 +84,14 @@ class Gateway:
                 live.generation.fail(EngineError(message))
                 self.cancel(live.generation, "error")
 
-    def on_frame(self, frame: Frame, engine: int = 0) -> None:
-        metrics, now = self.metrics.engine(engine + frame.member), time.monotonic()
+    def on_frame(self, frame: Frame, engine: str) -> None:
+        metrics, now = self.metrics.engine(engine), time.monotonic()
         metrics.record(frame.stats)
         if frame.stats.expert_load:
             self.metrics.expert_load.add(frame.stats.expert_load)
+        for transfer in frame.stats.transfers:
+            if transfer.problem:
+                log.warning("Engine %s: a cache transfer failed, so it is recomputed: %s", engine, transfer.problem)
         stopped = []
         for update in frame.updates:
             if (live := self._live.get(update.id)) is None:
@@ -124,4 +111,4 @@ class Gateway:
                 if not update.finish_reason:
                     stopped.append(update.id)
         if stopped:
-            self.link.abort(stopped)
+            self.router.abort(stopped)

@@ -41,7 +41,7 @@ class Choice:
         self._read_tokens = 0
 
     def update(self, update: Update) -> None:
-        if update.admission:
+        if update.admission and not self.token_ids:  # a later one comes from resuming elsewhere
             self.cached_tokens = update.admission.cached_tokens
         if update.prompt_scores:
             self.prompt_scores += update.prompt_scores

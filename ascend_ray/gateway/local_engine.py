@@ -12,23 +12,24 @@ from collections.abc import Callable
 import psutil
 
 from ascend_ray import host, wire
-from ascend_ray.config import EngineSettings
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelText, fetch_model
+from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.summary import log_ranks
-from ascend_ray.messages import Abort, EngineInfo, EngineStats, Failure, Frame, Launch, SequenceRequest, Submit
+from ascend_ray.messages import EngineInfo, Failure, Launch, News
+from ascend_ray.topology import ServedModel
 
-_GROUP_GRACE_S = 10.0  # a group watches its own ranks and names the late one, so it gets to speak first
 _EXIT_TIMEOUT_S = 3.0
 
 
 class LocalEngine:
     """Call `load`, then `connect` on the event loop, and always `close`."""
 
-    def __init__(self, settings: EngineSettings) -> None:
-        self._settings = settings
+    def __init__(self, model: ServedModel) -> None:
+        self._model = model
+        self._settings = settings = model.settings
         self._uses_ray = settings.total_ranks > 1 or bool(settings.ray_address)
         module = "ascend_ray.cluster.process" if self._uses_ray else "ascend_ray.engine.process"
         self._socket, theirs = socket.socketpair()
@@ -43,17 +44,14 @@ class LocalEngine:
                 start_new_session=True,
             )
         self._parent_pid = os.getpid()
-        self._watchdog: asyncio.TimerHandle | None = None
-        self._waiting_since = 0.0  # the last frame, or the arrival of work after a pause
         self.failure: str | None = None
-        self._outage: str | None = None  # why the group is being rebuilt
         self.on_failure: Callable[[], None] = lambda: None
 
     def load(self, stopwatch: Stopwatch) -> EngineInfo:
         """The child loads the weights while this process loads the tokenizer."""
         with stopwatch.phase("download"):
             folders = fetch_model(self._settings)
-        settings = self._settings.for_engine()
+        settings = self._settings
         members, ranks = settings.data_parallel_size, settings.total_ranks
         launch = Launch(settings, folders.model, members, ranks, host.free_memory_bytes(), revision=folders.revision)
         try:
@@ -62,22 +60,24 @@ class LocalEngine:
             raise EngineError(self._describe_exit()) from None
         with stopwatch.phase("tokenizer"):
             self._text = ModelText(self._settings, folders)
-        outcome: EngineInfo | Failure | None = next(wire.receive(self._socket, EngineInfo | Failure), None)
-        if outcome is None:
-            raise EngineError(self._describe_exit())
+        try:
+            outcome: EngineInfo | Failure = wire.read_message(self._socket, EngineInfo | Failure)
+        except ConnectionError:
+            raise EngineError(self._describe_exit()) from None
         if isinstance(outcome, Failure):
             raise outcome.as_error()
         self._info: EngineInfo = outcome
         return self._info
 
-    async def connect(self, model_name: str) -> Gateway:
-        self._gateway = Gateway(self._settings, model_name, self._text, self._info, self)
-        receiver = wire.Receiver(
-            Frame | Failure | EngineInfo, self._on_message, lambda: self._fail(self._describe_exit())
-        )
+    async def connect(self) -> Gateway:
+        self._gateway = Gateway(self._model, self._text, self._info)
+        self._replica = Replica(self._info.id, "both", 0, self._send, self._fail)
+        self._gateway.router.replicas.append(self._replica)
+        receiver = wire.Receiver(News, self._on_news, lambda: self._fail(self._describe_exit()))
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
             lambda: receiver, sock=self._socket
         )
+        self._gateway.router.on_news(self._replica, self._info)
         return self._gateway
 
     def close(self) -> None:
@@ -97,56 +97,24 @@ class LocalEngine:
         else:
             self._socket.close()
 
-    def submit(self, sequences: list[SequenceRequest]) -> None:
-        self._require_health()
-        self._transport.write(wire.pack(Submit(sequences)))
-        if self._gateway.is_idle:
-            self._waiting_since = time.monotonic()
-        if self._watchdog is None:
-            self._watch()
-
-    def abort(self, ids: list[str]) -> None:
+    def _send(self, order: object) -> None:
         if not self.failure:
-            self._transport.write(wire.pack(Abort(ids)))
+            self._transport.write(wire.pack(order))
 
-    async def probe(self) -> None:
-        self._require_health()
-
-    def _require_health(self) -> None:
-        if problem := self.failure or self._outage:
-            raise EngineError(problem)
-
-    def _on_message(self, message: Frame | Failure | EngineInfo) -> None:
-        self._waiting_since = time.monotonic()
-        if isinstance(message, Frame):
-            self._gateway.on_frame(message)
-        elif isinstance(message, EngineInfo):
-            log.info("The group is serving again")
-            log_ranks(message)
-            self._outage = None
-        elif message.restarting:
-            self._outage = f"{message.message}; the group is being rebuilt"
-            log.error("%s", self._outage)
-            self._gateway.fail(self._outage)
-            for member in range(self._info.members):
-                self._gateway.on_frame(Frame([], EngineStats(), member))
-        else:
-            self._fail(message.message)
-
-    def _watch(self) -> None:
-        """Healthy means that steps complete while work waits. A frozen process cannot say so itself."""
-        timeout = self._settings.stall_timeout + _GROUP_GRACE_S * self._uses_ray
-        silence = time.monotonic() - self._waiting_since
-        self._watchdog = None
-        if silence < timeout:
-            self._watchdog = asyncio.get_running_loop().call_later(timeout - silence, self._watch)
-        elif not self._gateway.is_idle:
-            self._fail(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
+    def _on_news(self, news: News) -> None:
+        if isinstance(news, Failure) and not news.restarting:
+            self._fail(news.message)
+        elif not self.failure:
+            if isinstance(news, EngineInfo):
+                log.info("A new group is serving")
+                log_ranks(news)
+            self._gateway.router.on_news(self._replica, news)
 
     def _fail(self, message: str) -> None:
         if not self.failure:
-            self.failure = message
+            self.failure = self._gateway.router.refusal = message
             self._gateway.fail(message)
+            self._gateway.router.remove(self._replica, message)
             self.on_failure()
 
     def _describe_exit(self) -> str:

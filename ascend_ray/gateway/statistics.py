@@ -18,10 +18,14 @@ class ChoiceClock:
         self._first_token: float | None = None
         self._last_token = now
         self._counted = 0
+        self._is_admitted = False
 
     def admit(self, metrics: EngineMetrics, admission: Admission) -> None:
         """From here on the sequence counts for the engine that took it."""
         self._metrics = metrics
+        if self._is_admitted:
+            return
+        self._is_admitted = True
         self._seated = self._arrival + admission.queue_seconds
         metrics.queue_time.observe(admission.queue_seconds)
         metrics.prompt_tokens.inc(len(self._choice.request.prompt))

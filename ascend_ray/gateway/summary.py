@@ -4,15 +4,19 @@ from ascend_ray.console import Stopwatch, format_bytes, log
 from ascend_ray.messages import EngineInfo
 
 
-def log_summary(info: EngineInfo, stopwatch: Stopwatch, replicas: int = 1) -> None:
+def log_summary(info: EngineInfo, stopwatch: Stopwatch) -> None:
+    log_engine(info)
+    log_times(info, stopwatch)
+
+
+def log_engine(info: EngineInfo, replicas: int = 1) -> None:
     limits, sizes = info.limits, info.graph_sizes
     each = f", in each of {replicas} replicas" if replicas > 1 else ""
     graphs = f"{len(sizes)} captured decode steps, for batches of up to {sizes[-1]}" if sizes else "none (eager)"
-    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in (stopwatch.phases | info.phase_seconds).items())
     for notice in info.notices:
         log.warning("%s", notice)
     log.info("Device:   %s%s", info.device, each)
-    if info.ranks:
+    if info.ranks[0].node:
         log_ranks(info)
     if info.links:
         log.info("Links:    %s", ", ".join(info.links))
@@ -29,6 +33,10 @@ def log_summary(info: EngineInfo, stopwatch: Stopwatch, replicas: int = 1) -> No
         limits.max_model_len,
         limits.max_sequences,
     )
+
+
+def log_times(info: EngineInfo, stopwatch: Stopwatch) -> None:
+    phases = ", ".join(f"{name} {seconds:.1f}" for name, seconds in (stopwatch.phases | info.phase_seconds).items())
     log.info("Start-up: %.1f s (%s; some overlap)", stopwatch.elapsed, phases)
 
 

@@ -52,8 +52,9 @@ class GatedDeltaNet:
         self.output = OutputLinear(scope, heads.times(shape.value_size), "out_proj", shape.hidden_size)
         scope.uses(needs.Norm(shape.value_size))
         scope.uses(needs.Delta(key_heads.size, shape.key_size, heads.size, shape.value_size))
-        self.window = scope.state_cache(shape.conv_taps - 1, sum(self.qkv_sizes))
-        self.memory = scope.state_cache(heads.size, shape.key_size, shape.value_size)
+        window = shape.conv_taps - 1, sum(self.qkv_sizes)
+        self.window = scope.state_cache("window", window, 1, [part.taken for part in channels])
+        self.memory = scope.state_cache("memory", (heads.size, shape.key_size, shape.value_size), 0, [heads.own])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, shape, tokens = self.backend, self.shape, x.shape[0]

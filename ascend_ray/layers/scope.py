@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,6 +18,14 @@ from ascend_ray.parallel.mesh import Mesh, even_part, grouped_part
 Paged = TypeVar("Paged", bound=PagedCache)
 
 
+class CacheShard(NamedTuple):
+    """Which part of the whole model's cache a rank's is, so that it can move to a group of another size."""
+
+    cache: PagedCache | StateCache
+    units: Sequence[range]  # heads, or places along a state's `axis`
+    axis: int = 0
+
+
 @dataclass
 class Declarations:
     """All that a model needs from the checkpoint and from the device."""
@@ -25,6 +33,7 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     paged_caches: list[PagedCache] = field(default_factory=list)
     state_caches: list[StateCache] = field(default_factory=list)
+    shards: dict[str, CacheShard] = field(default_factory=dict)
     needs: dict[Need, None] = field(default_factory=dict)  # as an ordered set
     multiplied: list[Matrix] = field(default_factory=list)
     has_experts: bool = False
@@ -96,12 +105,14 @@ class Scope:
         self.declared.weights.append(Weight(self.prefix + name, shape, range(shape[0]), write, whole=True))
         return tensor
 
-    def paged_cache(self, cache: Paged) -> Paged:
+    def paged_cache(self, cache: Paged, heads: range = range(1)) -> Paged:
         self.declared.paged_caches.append(cache)
+        self.declared.shards[f"{self.prefix}pages"] = CacheShard(cache, [heads])
         return cache
 
-    def state_cache(self, *shape: int) -> StateCache:
+    def state_cache(self, name: str, shape: tuple[int, ...], axis: int, own: Sequence[range]) -> StateCache:
         self.declared.state_caches.append(cache := StateCache(shape))
+        self.declared.shards[self.prefix + name] = CacheShard(cache, own, axis)
         return cache
 
     def expert_load(self, experts: int) -> Tensor | None:

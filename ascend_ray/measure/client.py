@@ -68,6 +68,26 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
+class Rank(msgspec.Struct):
+    node: str
+    device: str
+    pid: int
+
+
+class Replica(msgspec.Struct):
+    id: str
+    model: str
+    role: str
+    state: str
+    running: int
+    waiting: int
+    ranks: list[Rank]
+
+
+class _Status(msgspec.Struct):
+    replicas: list[Replica]
+
+
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
@@ -103,6 +123,12 @@ class Client:
             raise ServerError(f"{self.url}/models lists no model")
         return models[0].id
 
+    async def replicas(self) -> list[Replica]:
+        """From ascend-ray's /status, which lies beside the API's root."""
+        root = self.url.removesuffix("/v1")
+        async with self._request("GET", "status", root, timeout=_LISTING_TIMEOUT) as response:
+            return msgspec.json.decode(await response.read(), type=_Status).replicas
+
     async def stream(self, body: dict[str, Any]) -> AsyncIterator[Chunk]:
         """Yield the chunks of a chat completion if `body` has messages, and otherwise of a completion."""
         path = "chat/completions" if "messages" in body else "completions"
@@ -127,8 +153,10 @@ class Client:
             raise ServerError("the stream ended before the reply had finished")
 
     @asynccontextmanager
-    async def _request(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-        url = f"{self.url}/{path}"
+    async def _request(
+        self, method: str, path: str, root: str = "", **options: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        url = f"{root or self.url}/{path}"
         try:
             async with self._session.request(method, url, allow_redirects=False, **options) as response:
                 if response.status != 200:

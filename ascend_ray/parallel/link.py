@@ -38,6 +38,16 @@ class Link:
         raise NotImplementedError
 
 
+class Pair(Protocol):
+    """From device 0 to device 1, matched by order. A call holds up its own thread, and no step."""
+
+    def send(self, x: Tensor) -> None: ...
+
+    def receive(self, out: Tensor) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Host(Protocol):
     """What a link needs from its back end."""
 

@@ -37,6 +37,11 @@ class Mesh:
         return self.rank // self.tensor_size % self.stages
 
     @property
+    def member_ranks(self) -> range:
+        size = self.stages * self.tensor_size
+        return range(self.member * size, (self.member + 1) * size)
+
+    @property
     def tensor_rank(self) -> int:
         return self.rank % self.tensor_size
 

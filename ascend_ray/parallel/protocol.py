@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ascend_ray.messages import EngineInfo, Failure, Launch, Limits, Place, Step, StepResult
+from ascend_ray.messages import EngineInfo, Failure, Holding, Launch, Limits, Moved, Place, Step, StepResult
 
 
 class Hello(Struct, tag=True):
@@ -38,15 +38,16 @@ class Measure(Struct, tag=True):
 
 
 class Capture(Struct, tag=True):
-    """Allocate the caches and capture the graphs. The answer is WarmUp, with the sizes that this rank has."""
+    """Allocate the caches and capture the graphs. The answer is WarmUp, with the sizes and caches of this rank."""
 
     limits: Limits
 
 
 class WarmUp(Struct, tag=True):
-    """With the graphs that all ranks have. The answer is EngineInfo."""
+    """With the graphs that all ranks have, and the caches of each rank of this member. The answer is EngineInfo."""
 
     graph_sizes: list[int]
+    holdings: list[list[Holding]] = []
 
 
 class Done(Struct, tag=True):
@@ -82,4 +83,4 @@ class Stuck(Struct, tag=True):
 
 
 ToRank = Join | Load | Measure | Capture | WarmUp | Step | Put
-FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | Stuck | Failure
+FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | Moved | Stuck | Failure

@@ -3,6 +3,7 @@
 import contextlib
 import os
 from dataclasses import replace
+from functools import partial
 
 import torch
 from msgspec import structs
@@ -28,10 +29,17 @@ def open_launch_card(launch: Launch) -> tuple[Card, list[str]]:
     """The vendor reads some of its variables on import, and others depend on the chip."""
     settings = launch.settings
     several = settings.enable_dbo or settings.pipeline_parallel_size > 1
-    npu_host.set_vendor_defaults(is_310p=None, address=launch.address, several_communicators=several)
+    set_defaults = partial(
+        npu_host.set_vendor_defaults,
+        address=launch.address,
+        several_communicators=several,
+        in_pool=bool(launch.transfer),
+    )
+    set_defaults(is_310p=None)
     card = open_card(settings.device, launch.npu, settings.strict_emulation)
-    is_310p = card.chip == "310p"
-    return card, npu_host.set_vendor_defaults(is_310p=is_310p, address=launch.address, several_communicators=several)
+    if launch.transfer and card.chip == "310p":
+        raise UserError("a 310P cannot be in a prefill or decode pool: its tiled cache cannot be read page by page")
+    return card, set_defaults(is_310p=card.chip == "310p")
 
 
 class CardStartup(RankStartup):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ascend_ray.backends.ascend.card import is_ascend
-from ascend_ray.messages import EngineInfo, Launch, Step, StepResult
+from ascend_ray.messages import EngineInfo, Launch, Moved, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.card_startup import CardStartup
 from ascend_ray.rank.runner import Runner
@@ -21,15 +21,20 @@ def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     startup = begin_startup(launch, Mesh.of(launch))
     startup.check_operators()
     startup.load(startup.budget.limits, startup.fallbacks)
-    info = startup.warm_up(startup.capture(startup.measure()))
+    info = startup.warm_up(startup.capture(startup.measure()), [startup.holdings()])
     return startup.runner, info
 
 
 def run_steps(
-    runner: Runner, take: Callable[[float | None], Step | None], deliver: Callable[[StepResult], None]
+    runner: Runner,
+    take: Callable[[float | None], Step | None],
+    deliver: Callable[[StepResult], None],
+    report: Callable[[Moved], None],
 ) -> None:
     """Forever. `take(timeout)` gives the next step. One that comes while the device still works is queued behind."""
     runner.bind_thread()
+    if runner.courier:
+        runner.courier.report = report
     while True:
         step = None
         while step is None and runner.is_busy:

@@ -19,6 +19,7 @@ from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 from ascend_ray.rank.budget import Budget, Memory, budget_for_host, describe_cuts, make_budget, tightest_budget
 from ascend_ray.rank.launches import trace_decode_step
+from ascend_ray.topology import count_ranks, served_models
 
 _GIB = 2**30
 _CORE_GB_PER_S, _HOST_GB_PER_S = 15, 200  # typical of one core, and of one socket
@@ -59,12 +60,29 @@ class Plan(msgspec.Struct, kw_only=True):
     read_bytes_per_token: int
     assumed_bandwidth_gb_per_s: int
     estimated_floor_ms_per_token: float
+    pools: "dict[str, Plan] | msgspec.UnsetType" = msgspec.UNSET
     decode_launches: int | msgspec.UnsetType = msgspec.UNSET
     decode_host_syncs: int | msgspec.UnsetType = msgspec.UNSET
     decode_launches_by_operator: dict[str, int] | msgspec.UnsetType = msgspec.UNSET
 
 
 def make_plan(folder: Path, settings: PlanSettings) -> Plan:
+    """With pools, the decode pool's, unless only the prefill pool does not fit."""
+    model, *others = served_models(settings)
+    plans: dict[str, Plan] = {}
+    for pool in model.pools:
+        own = msgspec.structs.replace(settings, **msgspec.structs.asdict(pool.settings))
+        plans[pool.role] = plan = _plan_replica(folder, own, count_ranks([model, *others], at_most=True))
+        plan.ranks *= pool.initial
+    if others:
+        plan.notices.append("--extra-models are not planned here; run plan for each of them")
+    if len(plans) == 1:
+        return plan
+    worst = min(reversed(plans.values()), key=lambda each: each.fits)
+    return msgspec.structs.replace(worst, ranks=count_ranks([model], at_most=False), pools=plans)
+
+
+def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Plan:
     blueprint, mesh = Blueprint.read(folder, settings), _mesh(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
     device = settings.device.removeprefix("emulated-")
@@ -79,7 +97,7 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
         memory, outline = Memory(size, settings.gpu_memory_utilization, True), AscendBackend(sizes, blueprint.dtype)
         budget_of = partial(make_budget, blueprint, settings, outline=outline, memory=memory)
     else:
-        ranks, size = settings.total_ranks, size or host.free_memory_bytes()
+        ranks, size = ranks_on_host, size or host.free_memory_bytes()
         threads = settings.cpu_threads or max(1, host.usable_cores() // ranks)
         bandwidth = max(1, min(threads * _CORE_GB_PER_S, _HOST_GB_PER_S // ranks))
         budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=ranks, free_bytes=size)

@@ -18,6 +18,7 @@ from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
 from ascend_ray.rank.seats import Seats
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
+from ascend_ray.rank.transfer.courier import Courier
 
 SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
 _WARM_UP_TOKENS = 32
@@ -65,6 +66,7 @@ class Runner:
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences)
         self._scoring: dict[int, _PromptScoring] = {}
+        self.courier: Courier | None = None
 
     def bind_thread(self) -> None:
         self._model.backend.bind_thread()
@@ -130,13 +132,18 @@ class Runner:
         if fed is None:
             self.flush()
         result = StepResult([[] for _ in step.seats])
+        if self.courier:
+            for ticket in step.closed:
+                self.courier.close(ticket)
+        for seating in step.seated:
+            self._take_seat(seating)
+            if self.courier and seating.transfer:
+                self.courier.open(seating.transfer, seating, step.new_pages[seating.seat])
+        for seat, pages in step.new_pages.items():
+            state.add_pages(seat, pages)
         if not (step.seats or gang_tokens):
             self._unfinished = _Unfinished(result, deliver, [], None)
             return
-        for seating in step.seated:
-            self._take_seat(seating)
-        for seat, pages in step.new_pages.items():
-            state.add_pages(seat, pages)
         for seat, token in step.fed.items():
             state.token_ids[seat, state.cached_len[seat]] = token
         seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
@@ -150,6 +157,8 @@ class Runner:
         if self._scoring and self._samples:
             self._score_prompts(step, hidden, result)
         state.cached_len[seats] = cached = state.cached_len[seats] + counts
+        if self.courier:
+            self.courier.after_step(step.seats, cached.tolist())
         [rows], draw = (cached == state.length[seats]).nonzero(), None  # the rest are in mid-prompt
         if len(rows) and self._samples:
             if logits is None or len(rows) < len(seats):

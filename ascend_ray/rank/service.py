@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ascend_ray import wire
+from ascend_ray import sockets, wire
 from ascend_ray.backends.cpu import available_isas
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.tensors import index_tensors
@@ -47,7 +47,7 @@ class RankService:
                 else:
                     self._send(protocol.Done())
 
-            run_steps(runner, self._orders.take, deliver)
+            run_steps(runner, self._orders.take, deliver, self._send)
         except EOFError:
             return
         except Exception as error:
@@ -63,8 +63,7 @@ class RankService:
         return bytes(self._ask(protocol.Take(key)).value)
 
     def _start(self) -> tuple[Runner, Mesh]:
-        family = socket.AF_INET6 if ":" in self._place.address else socket.AF_INET
-        with socket.create_server((self._place.address, 0), family=family, backlog=1024) as probe:
+        with sockets.open_port(self._place.address) as probe:
             join: protocol.Join = self._ask(protocol.Hello(self._place, available_isas(), probe.getsockname()[1]))
             probe_nodes(join)
             launch, source = self._find_model(join.launch)
@@ -81,8 +80,8 @@ class RankService:
         startup.load(load.limits, load.fallbacks, self._track)
         self._ask(protocol.Done())
         capture: protocol.Capture = self._ask(protocol.Room(startup.measure()))
-        warm_up: protocol.WarmUp = self._ask(protocol.WarmUp(startup.capture(capture.limits)))
-        self._send(startup.warm_up(warm_up.graph_sizes))
+        warm_up: protocol.WarmUp = self._ask(protocol.WarmUp(startup.capture(capture.limits), [startup.holdings()]))
+        self._send(startup.warm_up(warm_up.graph_sizes, warm_up.holdings))
         return startup.runner, mesh
 
     def _find_model(self, launch: Launch) -> tuple[Launch, ModelSource | None]:

@@ -1,6 +1,7 @@
 """Takes a rank from settings to ready: budget, back end, weights, caches, graphs, warm-up."""
 
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 from ascend_ray.backends import create_backend
@@ -9,13 +10,17 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_weights, load_weights, match_tensors
 from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
-from ascend_ray.messages import EngineInfo, Launch, Limits
+from ascend_ray.messages import EngineInfo, Holding, Launch, Limits
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import padding_pages
 from ascend_ray.rank.blueprint import Blueprint
 from ascend_ray.rank.budget import Budget, budget_for_host, describe_cuts
 from ascend_ray.rank.runner import Runner
+from ascend_ray.rank.transfer.caches import Caches, fingerprint
+from ascend_ray.rank.transfer.courier import Courier
+from ascend_ray.rank.transfer.receiver import Receiver
+from ascend_ray.rank.transfer.sender import Sender
 
 
 class RankStartup:
@@ -55,12 +60,18 @@ class RankStartup:
                 self._notices += self.runner.forward.capture_graphs()
         return self.runner.forward.graph_sizes
 
-    def warm_up(self, graph_sizes: list[int]) -> EngineInfo:
+    def holdings(self) -> list[Holding]:
+        return list(self._caches.holdings.values()) if self._launch.transfer else []
+
+    def warm_up(self, graph_sizes: list[int], holdings: list[list[Holding]]) -> EngineInfo:
+        """`holdings` has those of each rank of this one's member."""
         self.runner.forward.graph_sizes = graph_sizes
         with self._stopwatch.phase("warm-up"):
             self.runner.warm_up()
             self._check_graphs()
+        self.runner.courier = courier = self._new_courier(holdings)
         return EngineInfo(
+            doors=[courier.door] if courier and courier.door else [],
             limits=self.budget.limits,
             vocab_size=self.blueprint.config.vocab_size,
             device=self.backend.describe_device(),
@@ -96,6 +107,18 @@ class RankStartup:
         backend.allocate_pages(declared.paged_caches, 1 + limits.num_pages + padding_pages(limits), limits.page_size)
         states = backend.allocate_states(declared.state_caches, limits.state_slots)
         return Runner(self._model, declared, self._mesh, limits, states, self._settings)
+
+    def _new_courier(self, holdings: list[list[Holding]]) -> Courier | None:
+        if not (rules := self._launch.transfer):
+            return None
+        if rules.role == "prefill":
+            return Sender(self._caches, rules, holdings, self._mesh.member_ranks.index(self._mesh.rank))
+        return Receiver(self._caches, rules, self._launch.address or "127.0.0.1")
+
+    @cached_property
+    def _caches(self) -> Caches:
+        model = fingerprint(self.blueprint, has_weights=self._settings.load_format != "dummy")
+        return Caches(self.backend, self._declared.shards, self.budget.limits.page_size, model)
 
     @property
     def _dtype_name(self) -> str:

@@ -53,7 +53,9 @@ def test_a_broken_operator_is_replaced(model, monkeypatch, name, operator, is_mi
     info = serves_correctly(model(name))
     assert info.fallbacks.keys() == fallbacks
     assert sum("is replaced by a slower form" in notice for notice in info.notices) == len(fallbacks)
-    gauge = Metrics("m", info, prefix_caching=True).registry.get_sample_value("ascend_ray:operator_fallbacks")
+    gauge = Metrics("m", info, prefix_caching=True).registry.get_sample_value(
+        "ascend_ray:operator_fallbacks", {"model_name": "m"}
+    )
     assert gauge == len(fallbacks)
 
 

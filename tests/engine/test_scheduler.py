@@ -6,6 +6,7 @@ from collections import deque
 
 import pytest
 
+from ascend_ray.engine.pages import prefix_key
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Limits, Sampling, SequenceRequest, StepResult, TokenScore
 
@@ -123,8 +124,11 @@ def simulate(seed, has_state):
                 assert (update.finish_reason == "stop") == (STOP in replies[update.id])
                 if request.sampling.prompt_logprobs is not None:
                     assert scored[update.id] == list(range(1, len(request.prompt)))
-    stats = scheduler.take_stats()
-    assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
+    stats = scheduler.take_news().stats
+    assert (stats.running, stats.waiting, stats.cache_usage, stats.queued_tokens) == (0, 0, 0, 0)
+    assert scheduler.prefixes.held == set(
+        map(prefix_key, getattr(scheduler._snapshots, "_slots", scheduler._pages._page_by_hash))
+    )
     if snapshots := scheduler._snapshots:
         assert sorted([*snapshots._free, *snapshots._slots.values()]) == list(range(1, limits.num_snapshots + 1))
         assert snapshots._slots.keys() <= scheduler._pages._page_by_hash.keys()

@@ -9,7 +9,7 @@ import threading
 from ascend_ray.config import EngineSettings
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Failure, Launch, Place, Sampling, SequenceRequest, Submit
+from ascend_ray.messages import Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
 from ascend_ray.rank.service import RankService
 from tests.support.harness import Result
 
@@ -22,7 +22,7 @@ def spell_out(settings):
 
 
 class ThreadGroup:
-    def __init__(self, folder, ranks_per_node=64, **settings):
+    def __init__(self, folder, ranks_per_node=64, transfer=None, **settings):
         """Ranks on different nodes talk through gloo."""
         defaults = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 45, "stall_timeout": 60}
         settings = EngineSettings(model=str(folder), **defaults | spell_out(settings))
@@ -33,11 +33,12 @@ class ThreadGroup:
             service = RankService(theirs, Place(str(rank // ranks_per_node), "127.0.0.1", "CPU", os.getpid()))
             self.threads.append(threading.Thread(target=service.run, daemon=True))
             self.threads[-1].start()
-        launch = Launch(settings, str(folder), settings.data_parallel_size, ranks_on_host=ranks)
+        launch = Launch(settings, str(folder), settings.data_parallel_size, ranks_on_host=ranks, transfer=transfer)
         self.engine, self.info = start_group_engine([launch] * ranks, [ours for ours, _ in self.pairs])
         self._inbox = queue.SimpleQueue()
         self._sink = self._inbox.put
         self.frames = []
+        threading.Thread(target=lambda: self.engine.stopped.wait() and self._sink(None), daemon=True).start()
 
     def __enter__(self):
         return self
@@ -56,11 +57,13 @@ class ThreadGroup:
         samplings = samplings or [Sampling(**sampling)] * len(prompts)
         results = [Result(prompt) for prompt in prompts]
         requests = [SequenceRequest(str(n), *pair) for n, pair in enumerate(zip(prompts, samplings, strict=True))]
+        for number, request in enumerate(requests):
+            request.member = number % self.info.members
+        self.engine.handle(Subscribe(self.info.id), self._sink)
         self.engine.handle(Submit(requests), self._sink)
         while not all(result.finish_reason for result in results):
-            frame = self._inbox.get(timeout=120)
-            if isinstance(frame, Failure):
-                raise EngineError(frame.message)
+            if (frame := self._inbox.get(timeout=120)) is None:
+                raise EngineError(self.engine.failure)
             self.frames.append(frame)
             for update in frame.updates:
                 results[int(update.id)].record(update)

@@ -62,7 +62,7 @@ class Harness:
             in_flight -= 1
             for update in self.scheduler.complete(done.popleft()):
                 results[int(update.id)].record(update)
-        stats = self.scheduler.take_stats()
+        stats = self.scheduler.take_news().stats
         assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
         self.preemptions += stats.preemptions
         return results

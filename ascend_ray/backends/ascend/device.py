@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
-from ascend_ray.backends.ascend.hccl import HcclLink
+from ascend_ray.backends.ascend.hccl import HcclLink, HcclPair
 from ascend_ray.backends.ascend.transfers import PinnedReadback, PinnedStaging
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.needs import Heads, Need
 from ascend_ray.backends.operands import Batch, Matrix, PagedCache, Readback, RowCache, Staging, StateCache
 from ascend_ray.backends.portable import PortableBackend
-from ascend_ray.parallel.link import Link, Meeting
+from ascend_ray.parallel.link import Link, Meeting, Pair
 
 NZ_FORMAT, NZ_TILE = 29, 16
 _COMMON = {"rms_norm", "swiglu", "rotary", "attention", "route", "experts", "remote_experts", "sample"}
@@ -133,6 +133,13 @@ class AscendDevice(PortableBackend):
                 return cache.shape, self.dtype  # a convolution's window holds inputs as they came
         return cache.shape, torch.float32
 
+    def read_state(self, cache: StateCache, slot: int) -> Tensor:
+        state = super().read_state(cache, slot)
+        return state.mT if state.dim() == 3 and "delta_rule" in self.fused else state
+
+    def write_state(self, cache: StateCache, slot: int, state: Tensor) -> None:
+        super().write_state(cache, slot, state.mT if state.dim() == 3 and "delta_rule" in self.fused else state)
+
     def staging(self, size: int) -> Staging:
         return PinnedStaging(size, self.card) if self.device.type != "meta" else Staging(size, self.device)
 
@@ -145,6 +152,9 @@ class AscendDevice(PortableBackend):
 
     def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
         return HcclLink(meeting, self.card, for_mc2=all_to_all)
+
+    def pair(self, meeting: Meeting) -> Pair:
+        return HcclPair(meeting, self.card)
 
     # Graphs
 

@@ -1,5 +1,6 @@
 """Collectives over HCCL. Each group stands alone, and waiting for one holds up the card's stream, not the host."""
 
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -11,6 +12,9 @@ from ascend_ray.parallel.gloo import TorchStore
 from ascend_ray.parallel.link import Link, Meeting, Pending
 
 _MC2_BUFFER_MB = 1024  # two copies of 256 tokens from each of 16 ranks, for 8 experts at DeepSeek's hidden size
+_PAIR_BUFFER_MB = 20
+_HOST_MODE, _AI_CPU_MODE = 1, 2  # of expanding operators. The third, AIV, suits only one communicator at a time.
+_POLL_S = 0.0005
 
 
 class HcclLink(Link):
@@ -18,14 +22,8 @@ class HcclLink(Link):
 
     def __init__(self, meeting: Meeting, card: Card, *, for_mc2: bool = False) -> None:
         self.size, self.rank = meeting.size, meeting.rank
-        hccl = card.ops._C._distributed_c10d.ProcessGroupHCCL
-        options = hccl.Options()
-        options.group_id, options.global_ranks_in_group = meeting.name.replace("/", "_"), []
-        options._timeout = timedelta(seconds=meeting.deadline_s)
-        if for_mc2:
-            options.hccl_config = {"hccl_buffer_size": _MC2_BUFFER_MB * -(-meeting.size // 16)}
-        self._store = TorchStore(meeting.store, f"{meeting.name}/")
-        self._group = hccl(self._store, meeting.rank, meeting.size, options)
+        config = {"hccl_buffer_size": _MC2_BUFFER_MB * -(-meeting.size // 16)} if for_mc2 else {}
+        self._group, self._store = _open_group(meeting, card, config)
         self.communicator = str(self._group.get_hccl_comm_name(meeting.rank)) if for_mc2 else ""
 
     def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
@@ -41,6 +39,44 @@ class HcclLink(Link):
 
     def receive(self, out: Tensor) -> None:
         self._group.recv([out], 0, 0).wait()
+
+
+class HcclPair:
+    def __init__(self, meeting: Meeting, card: Card) -> None:
+        mode = _AI_CPU_MODE if card.chip == "a3" else _HOST_MODE
+        config = {"hccl_buffer_size": _PAIR_BUFFER_MB, "hccl_op_expansion_mode": mode}
+        self._group, self._store = _open_group(meeting, card, config)
+        self._deadline_s = meeting.deadline_s
+
+    def send(self, x: Tensor) -> None:
+        self._finish(self._group.send([x], 1, 0))
+
+    def receive(self, out: Tensor) -> None:
+        self._finish(self._group.recv([out], 0, 0))
+
+    def close(self) -> None:
+        self._group.abort_hccl_comm("the peer has gone")
+
+    def _finish(self, work: Any) -> None:
+        """Waiting at once would make the stream of the steps wait too."""
+        deadline = time.monotonic() + self._deadline_s
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                raise TimeoutError("HCCL did not finish in time")
+            time.sleep(_POLL_S)
+        work.wait()
+
+
+def _open_group(meeting: Meeting, card: Card, config: dict[str, int]) -> tuple[Any, TorchStore]:
+    """The store must be kept for as long as the group."""
+    hccl = card.ops._C._distributed_c10d.ProcessGroupHCCL
+    options = hccl.Options()
+    options.group_id, options.global_ranks_in_group = meeting.name.replace("/", "_"), []
+    options._timeout = timedelta(seconds=meeting.deadline_s)
+    if config:
+        options.hccl_config = config
+    store = TorchStore(meeting.store, f"{meeting.name}/")
+    return hccl(store, meeting.rank, meeting.size, options), store
 
 
 def _after(work: Any, result: Tensor) -> Pending:

@@ -8,6 +8,7 @@ from types import ModuleType
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.cpu.graph import CpuGraph
@@ -86,6 +87,25 @@ class CpuBackend(PortableBackend):
                 cache.rows = own
             else:
                 cache.keys, cache.values = own.unbind(1)
+
+    def read_pages(self, cache: PagedCache, pages: Tensor) -> Tensor:
+        if isinstance(cache, RowCache):
+            return cache.rows[pages, :, None, : cache.size]
+        return torch.cat([part[pages] for part in _by_token(cache)], dim=4).flatten(1, 2)
+
+    def write_pages(self, cache: PagedCache, pages: Tensor, first_head: int, values: Tensor) -> None:
+        if isinstance(cache, RowCache):
+            cache.rows[pages, :, : cache.size] = values[:, :, 0]
+            return
+        for part, own in zip(_by_token(cache), values.unflatten(1, (-1, _PANEL)).chunk(2, dim=4), strict=True):
+            part[pages, :, :, first_head : first_head + own.shape[3]] = own
+
+    def read_state(self, cache: StateCache, slot: int) -> Tensor:
+        return _by_column(cache.slots[slot]).flatten(-2)[..., : cache.shape[-1]]
+
+    def write_state(self, cache: StateCache, slot: int, state: Tensor) -> None:
+        padded = functional.pad(state, (0, -state.shape[-1] % _STATE_COLUMNS))
+        _by_column(cache.slots[slot]).copy_(padded.unflatten(-1, (-1, _STATE_COLUMNS)))
 
     def empty(self, *shape: int, like: Tensor) -> Tensor:
         return self._buffers.take(*shape)
@@ -254,6 +274,20 @@ class CpuBackend(PortableBackend):
         out = self._buffers.take(*x.shape)
         kernel(out, x, *args)
         return out
+
+
+def _by_token(cache: KeyValueCache) -> list[Tensor]:
+    """Views of keys and values as [page, panel, token, head, size]. See kernels/attention.cpp."""
+    keys = cache.keys.flatten(2).unflatten(2, (-1, cache.keys.shape[3], _PANEL)).permute(0, 2, 4, 1, 3)
+    values = cache.values.unflatten(2, (-1, _PANEL)).permute(0, 2, 3, 1, 4)
+    return [part[..., : cache.head_size] for part in (keys, values)]
+
+
+def _by_column(state: Tensor) -> Tensor:
+    """A view as [..., row, block, column]. The delta rule keeps each block of a head's columns together."""
+    if state.dim() == 2:
+        return state.view(len(state), -1, _STATE_COLUMNS)
+    return state.view(len(state), -1, state.shape[1], _STATE_COLUMNS).transpose(1, 2)
 
 
 def _pages_of(batch: Batch) -> tuple[Tensor, ...]:

@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
@@ -28,7 +30,22 @@ class Work:
 
     def __init__(self, start: Callable[[], Any]) -> None:
         self._running: list[Any] = []
+        self._outcome: Future[bool] | None = None
         graphs.run_or_record(lambda: self._running.append(start()))
+
+    def is_completed(self) -> bool:
+        """Also after a failure, which `wait` then raises. gloo's sends complete only while someone waits for them."""
+        if self._outcome is None:
+            self._outcome = Future()
+            threading.Thread(target=self._wait_aside, args=(self._outcome, self._running.pop()), daemon=True).start()
+        return self._outcome.done()
+
+    @staticmethod
+    def _wait_aside(outcome: Future[bool], work: Any) -> None:
+        try:
+            outcome.set_result(work.wait())
+        except RuntimeError as error:
+            outcome.set_exception(error)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         def finish() -> None:
@@ -36,7 +53,7 @@ class Work:
                 self._running.pop().wait(timeout)
 
         graphs.run_or_record(finish)
-        return True
+        return self._outcome.result() if self._outcome else True
 
 
 class ProcessGroupHCCL:
@@ -54,6 +71,7 @@ class ProcessGroupHCCL:
         self._store = store  # gloo does not keep its Python half alive
         self._name = f"{options.group_id}#{next(_serials)}"  # ranks may be threads, so each has its own
         self._purpose: str | None = None
+        self._is_aborted = False
         gloo: Any = distributed.ProcessGroupGloo
         gloo_options = gloo._Options()
         gloo_options._timeout, gloo_options._threads = options._timeout, 1
@@ -92,6 +110,9 @@ class ProcessGroupHCCL:
         (tensor,) = self._accept(tensors)
         return Work(lambda: self._gloo.recv([tensor], peer, 0))
 
+    def abort_hccl_comm(self, reason: str, /) -> None:
+        self._is_aborted = True
+
     def buffer_bytes(self) -> int:
         default = os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MB)
         return int(self.options.hccl_config.get("hccl_buffer_size", default)) << 20
@@ -110,6 +131,7 @@ class ProcessGroupHCCL:
         return [check("HCCL: a tensor", tensor, tensors[0].dtype, contiguous=True).detach() for tensor in tensors]
 
     def _dedicate(self, purpose: str) -> None:
+        require(not self._is_aborted, "HCCL: the communicator was aborted")
         require(self._purpose in (None, purpose), "MC2 needs a communicator that no other collective uses")
         self._purpose = purpose
 

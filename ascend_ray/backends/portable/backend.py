@@ -70,6 +70,23 @@ class PortableBackend(Backend):
             cache.slots = part.unflatten(1, shape)
         return [pool] if caches else []
 
+    def read_pages(self, cache: PagedCache, pages: Tensor) -> Tensor:
+        return torch.cat([part.index_select(0, pages) for part in _page_parts(cache)], dim=3)
+
+    def write_pages(self, cache: PagedCache, pages: Tensor, first_head: int, values: Tensor) -> None:
+        parts, (_, page_size, count, _) = _page_parts(cache), values.shape
+        # One index into the whole tensor, since a card may copy a strided view in order to write to it.
+        slots = pages[:, None] * page_size + torch.arange(page_size, device=self.device)
+        rows = slots[:, :, None] * parts[0].shape[2] + torch.arange(first_head, first_head + count, device=self.device)
+        for part, own in zip(parts, values.split([part.shape[3] for part in parts], dim=3), strict=True):
+            part.view(-1, part.shape[3])[rows.flatten()] = own.flatten(0, 2)
+
+    def read_state(self, cache: StateCache, slot: int) -> Tensor:
+        return cache.slots[slot].float()
+
+    def write_state(self, cache: StateCache, slot: int, state: Tensor) -> None:
+        cache.slots[slot] = state
+
     def empty(self, *shape: int, like: Tensor) -> Tensor:
         return like.new_empty(shape)
 
@@ -204,3 +221,9 @@ class PortableBackend(Backend):
 
     def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
         return sampling.sample(logits, params, ids)
+
+
+def _page_parts(cache: PagedCache) -> list[Tensor]:
+    if isinstance(cache, KeyValueCache):
+        return [cache.keys, cache.values]
+    return [part[:, :, None] for part in (cache.rows, cache.rotary_rows) if part is not None]

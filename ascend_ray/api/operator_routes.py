@@ -1,0 +1,48 @@
+"""The routes for those who run the server."""
+
+from fastapi import FastAPI, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from ascend_ray import __version__
+from ascend_ray.api import schemas
+from ascend_ray.api.errors import json_response
+from ascend_ray.api.requests import Readers
+from ascend_ray.gateway.service import Service
+
+
+def add_operator_routes(app: FastAPI, service: Service, readers: Readers) -> None:
+    @app.get("/health")
+    @app.get("/ping")
+    @app.post("/ping")
+    async def health() -> Response:
+        """200 while requests can be served, otherwise 503."""
+        service.require_health()
+        return Response()
+
+    @app.get("/status")
+    async def status() -> Response:
+        """Every replica, with its state, its load and the places of its ranks."""
+        return json_response({"replicas": service.status()})
+
+    @app.get("/load")
+    async def load() -> Response:
+        return json_response({"server_load": await service.total_load()})
+
+    @app.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await service.metrics(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.post("/scale_elastic_ep")
+    async def scale_elastic_ep(body: schemas.ScaleRequest) -> Response:
+        """Answers when the resized group is serving."""
+        await service.resize(readers.of(body).gateway, body.new_data_parallel_size)
+        return json_response({"message": f"Scaled to {body.new_data_parallel_size} data parallel engines"})
+
+    @app.get("/is_scaling_elastic_ep")
+    @app.post("/is_scaling_elastic_ep")
+    async def is_scaling_elastic_ep() -> Response:
+        return json_response({"is_scaling_elastic_ep": service.is_resizing})

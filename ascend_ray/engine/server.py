@@ -1,0 +1,103 @@
+"""What gateways connect to. It outlasts the engines that it serves, as when a group is rebuilt or resized."""
+
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from ascend_ray import wire
+from ascend_ray.engine.audience import Sink
+from ascend_ray.engine.loop import EngineLoop
+from ascend_ray.messages import EngineInfo, Failure, News, Notice, Order, Resize, Subscribe
+
+_DRAIN_PERIOD_S = 0.1
+
+
+class EngineServer:
+    def __init__(self, *, rebuilds: bool = False, resizes: bool = False) -> None:
+        """Whoever owns it takes the `events`, and acts on them as these two say."""
+        self._rebuilds, self._resizes = rebuilds, resizes
+        self.events: queue.SimpleQueue[Resize | Failure] = queue.SimpleQueue()
+        self.engine: EngineLoop | None = None
+        self._info: EngineInfo | None = None
+        self._notice = Notice("ready")
+        self._gateways: list[wire.Outbox] = []
+        self._lock = threading.RLock()
+
+    def serve(self, engine: EngineLoop, info: EngineInfo) -> None:
+        with self._lock:
+            self.withdraw("the group is being replaced")
+            self.engine, self._info = engine, info
+            self.announce(info)
+        threading.Thread(target=self._watch, args=(engine,), name="engine watch", daemon=True).start()
+
+    def withdraw(self, reason: str, *, restarting: bool = True) -> None:
+        """Stop the engine, so that the gateways take their sequences elsewhere."""
+        with self._lock:
+            engine, self.engine, self._info = self.engine, None, None
+            if engine:
+                engine.stop(reason)
+                self.announce(Failure(reason, restarting=restarting, planned=True))
+
+    def drain(self, timeout: float) -> None:
+        self.announce(Notice("draining"))
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            time.sleep(_DRAIN_PERIOD_S)
+            if not (engine := self.engine) or not any(stats.running or stats.waiting for stats in engine.stats):
+                break
+        self.withdraw("the replica is being removed", restarting=False)
+
+    def announce(self, news: News) -> None:
+        with self._lock:
+            if isinstance(news, Notice):
+                if self._notice.state == "draining":
+                    news = Notice("draining", news.problem)
+                self._notice = Notice(news.state)
+            for gateway in self._gateways:
+                gateway.send(news)
+
+    def attend(self, connection: socket.socket, on_joined: Callable[[], None] = lambda: None) -> None:
+        """To one gateway, until it leaves."""
+        outbox = wire.Outbox(connection)
+        sink: Sink = outbox.send
+        with self._lock:
+            self._gateways.append(outbox)
+            if self._info:
+                outbox.send(self._notice)
+                outbox.send(self._info)
+        on_joined()
+        engine = None
+        try:
+            for order in wire.receive(connection, Order | Resize):
+                if isinstance(order, Resize):
+                    self._begin_resize(order, outbox)
+                    continue
+                if isinstance(order, Subscribe):
+                    with self._lock:
+                        engine = self.engine if self._info and self._info.id == order.engine else None
+                if engine and not engine.stopped.is_set():
+                    engine.handle(order, sink)
+        finally:
+            with self._lock:
+                self._gateways.remove(outbox)
+            if engine:
+                engine.handle(None, sink)
+
+    def _begin_resize(self, order: Resize, asker: wire.Outbox) -> None:
+        with self._lock:
+            if self._resizes and self._notice.state == "ready":
+                self.announce(Notice("resizing"))
+                self.events.put(order)
+            else:
+                why = f"it is {self._notice.state}" if self._resizes else "it was started on a single device"
+                asker.send(Notice(self._notice.state, Failure(f"the group cannot be resized: {why}", user_error=True)))
+
+    def _watch(self, engine: EngineLoop) -> None:
+        engine.stopped.wait()
+        with self._lock:
+            if self.engine is engine:
+                self.engine = self._info = None
+                self.announce(failure := Failure(str(engine.failure), restarting=self._rebuilds))
+                self.events.put(failure)

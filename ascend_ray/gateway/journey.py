@@ -1,0 +1,50 @@
+"""A sequence on its way through the replicas, and which sequences are held to blame when one fails."""
+
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from ascend_ray.gateway.replicas import Target
+from ascend_ray.messages import SequenceRequest, TokenScore
+
+
+@dataclass(eq=False, slots=True)
+class Journey:
+    request: SequenceRequest
+    token_ids: list[int]  # this and the next are the reply's own lists, and grow as it does
+    prompt_scores: list[TokenScore]
+    target: Target | None = None
+    held_since: float = 0.0  # without a target
+    is_seated: bool = False
+    failed_engine: str | None = None  # one that failed while running it
+    saw_prefill_failure: bool = False
+    errand: "Errand | None" = None
+
+    def continuation(self) -> SequenceRequest:
+        """Sampling is a function of the seed and the position, so this is all that another replica needs."""
+        return structs.replace(self.request, generated=list(self.token_ids), prompt_scores=len(self.prompt_scores))
+
+
+@dataclass(eq=False, slots=True)
+class Errand:
+    """A prefill replica's part in a journey."""
+
+    journey: Journey
+    request: SequenceRequest  # whose id is the transfer's ticket
+    target: Target | None = None
+    is_seated: bool = False
+    cached_tokens: int = 0
+    prompt_scores: list[TokenScore] = field(default_factory=list)  # of use only if the decoder takes the cache
+
+
+def find_culprits(present: list[Journey], engine: str) -> list[Journey]:
+    """Of the sequences that were running when `engine` failed, those that must not be tried again.
+
+    They have now seen two failures. One that never got past its prompt in either explains both, and clears the others.
+    """
+    again = [
+        each
+        for each in present
+        if each.failed_engine not in (None, engine) or (each.saw_prefill_failure and not each.token_ids)
+    ]
+    return [each for each in again if not each.token_ids] or again

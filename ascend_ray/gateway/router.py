@@ -1,0 +1,256 @@
+"""Keeps every sequence of one model on some replica until it ends, whatever happens to the replicas."""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import structs
+
+from ascend_ray.console import log
+from ascend_ray.errors import EngineError, OverloadedError
+from ascend_ray.gateway.errands import Errands
+from ascend_ray.gateway.journey import Journey, find_culprits
+from ascend_ray.gateway.replicas import Replica, Target
+from ascend_ray.gateway.routing import Routing
+from ascend_ray.messages import Abort, EngineInfo, EngineStats, Failure, Frame, News, Recall, Role, Subscribe
+from ascend_ray.metrics import Metrics
+from ascend_ray.topology import ServedModel
+
+_TICK_S = 0.25
+_GROUP_GRACE_S = 10.0  # a group watches its own ranks and names the late one, so it gets to speak first
+_ALL = 2**31
+
+
+class Listener(Protocol):
+    metrics: Metrics
+
+    def on_frame(self, frame: Frame, engine: str) -> None: ...
+
+    def fail(self, message: str, ids: list[str] | None = None) -> None:
+        """Must abort the sequences."""
+
+
+class Router:
+    """Lives on one event loop, and has no timer while there is no work.
+
+    Sequences wait in the replicas' own queues, which all gateways see. They are held here only while none is ready.
+    """
+
+    def __init__(self, model: ServedModel, listener: Listener) -> None:
+        self._model, self._listener = model, listener
+        self._role, self._transfer = model.pools[-1].role, model.pools[-1].transfer
+        self.replicas: list[Replica] = []
+        self.wake: Callable[[Role], None] = lambda role: None  # asks for a pool that may have scaled to zero
+        self.refusal: str | None = None  # why no further request is taken
+        self._outage = "no replica is ready"
+        self._journeys: dict[str, Journey] = {}
+        self._held: dict[str, Journey] = {}
+        self._routing = Routing(round_robin=model.queueing.round_robin)
+        self._errands = Errands(
+            self._routing, lambda: self.ready("prefill"), self._transfer.timeout if self._transfer else 0
+        )
+        self._timer: asyncio.TimerHandle | None = None
+        self._crowded: set[Target] = set()  # at the previous tick
+
+    def ready(self, role: Role) -> list[Target]:
+        return [
+            target for each in self.replicas if each.role == role and not each.is_draining for target in each.targets
+        ]
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    def require_health(self) -> None:
+        """Having scaled to zero is healthy, since a request would bring a replica back."""
+        if self.refusal or not (self.ready(self._role) or self._model.pools[-1].least == 0):
+            raise EngineError(self.refusal or self._outage)
+
+    def require_room(self) -> None:
+        if self.refusal:
+            raise EngineError(self.refusal)
+        targets, bound = self.ready(self._role), self._model.queueing.max_waiting
+        waiting = len(self._held) + sum(target.waiting for target in targets)
+        if waiting >= bound * max(1, len({target.replica for target in targets})):
+            self._listener.metrics.refusals.inc()
+            raise OverloadedError(f"{waiting} requests are already waiting (--max-waiting-requests); try again later")
+
+    def submit(self, journeys: list[Journey]) -> None:
+        self._journeys |= {journey.request.id: journey for journey in journeys}
+        self._dispatch(journeys)
+
+    def abort(self, ids: list[str]) -> None:
+        by_replica = defaultdict(list)
+        for sequence_id in ids:
+            if (journey := self._forget(sequence_id)) and journey.target:
+                by_replica[journey.target.replica].append(sequence_id)
+        for replica, own in by_replica.items():
+            replica.send(Abort(own))
+
+    def on_news(self, replica: Replica, news: News) -> None:
+        if isinstance(news, Frame):
+            self._on_frame(replica, news)
+        elif isinstance(news, EngineInfo):
+            replica.info, replica.targets = news, [Target(replica, news, member) for member in range(news.members)]
+            has_choice = news.members > 1 or any(
+                pool.most > 1 for pool in self._model.pools if pool.role == replica.role
+            )
+            replica.send(Subscribe(news.id, has_choice and not self._model.queueing.round_robin))
+            self._listener.metrics.welcome(news, [target.label for target in replica.targets])
+            self._dispatch(list(self._held.values()))
+        elif isinstance(news, Failure):
+            self._evacuate(replica, news)
+        else:
+            replica.is_resizing, replica.resize_failure = news.state == "resizing", news.problem
+            replica.is_draining = news.state == "draining"
+            for target in replica.targets if replica.is_draining else []:
+                replica.send(Recall(target.member, _ALL))
+
+    def remove(self, replica: Replica, reason: str) -> None:
+        """Nothing more may come from it, or a token could be delivered twice."""
+        if replica in self.replicas:
+            self.replicas.remove(replica)
+            self._evacuate(replica, Failure(reason))
+
+    def _on_frame(self, replica: Replica, frame: Frame) -> None:
+        target, journeys, now = replica.targets[frame.member], self._journeys, time.monotonic()
+        target.record(frame)
+        replica.silent_since = now if any(each.load for each in replica.targets) else None
+        self._keep_ticking()
+        if replica.role == "prefill":
+            self._errands.on_frame(frame, now)
+            self._listener.on_frame(Frame([], frame.stats), target.label)
+            return
+        for sequence_id in frame.seated:
+            if journey := journeys.get(sequence_id):
+                journey.is_seated = True
+        for sequence_id, transfer in frame.intakes.items():
+            if journey := journeys.get(sequence_id):
+                self._errands.begin(journey, transfer, now)
+        for update in frame.updates:
+            if (update.admission or update.finish_reason) and (journey := journeys.get(update.id)):
+                self._errands.conclude(journey, update)
+                if update.finish_reason:
+                    self._forget(update.id)
+        self._listener.on_frame(frame, target.label)
+        if frame.returned:
+            self._dispatch([journeys[key] for key in frame.returned if key in journeys])
+
+    def _dispatch(self, journeys: list[Journey]) -> None:
+        targets, now, too_long = self.ready(self._role), time.monotonic(), []
+        for journey in journeys:
+            request = journey.continuation()
+            journey.target, journey.is_seated = None, False
+            if not targets:
+                if request.id not in self._held:
+                    self._held[request.id], journey.held_since = journey, now
+                continue
+            self._held.pop(request.id, None)
+            # Replicas on different nodes can have different room, and the request was checked against only one.
+            length, sampling = len(request.prompt) + len(request.generated), request.sampling
+            if not (
+                roomy := [each for each in targets if length + bool(sampling.max_tokens) <= each.limits.max_model_len]
+            ):
+                too_long.append(request.id)
+                continue
+            journey.target = target = self._routing.choose(roomy, request, now)
+            if (room := target.limits.max_model_len - len(request.prompt)) < sampling.max_tokens:
+                request.sampling = structs.replace(sampling, max_tokens=room)
+            if self._transfer and length >= self._transfer.threshold and not journey.saw_prefill_failure:
+                request.may_import = bool(self._errands.candidates(length, now))
+                if not request.may_import:
+                    self.wake("prefill")
+            target.assign(request)
+        for target in targets:
+            target.flush(now)
+        if too_long:
+            self._listener.fail("the prompt is too long for the replicas' caches; set --max-model-len", too_long)
+        if self._held:
+            self.wake(self._role)
+        self._keep_ticking()
+
+    def _evacuate(self, replica: Replica, failure: Failure) -> None:
+        if not replica.info:
+            return
+        engine = replica.info.id
+        for target in replica.targets:
+            self._listener.on_frame(Frame([], EngineStats()), target.label)
+        replica.info, replica.targets, replica.silent_since = None, [], None
+        if not (failure.planned or self.refusal):
+            log.error("%s of %s has failed: %s", str(replica).capitalize(), self._model.names[0], failure.message)
+            self._listener.metrics.replica_failures.inc()
+        if replica.role == "prefill":
+            present = self._errands.lose(replica, time.monotonic())
+            if not failure.planned:
+                self._refuse_culprits(present, engine, failure.message)
+                for journey in present:
+                    journey.saw_prefill_failure = True
+        else:
+            self._outage = f"no replica is ready: {failure.message}"
+            own = [each for each in self._journeys.values() if each.target and each.target.replica is replica]
+            self._resume(own, engine, failure)
+
+    def _resume(self, journeys: list[Journey], engine: str, failure: Failure) -> None:
+        present = [journey for journey in journeys if journey.is_seated]
+        for journey in journeys:
+            self._errands.cancel(journey)
+            journey.target = None
+        if not self._model.settings.resume_streams:
+            self._listener.fail(failure.message, [journey.request.id for journey in present])
+        elif not failure.planned:
+            self._refuse_culprits(present, engine, failure.message)
+            for journey in present:
+                journey.failed_engine = engine
+        self._listener.metrics.resumptions.inc(sum(journey.request.id in self._journeys for journey in present))
+        self._dispatch([journey for journey in journeys if journey.request.id in self._journeys])
+
+    def _refuse_culprits(self, present: list[Journey], engine: str, cause: str) -> None:
+        message = f"two replicas have failed while running this request, so it is not tried on a third: {cause}"
+        self._listener.fail(message, [journey.request.id for journey in find_culprits(present, engine)])
+
+    def _forget(self, sequence_id: str) -> Journey | None:
+        self._held.pop(sequence_id, None)
+        if journey := self._journeys.pop(sequence_id, None):
+            self._errands.cancel(journey)
+            if journey.token_ids:
+                self._routing.learn(len(journey.token_ids))
+        return journey
+
+    def _keep_ticking(self) -> None:
+        if self._timer is None and (self._held or any(each.silent_since for each in self.replicas)):
+            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._timer, now = None, time.monotonic()
+        try:
+            self._drop_frozen(now)
+            self._errands.renew_leases(now)
+            self._rebalance()
+            if self._held:
+                self.wake(self._role)
+                patience = self._model.queueing.patience
+                late = [key for key, journey in self._held.items() if now - journey.held_since > patience]
+                self._listener.fail(f"{self._outage}, after {patience:g} s (--replica-wait-timeout)", late)
+        finally:
+            self._keep_ticking()
+
+    def _drop_frozen(self, now: float) -> None:
+        """Healthy means that steps complete while work waits. A frozen process cannot say so itself."""
+        for replica in list(self.replicas):
+            is_group = bool(replica.info and replica.info.ranks and replica.info.ranks[0].node)
+            if replica.silence(now) > (timeout := self._model.settings.stall_timeout + _GROUP_GRACE_S * is_group):
+                replica.hang_up(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
+
+    def _rebalance(self) -> None:
+        """While one replica has a queue and another has none, route half of that queue again."""
+        crowded = set()
+        for pool in self._model.pools:
+            targets = self.ready(pool.role)
+            if any(not each.waiting and each.load < each.limits.max_sequences for each in targets):
+                crowded |= {each for each in targets if each.stats.waiting}
+        for target in crowded & self._crowded:
+            target.replica.send(Recall(target.member, math.ceil(target.stats.waiting / 2)))
+        self._crowded = crowded - self._crowded

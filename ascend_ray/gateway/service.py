@@ -1,0 +1,114 @@
+"""All the models behind one port, as an operator sees them."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import msgspec
+
+from ascend_ray import exposition
+from ascend_ray.errors import EngineError, RequestError
+from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.messages import Resize
+
+_RESIZE_POLL_S = 0.1
+
+
+class Report(msgspec.Struct):
+    """What only one gateway knows."""
+
+    gateway: str
+    load: int
+    metrics: list[exposition.Family]
+
+
+class Service:
+    def __init__(
+        self, gateways: list[Gateway], name: str = "", ask_all: Callable[[bool], Awaitable[list[Report]]] | None = None
+    ) -> None:
+        """Where several gateways share the port, each has a `name`, and `ask_all` gets the `report` of each."""
+        self.gateways, self._name, self._ask_all = gateways, name, ask_all
+
+    @property
+    def load(self) -> int:
+        return sum(gateway.load for gateway in self.gateways)
+
+    def require_health(self) -> None:
+        for gateway in self.gateways:
+            gateway.router.require_health()
+
+    def refuse(self, reason: str) -> None:
+        for gateway in self.gateways:
+            gateway.router.refusal = reason
+
+    def fail(self, message: str) -> None:
+        for gateway in self.gateways:
+            gateway.fail(message)
+
+    def status(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": replica.id,
+                "model": gateway.model.names[0],
+                "role": replica.role,
+                "state": replica.state,
+                "running": sum(target.stats.running for target in replica.targets),
+                "waiting": sum(target.stats.waiting for target in replica.targets),
+                "ranks": [
+                    {"node": place.address, "device": place.device, "pid": place.pid}
+                    for place in (replica.info.ranks if replica.info else [])
+                ],
+            }
+            for gateway in self.gateways
+            for replica in sorted(gateway.router.replicas, key=lambda each: (each.role != "prefill", each.number))
+        ]
+
+    def report(self, with_metrics: bool) -> Report:
+        if not with_metrics:
+            return Report(self._name, self.load, [])
+        now = time.monotonic()
+        for gateway in self.gateways:
+            replicas = gateway.router.replicas
+            counts = Counter({(pool.role, "ready"): 0 for pool in gateway.model.pools})
+            counts.update((replica.role, replica.state) for replica in replicas)
+            silence = max((replica.silence(now) for replica in replicas), default=0)
+            gateway.metrics.observe_replicas(counts, silence, gateway.router.held)
+        return Report(self._name, self.load, exposition.collect([each.metrics.registry for each in self.gateways]))
+
+    async def total_load(self) -> int:
+        return sum(report.load for report in await self._reports(with_metrics=False))
+
+    async def metrics(self) -> bytes:
+        reports = await self._reports(with_metrics=True)
+        return await asyncio.to_thread(exposition.render, {report.gateway: report.metrics for report in reports})
+
+    @property
+    def is_resizing(self) -> bool:
+        return any(replica.is_resizing for gateway in self.gateways for replica in gateway.router.replicas)
+
+    async def resize(self, gateway: Gateway, members: int) -> None:
+        """Of each gang that writes replies."""
+        if not gateway.model.settings.enable_expert_parallel:
+            raise RequestError("only a model served with --enable-expert-parallel can be resized")
+        if self.is_resizing:
+            raise EngineError("a resize is already under way")
+        router = gateway.router
+        if not (replicas := {target.replica for target in router.ready(gateway.model.pools[-1].role)}):
+            raise EngineError("no replica is ready")
+        for replica in replicas:
+            replica.is_resizing = True
+            replica.send(Resize(members))
+        while any(replica.is_resizing and replica in router.replicas for replica in replicas):
+            await asyncio.sleep(_RESIZE_POLL_S)
+        for replica in replicas:
+            if failure := replica.resize_failure:
+                raise (RequestError if failure.user_error else EngineError)(failure.message)
+            if not replica.info or replica.info.members != members:
+                raise EngineError(f"{replica} was lost while it was being resized")
+
+    async def _reports(self, *, with_metrics: bool) -> list[Report]:
+        """This gateway's comes first."""
+        others = await self._ask_all(with_metrics) if self._ask_all else []
+        return [self.report(with_metrics), *(report for report in others if report.gateway != self._name)]

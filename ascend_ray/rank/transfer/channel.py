@@ -1,0 +1,119 @@
+"""The connection between two ranks. Headers always take its socket; tensors take HCCL if a probe has passed."""
+
+import contextlib
+import select
+import socket
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from ascend_ray import wire
+from ascend_ray.backends.base import Backend
+from ascend_ray.messages import Holding
+from ascend_ray.parallel.link import Meeting, Pair
+from ascend_ray.parallel.protocol import Put
+from ascend_ray.rank.transfer.routes import Part
+
+_PROBE_NUMBERS = 1 << 16
+
+
+class Welcome(Struct, tag=True):
+    """The receiver speaks first."""
+
+    terms: dict[str, str]
+    holdings: list[Holding]
+    has_hccl: bool
+
+
+class Manifest(Struct, tag=True):
+    """What every piece from this sender will hold."""
+
+    parts: list[Part]
+    communicator: str | None
+
+
+class Probed(Struct, tag=True):
+    """The receiver has had the right numbers over HCCL."""
+
+
+class Piece(Struct, tag=True):
+    """Its numbers follow. With no pages, they are the state."""
+
+    ticket: str
+    first_page: int
+    pages: int
+
+
+class Channel:
+    def __init__(self, connection: socket.socket, backend: Backend, timeout: float) -> None:
+        self._connection, self._backend, self._timeout = connection, backend, timeout
+        connection.settimeout(timeout)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # or a cut link would go on swallowing what fits its buffer
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1000))
+        self._pair: Pair | None = None
+        self._stored: dict[str, bytes] = {}
+
+    @property
+    def transport(self) -> str:
+        return "hccl" if self._pair else "tcp"
+
+    def say(self, message: object) -> None:
+        self._connection.sendall(wire.pack(message))
+
+    def hear(self, expected: Any) -> Any:
+        while isinstance(message := wire.read_message(self._connection, expected | Put), Put):
+            pass
+        return message
+
+    def has_input(self, wait: bool = False) -> bool:
+        """Its end counts as input."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        return bool(poller.poll(None if wait else 0))
+
+    def send(self, numbers: Tensor) -> None:
+        if self._pair:
+            self._pair.send(numbers)
+        else:
+            self._connection.sendall(numbers.cpu().view(torch.uint8).numpy().data)
+
+    def receive(self, size: int, dtype: torch.dtype) -> Tensor:
+        if self._pair:
+            self._pair.receive(numbers := torch.empty(size, dtype=dtype, device=self._backend.device))
+            return numbers
+        numbers = torch.empty(size, dtype=dtype)
+        wire.read_into(self._connection, numbers.view(torch.uint8).numpy())
+        return numbers.to(self._backend.device)
+
+    def pair_up(self, communicator: str, *, is_sender: bool) -> None:
+        address = self._connection.getsockname()[0]
+        meeting = Meeting(communicator, int(not is_sender), 2, address, False, self, self._timeout, 0, False)
+        self._pair = self._backend.pair(meeting)
+        probe = torch.arange(_PROBE_NUMBERS, dtype=torch.float32)
+        if is_sender:
+            self.send(probe.to(self._backend.device))
+            self.hear(Probed)
+        elif self.receive(len(probe), probe.dtype).cpu().equal(probe):
+            self.say(Probed())
+        else:
+            raise ConnectionError("the probe came with wrong numbers")
+
+    def close(self) -> None:
+        self._connection.close()
+        if self._pair:
+            with contextlib.suppress(RuntimeError):
+                self._pair.close()
+
+    # The store through which the two ends of a communicator find each other
+
+    def put(self, key: str, value: bytes) -> None:
+        self._stored[key] = value
+        self.say(Put(key, value))
+
+    def take(self, key: str) -> bytes:
+        while key not in self._stored:
+            message: Put = wire.read_message(self._connection, Put)
+            self._stored[message.key] = message.value
+        return self._stored[key]

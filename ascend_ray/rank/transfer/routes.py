@@ -1,0 +1,48 @@
+"""Which sender gives a receiver which part of each cache, when their groups divide the model differently."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from ascend_ray.errors import EngineError
+from ascend_ray.messages import Holding
+
+
+class Part(Struct, array_like=True):
+    """`count` units of one cache, by their places on the sender and on the receiver."""
+
+    name: str
+    source: int
+    target: int
+    count: int
+
+
+def route(senders: list[list[Holding]], receiver: list[Holding], turn: int) -> list[list[Part]]:
+    """Each sender's parts, which cover the receiver's exactly once. Senders that hold the same take turns."""
+    by_name = [{holding.name: holding for holding in holdings} for holdings in senders]
+    parts: list[list[Part]] = [[] for _ in senders]
+    for number, wanted in enumerate(receiver):
+        offers = [
+            (sender, *span)
+            for sender, holdings in enumerate(by_name)
+            if (held := holdings.get(wanted.name)) and (held.is_paged, held.width) == (wanted.is_paged, wanted.width)
+            for span in _spans(held)
+        ]
+        for units, offset in _spans(wanted):
+            unit = units.start
+            while unit < units.stop:
+                if not (holders := [offer for offer in offers if unit in offer[1]]):
+                    raise EngineError(f"the replicas' caches are laid out differently, in {wanted.name}")
+                sender, offered, source_offset = holders[(turn + number) % len(holders)]
+                count = min(units.stop, offered.stop) - unit
+                parts[sender].append(Part(wanted.name, unit + source_offset, unit + offset, count))
+                unit += count
+    return parts
+
+
+def _spans(holding: Holding) -> Iterator[tuple[range, int]]:
+    """Ranges of units, and what to add to a unit to get its place on the rank."""
+    place = 0
+    for start, stop in holding.units:
+        yield range(start, stop), place - start
+        place += stop - start

@@ -1,0 +1,140 @@
+"""What a server is made of, as its options say: models, their pools, and the replicas in each."""
+
+from typing import Any
+
+from msgspec import Struct, structs
+
+from ascend_ray import options
+from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.console import log
+from ascend_ray.errors import UserError
+from ascend_ray.messages import Role, TransferRules
+
+_POOL_ROLES: tuple[Role, ...] = ("prefill", "decode")
+_DEFAULTS = ServerSettings(model="")
+_POOL_OPTIONS = [
+    name for name in ServerSettings.__struct_fields__ if name.startswith(_POOL_ROLES) and name != "prefill_threshold"
+]
+_TRANSFER_OPTIONS = ("prefill_threshold", "kv_transfer_timeout", "kv_transport")
+# An extra model takes the first kind from the server unless it has its own, and cannot have the second.
+_INHERITED = ("device", "cpu_threads", "download_dir", "use_modelscope", "stall_timeout", "disable_log_stats")
+_SERVER_WIDE = (
+    *("host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "shutdown_timeout"),
+    *("ray_address", "api_server_count", "extra_models", "served_model_name"),
+)
+
+
+class Pool(Struct, frozen=True):
+    """Replicas that are alike."""
+
+    role: Role
+    settings: EngineSettings  # of one replica
+    initial: int
+    least: int
+    most: int
+    upscale_delay: float
+    downscale_delay: float
+    transfer: TransferRules | None
+
+
+class Queueing(Struct, frozen=True):
+    max_waiting: int = 2**62  # for each replica
+    patience: float = 1e9  # seconds without any replica
+    round_robin: bool = False
+
+
+class ServedModel(Struct, frozen=True):
+    names: list[str]
+    pools: list[Pool]  # the last writes the replies
+    queueing: Queueing
+
+    @property
+    def settings(self) -> EngineSettings:
+        return self.pools[-1].settings
+
+
+def served_models(settings: ServerSettings) -> list[ServedModel]:
+    models = [_served_model(settings)]
+    for name, given in (settings.extra_models or {}).items():
+        try:
+            if not name or any(name in model.names for model in models):
+                raise UserError("each model needs a name of its own")
+            models.append(_served_model(_extra_settings(settings, name, given)))
+        except UserError as error:
+            raise UserError(f"--extra-models, {name!r}: {error}") from None
+    return models
+
+
+def offline_model(settings: EngineSettings) -> ServedModel:
+    """One engine, whose members are the data-parallel copies, and a queue without bounds."""
+    return ServedModel([settings.model], [Pool("both", settings, 1, 1, 1, 0, 0, None)], Queueing())
+
+
+def needs_serve(settings: ServerSettings, models: list[ServedModel]) -> bool:
+    """One fixed replica behind one gateway starts sooner without it."""
+    has_bounds = settings.min_replicas is not None or settings.max_replicas is not None
+    replicas = sum(pool.most for model in models for pool in model.pools)
+    return has_bounds or replicas > 1 or settings.api_server_count > 1
+
+
+def count_ranks(models: list[ServedModel], *, at_most: bool) -> int:
+    pools = (pool for model in models for pool in model.pools)
+    return sum(pool.settings.total_ranks * (pool.most if at_most else pool.initial) for pool in pools)
+
+
+def _extra_settings(server: ServerSettings, name: str, given: Any) -> ServerSettings:
+    if not isinstance(given, str | dict):
+        raise UserError('give its options, as in {"model": "MODEL"}')
+    listed = {"model": given} if isinstance(given, str) else given
+    own = {str(key).lstrip("-").replace("-", "_"): value for key, value in listed.items()}
+    if shared := [key for key in own if key in _SERVER_WIDE]:
+        raise UserError(f"{options.spell(shared[0])} cannot be set for one model")
+    inherited = {key: getattr(server, key) for key in (*_INHERITED, "ray_address")}
+    return options.resolve(ServerSettings, inherited | own | {"served_model_name": name}, as_flags=True)
+
+
+def _served_model(settings: ServerSettings) -> ServedModel:
+    has_pools = any(getattr(settings, name) is not None for name in _POOL_OPTIONS)
+    if has_pools and settings.replicas > 1:
+        raise UserError("with pools, count replicas with --prefill-replicas and --decode-replicas, not with -dp")
+    pools = [_pool(settings, role) for role in _POOL_ROLES] if has_pools else [_pool(settings, "both")]
+    if not has_pools:
+        _warn_of_unused(settings, _TRANSFER_OPTIONS, "there are no prefill and decode pools")
+    if all(pool.least == pool.most for pool in pools):
+        delays = "upscale_delay", "downscale_delay", "prefill_downscale_delay", "decode_downscale_delay"
+        _warn_of_unused(settings, delays, "the number of replicas is fixed")
+    queueing = Queueing(settings.max_waiting_requests, settings.replica_wait_timeout, settings.routing == "round-robin")
+    return ServedModel(settings.model_names, pools, queueing)
+
+
+def _pool(settings: ServerSettings, role: Role) -> Pool:
+    def own(name: str) -> Any:
+        value = getattr(settings, f"{role}_{name}", None)
+        return getattr(settings, name) if value is None else value
+
+    members = own("data_parallel_size")
+    if not settings.enable_expert_parallel:
+        if role != "both" and members > 1:
+            raise UserError(f"--{role}-data-parallel-size needs --enable-expert-parallel; or use --{role}-replicas")
+        members = 1
+    one = structs.replace(
+        settings.for_engine(), tensor_parallel_size=own("tensor_parallel_size"), data_parallel_size=members
+    )
+
+    asked, least, most = own("replicas"), own("min_replicas"), own("max_replicas")
+    least = asked if least is None else least
+    most = max(asked, least) if most is None else most
+    if most < max(asked, least):
+        pool = "" if role == "both" else f" in the {role} pool"
+        raise UserError(f"{max(asked, least)} replicas are asked for{pool}, but its maximum is {most}")
+    transfer = None
+    if role != "both":
+        hccl = settings.kv_transport == "auto"
+        transfer = TransferRules(role, settings.prefill_threshold, settings.kv_transfer_timeout, hccl)
+    return Pool(role, one, max(asked, least), least, most, settings.upscale_delay, own("downscale_delay"), transfer)
+
+
+def _warn_of_unused(settings: ServerSettings, names: tuple[str, ...], reason: str) -> None:
+    for name in names:
+        if getattr(settings, name) != getattr(_DEFAULTS, name):
+            log.warning("%s is ignored: %s", options.spell(name), reason)

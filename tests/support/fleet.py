@@ -1,0 +1,115 @@
+"""A real router in front of real engines, over real sockets, with every rank on a thread and no Ray."""
+
+import asyncio
+import contextlib
+import itertools
+import socket
+import threading
+
+from ascend_ray import wire
+from ascend_ray.config import ServerSettings
+from ascend_ray.engine.server import EngineServer
+from ascend_ray.gateway.journey import Journey
+from ascend_ray.gateway.replicas import Replica
+from ascend_ray.gateway.router import Router
+from ascend_ray.messages import EngineInfo, Limits, News, Sampling, SequenceRequest
+from ascend_ray.metrics import Metrics
+from ascend_ray.topology import served_models
+from tests.support.group import ThreadGroup
+from tests.support.harness import Result
+from tests.support.server import wait_until
+
+ANY_ENGINE = EngineInfo(Limits(2**20, 1, 1, 1, 16), 1, "", "", "", [], 0, 0, 0, {}, [])
+
+
+class Listener:
+    """Stands where the gateway would, and keeps tokens as they are."""
+
+    def __init__(self, **settings):
+        [self.model] = served_models(ServerSettings(model="m", **settings))
+        self.metrics = Metrics("m", ANY_ENGINE, prefix_caching=True)
+        self.router = Router(self.model, self)
+        self.results, self.engines, self.problems = {}, {}, []
+        self._ids = map(str, itertools.count())
+
+    def start(self, prompts, sampling):
+        results = {next(self._ids): Result(prompt) for prompt in prompts}
+        self.results |= results
+        self.router.require_room()
+        requests = [SequenceRequest(key, result.prompt, sampling) for key, result in results.items()]
+        self.router.submit(
+            [Journey(each, results[each.id].token_ids, results[each.id].prompt_scores) for each in requests]
+        )
+        return list(results.values())
+
+    def on_frame(self, frame, engine):
+        self.metrics.engine(engine).record(frame.stats)
+        self.problems += [transfer.problem for transfer in frame.stats.transfers if transfer.problem]
+        for update in frame.updates:
+            if not self.results[update.id].finish_reason:
+                self.results[update.id].record(update)
+                self.engines[update.id] = engine
+
+    def fail(self, message, ids):
+        for key in ids:
+            self.results[key].finish_reason = message
+        self.router.abort(ids)
+
+    def metric(self, name, **labels):
+        samples = (sample for family in self.metrics.registry.collect() for sample in family.samples)
+        return sum(each.value for each in samples if each.name == name and labels.items() <= each.labels.items())
+
+
+class Fleet(Listener):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self._loop, self._stack = asyncio.new_event_loop(), contextlib.ExitStack()
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        with self._stack:
+            if not exception[0]:
+                targets = [target for replica in self.router.replicas for target in replica.targets]
+                wait_until(
+                    lambda: not any(each.load or each.stats.cache_usage or each.queued_tokens for each in targets)
+                )
+            self.router.refusal = "the test is over"
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def add(self, role, folder, **layout):
+        [pool] = [pool for pool in self.model.pools if pool.role == role]
+        group = self._stack.enter_context(ThreadGroup(folder, transfer=pool.transfer, **layout))
+        group.server, (ours, theirs) = EngineServer(), socket.socketpair()
+        group.server.serve(group.engine, group.info)
+        threading.Thread(target=group.server.attend, args=(theirs,), daemon=True).start()
+        replica = Replica(group.info.id, role, sum(each.role == role for each in self.router.replicas))
+        receiver = wire.Receiver(News, lambda news: self.router.on_news(replica, news), lambda: None)
+        replica.send = lambda order: receiver.transport.write(wire.pack(order))
+        self.router.replicas.append(replica)
+        connecting = self._loop.create_unix_connection(lambda: receiver, sock=ours)
+        asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
+        wait_until(lambda: replica.info)
+        return group
+
+    def begin(self, prompts, **sampling):
+        async def start():
+            return self.start(prompts, Sampling(**sampling))
+
+        return asyncio.run_coroutine_threadsafe(start(), self._loop).result()
+
+    def generate(self, prompts, **sampling):
+        return finished(self.begin(prompts, **sampling))
+
+    @property
+    def transfers(self):
+        """Those that arrived, and those that failed."""
+        return self.metric("ascend_ray:kv_transfer_seconds_count"), self.metric("ascend_ray:kv_transfer_failures_total")
+
+
+def finished(results):
+    wait_until(lambda: all(result.finish_reason for result in results), timeout=120)
+    assert {result.finish_reason for result in results} <= {"length", "stop"}
+    return results
