@@ -1,7 +1,10 @@
 """Groups of real Ray actors on a cluster that we join, across two network namespaces."""
 
+import random
 import re
 import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -10,15 +13,14 @@ from ascend_ray import LLM, SamplingParams
 from ascend_ray.errors import UserError
 from ascend_ray.messages import TokenScore
 from tests.api.test_known_failures import COMPLETIONS
-from tests.parallel.test_layouts import GANG, PROMPTS, SCORED
+from tests.parallel.test_layouts import GANG, PROMPTS, SCORED, STREAM
 from tests.support import two_nodes
 from tests.support.group import spell_out
 from tests.support.harness import Result, assert_parity
-from tests.support.server import Server, is_alive, parse_events, wait_until
+from tests.support.server import Server, is_alive, undisturbed_stream, wait_until
 from tests.support.two_nodes import ADDRESS, HEAD, WORKER
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not two_nodes.is_possible(), reason="needs root and ip")]
-ENDLESS = {"prompt": [5, 6, 7], "max_tokens": 8000, "ignore_eos": True, "stream": True}
 
 
 @pytest.fixture(scope="module")
@@ -90,22 +92,47 @@ def test_one_model_across_both_nodes_outlives_a_dead_and_a_frozen_rank(folders):
 
         for number, symptom in ((signal.SIGKILL, "has died"), (signal.SIGSTOP, "did not answer within 8 s")):
             ranks = places(server.log.rpartition("Ranks:")[2])
-            with server.open(COMPLETIONS, ENDLESS) as response:
-                first = response.readline()
+            with undisturbed_stream(server, {"prompt": [5, 6, 7], "max_tokens": 200}):
                 ranks[3][2].send_signal(number)
-                message = parse_events(first + response.read())[-1]["error"]["message"]
-            assert message.startswith(
-                f"rank 3 (node {ranks[3][0]}, NPU {ranks[3][1]}, pid {ranks[3][2].pid}) {symptom}"
-            )
-            with server.open("/health") as health:
-                assert (health.status, symptom in health.read().decode()) == (503, True)
-            wait_until(lambda: server.status("/health") == 200, timeout=180)  # on the same four NPUs
+                wait_until(lambda: server.status("/health") == 503)
+                culprit = f"rank 3 (node {ranks[3][0]}, NPU {ranks[3][1]}, pid {ranks[3][2].pid})"
+                assert f"{culprit} {symptom}" in server.refused("/health", None, 503)
             wait_until(lambda ranks=ranks: not any(is_alive(process) for *_, process in ranks))
-            assert server.post(COMPLETIONS, greedy)["choices"] == reply
+
+        assert "asked for 2 NPUs" in server.refused("/scale_elastic_ep", {"new_data_parallel_size": 3})
+        with undisturbed_stream(server, {"prompt": [5, 6, 7], "max_tokens": 200, "temperature": 0}):
+            server.post("/scale_elastic_ep", {"new_data_parallel_size": 1})  # in place, since no NPU is spare
+        assert [len(each["ranks"]) for each in server.replicas(state="ready")] == [2]
+        assert server.metric("ascend_ray:requests_resumed_total") == 3
+        assert server.post(COMPLETIONS, greedy)["choices"] == reply
+        server.assert_no_page_is_held()
 
 
-def test_independent_replicas_of_two_ranks(folders):
-    with Server(folders("chat"), "--ray-address", ADDRESS, "-dp", 2, "-tp", 2, "--max-num-seqs", 2) as server:
-        body = {"prompt": [[5, 6, 7]] * 12, "max_tokens": 20, "temperature": 0, "ignore_eos": True}
-        assert len({choice["text"] for choice in server.post(COMPLETIONS, body)["choices"]}) == 1
-        assert all(server.metric("vllm:generation_tokens_total", engine=engine) > 0 for engine in "01")
+def test_pools_on_different_nodes_whose_link_is_cut_in_mid_transfer(folders):
+    def shape_link(*command):
+        subprocess.run(["tc", "qdisc", *command], check=True)
+        with two_nodes.inside(two_nodes.NAMESPACES[1]):
+            subprocess.run(["tc", "qdisc", *command], check=True)
+
+    def transfers():
+        return [server.metric(f"ascend_ray:kv_transfer_{name}") for name in ("seconds_count", "failures_total")]
+
+    flags = "--ray-address", ADDRESS, "--prefill-replicas", 1, "-tp", 2, "--max-num-seqs", 2, "--kv-transfer-timeout", 3
+    with Server(folder := folders("hybrid-chat"), *flags) as server:
+        assert {rank["node"] for each in server.replicas() for rank in each["ranks"][:1]} == {HEAD, WORKER}
+        results = [server.scored(STREAM)]
+        assert transfers() == [1, 0]
+
+        body = {"prompt": random.Random(0).choices(range(1000), k=6000), "max_tokens": 9, "temperature": 0}
+        shape_link("add", "dev", "wire", "root", "tbf", "rate", "4mbit", "burst", "32kb", "latency", "50ms")
+        with ThreadPoolExecutor(1) as pool:
+            reply, start = pool.submit(server.post, COMPLETIONS, body), two_nodes.bytes_on_the_wire()
+            wait_until(lambda: two_nodes.bytes_on_the_wire() > start + 500_000)
+            with two_nodes.link_cut():
+                wait_until(lambda: "a cache transfer failed" in server.log or transfers()[1])
+            shape_link("del", "dev", "wire", "root")
+            assert reply.result()["choices"] == server.post(COMPLETIONS, body | {"cache_salt": "new"})["choices"]
+        results.append(server.scored(STREAM[1:]))
+        assert transfers()[0] >= 2 and transfers()[1] >= 1
+        server.assert_no_page_is_held()
+    assert_parity(folder, results)

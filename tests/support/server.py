@@ -16,6 +16,9 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from ascend_ray.messages import TokenScore
+from tests.support.harness import Result
+
 COMMAND = [sys.executable, "-m", "ascend_ray.cli"]
 
 
@@ -112,6 +115,23 @@ class Server:
         with self.open(path, **options) as response:
             return response.status
 
+    def replicas(self, **wanted):
+        return [each for each in self.post("/status", None)["replicas"] if wanted.items() <= each.items()]
+
+    def assert_no_page_is_held(self):
+        wait_until(lambda: not self.metric("vllm:kv_cache_usage_perc") and not self.metric("vllm:num_requests_running"))
+
+    def scored(self, prompt, **body):
+        """A completion with all its log-probabilities, for comparing with transformers."""
+        body |= {"max_tokens": 9, "ignore_eos": True, "logprobs": 3, "echo": True, "return_tokens_as_token_ids": True}
+        found = self.post("/v1/completions", body | {"prompt": prompt})["choices"][0]["logprobs"]
+        scores = []
+        for logprob, top in zip(found["token_logprobs"][1:], found["top_logprobs"][1:], strict=True):
+            best = sorted(top, key=top.get, reverse=True)
+            scores.append(TokenScore(logprob, 0, [int(each[9:]) for each in best], list(map(top.get, best))))
+        reply = [int(each[9:]) for each in found["tokens"][len(prompt) :]]
+        return Result(prompt, reply, scores[len(prompt) - 1 :], scores[: len(prompt) - 1])
+
     def stream(self, path, body):
         with self.open(path, body | {"stream": True}) as response:
             assert response.status == 200, response.read()
@@ -143,3 +163,22 @@ def parse_events(body):
     assert (done, rest) == ("data: [DONE]", "")
     assert all(event.startswith("data: ") for event in events)
     return [json.loads(event.removeprefix("data: ")) for event in events]
+
+
+def streamed_tokens(body):
+    events = parse_events(body)
+    assert "error" not in events[-1], events[-1]
+    return [token for event in events for token in event["choices"][0]["token_ids"]]
+
+
+@contextlib.contextmanager
+def undisturbed_stream(server, body):
+    """The block runs in mid-stream. Afterwards the reply must be the one that a second, quiet run gives."""
+    body = {"stream": True, "return_token_ids": True, "ignore_eos": True, "seed": 7, "temperature": 1} | body
+    with server.open("/v1/completions", body) as response:
+        first = response.readline()
+        yield
+        tokens = streamed_tokens(first + response.read())
+    assert len(tokens) == body["max_tokens"]
+    with server.open("/v1/completions", body | {"cache_salt": "unseen"}) as response:
+        assert streamed_tokens(response.read()) == tokens

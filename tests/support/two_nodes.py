@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import json
 import os
 import secrets
 import shutil
@@ -16,6 +17,7 @@ from tests.support.server import wait_until
 
 HEAD, WORKER = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{HEAD}:6379"
+NAMESPACES = [f"ascend-ray-{os.getpid()}-{role}" for role in ("head", "worker")]
 _CLONE_NEWNET = 0x40000000
 _CONFINE = Path(__file__).parents[3] / "shared/bin/loopback"
 
@@ -39,7 +41,7 @@ def inside(namespace):
 @contextlib.contextmanager
 def two_nodes(monkeypatch):
     """Yields the head's namespace. Each node declares two NPUs: 0 and 1 on the head, 4 and 5 on the worker."""
-    names = [f"ascend-ray-{os.getpid()}-{role}" for role in ("head", "worker")]
+    names = NAMESPACES
     with contextlib.ExitStack() as stack:
         for name in names:
             _ip(f"netns add {name}")
@@ -60,6 +62,22 @@ def two_nodes(monkeypatch):
         stack.enter_context(_node(names[0], HEAD, "0,1", folder, head))
         stack.enter_context(_node(names[1], WORKER, "4,5", folder, [f"--address={ADDRESS}"]))
         yield names[0]
+
+
+def bytes_on_the_wire():
+    shown = subprocess.run(["ip", "-n", NAMESPACES[0], "-s", "-j", "link", "show", "wire"], capture_output=True)
+    return sum(way["bytes"] for way in json.loads(shown.stdout)[0]["stats64"].values())
+
+
+@contextlib.contextmanager
+def link_cut():
+    """Packets vanish, and no connection is told."""
+    _ip(f"-n {NAMESPACES[1]} link set wire down")
+    try:
+        yield
+    finally:
+        _ip(f"-n {NAMESPACES[1]} link set wire up")
+        _ip(f"-n {NAMESPACES[1]} route add default dev wire")
 
 
 def _ip(command):

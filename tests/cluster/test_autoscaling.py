@@ -1,0 +1,60 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from ascend_ray.messages import EngineStats, Limits
+from tests.api.test_known_failures import COMPLETIONS
+from tests.support.server import Server, wait_until
+
+pytestmark = pytest.mark.slow  # even to import Serve
+
+
+@pytest.mark.parametrize(
+    ("role", "stats", "wanted"),
+    [
+        ("prefill", [EngineStats(1, 9, 0.1, 500)], 1),
+        ("prefill", [EngineStats(1, 1, 0.1, 2000)], 3),
+        ("decode", [EngineStats(4, 0, 0.5, 5000)], 1),  # those tokens are the prefill pool's work
+        ("decode", [EngineStats(4, 1, 0.5)], 2),
+        ("decode", [EngineStats(2, 0, 0.95)], 2),
+        ("both", [EngineStats(2, 0, 0.1), EngineStats(1, 0, 0.1)], 1),
+        ("both", [EngineStats()], 0),
+    ],
+)
+def test_the_policy_follows_each_pools_own_signal(role, stats, wanted):
+    from ascend_ray.cluster.autoscaling import policy, pressure
+
+    pressures = {number: pressure(role, [each], Limits(99, 4, 100, 1000, 16)) for number, each in enumerate(stats)}
+    context = SimpleNamespace(aggregated_metrics={"pressure": pressures}, running_replicas=list(pressures))
+    assert policy(context)[0] == wanted
+
+
+def test_from_one_to_two_to_zero_to_one(tiny):
+    flags = "--min-replicas", 0, "--max-replicas", 2, "--upscale-delay", 1, "--downscale-delay", 4, "--max-num-seqs", 2
+    body = {"prompt": [5, 6, 7], "max_tokens": 300, "seed": 1, "temperature": 1, "ignore_eos": True}
+    with Server(tiny("chat"), *flags, "--shutdown-timeout", 0) as server, ThreadPoolExecutor(6) as pool:
+        expected, is_over = server.post(COMPLETIONS, body)["choices"], [threading.Event() for _ in range(6)]
+
+        def keep_asking(over):
+            while not over.is_set():
+                assert server.post(COMPLETIONS, body)["choices"] == expected
+
+        clients = [pool.submit(keep_asking, over) for over in is_over]
+        try:
+            wait_until(lambda: len(server.replicas(state="ready", running=2)) == 2, timeout=180)
+            for over in is_over[1:]:
+                over.set()
+            wait_until(lambda: len(server.replicas()) == 1, timeout=180)
+        finally:
+            for over in is_over:
+                over.set()
+        for client in clients:
+            client.result()
+        server.assert_no_page_is_held()
+
+        wait_until(lambda: not server.replicas(), timeout=180)
+        assert server.status("/health") == 200
+        assert server.post(COMPLETIONS, body)["choices"] == expected
+        assert server.metric("ascend_ray:replica_failures_total") == 0

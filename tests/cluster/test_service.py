@@ -1,0 +1,184 @@
+"""One Serve application on an embedded Ray, with several models, pools and gateways. Its tests run in order."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.api.test_known_failures import COMPLETIONS
+from tests.cluster.test_embedded import is_loopback
+from tests.parallel.test_layouts import STREAM
+from tests.support.harness import assert_parity
+from tests.support.server import COMMAND, Server, is_alive, parse_events, undisturbed_stream, wait_until
+
+pytestmark = pytest.mark.slow
+CHECKPOINTS = {"hybrid": "hybrid-chat", "dense": "chat", "latent": "deepseek-v3"}
+LONG_REPLY = {"prompt": STREAM[:99], "max_tokens": 2500}
+FAILURES = "ascend_ray:kv_transfer_failures_total"
+RESUMED = "ascend_ray:requests_resumed_total"
+
+
+@pytest.fixture(scope="module")
+def server(tiny):
+    small = {"max-num-seqs": 2, "prefill-replicas": 1, "stall-timeout": 60}
+    dense = small | {"model": str(tiny("chat")), "max-waiting-requests": 2, "resume-streams": False}
+    latent = small | {
+        "model": str(tiny("deepseek-v3")),
+        "decode-tensor-parallel-size": 2,
+        "enable-expert-parallel": True,
+    }
+    flags = [
+        *("--served-model-name", "hybrid", "--extra-models", json.dumps({"dense": dense, "latent": latent}), "-asc", 2),
+        *("--prefill-tensor-parallel-size", 2, "--decode-replicas", 2, "--max-num-seqs", 2),
+        *("--max-num-batched-tokens", 16, "--stall-timeout", 6, "--kv-transfer-timeout", 5),
+    ]
+    with Server(tiny("hybrid-chat"), *flags, key="sk-kept-from-ray") as running:
+        yield running
+
+
+def serve_replicas(server):
+    return [child for child in server.children() if "ServeReplica:ascend-ray:" in " ".join(child.cmdline())]
+
+
+def await_full_strength(server, gone):
+    """As both gateways see it."""
+
+    def is_whole():
+        ready = server.replicas(model="hybrid", state="ready")
+        return len(ready) == 3 and gone not in [each["id"] for each in ready]
+
+    wait_until(lambda: all(is_whole() for _ in range(4)), timeout=180)
+
+
+@pytest.mark.parametrize("model", CHECKPOINTS)
+def test_parity_through_the_pools(server, tiny, model):
+    assert_parity(tiny(CHECKPOINTS[model]), [server.scored(STREAM[:n], model=model) for n in (150, 65)])
+    wait_until(lambda: server.metric("ascend_ray:kv_transfer_seconds_count", model_name=model) == 2)
+    assert server.metric("ascend_ray:kv_transfer_bytes_total", model_name=model) > 0
+    assert server.metric(FAILURES, model_name=model) == 0
+
+
+def test_status_and_metrics_cover_everything_whichever_gateway_answers(server):
+    assert [model.id for model in server.client.models.list()] == list(CHECKPOINTS)
+    assert server.status("/status", key=None) == 401
+    hybrid = server.replicas(model="hybrid", state="ready", running=0)
+    assert [(each["role"], len(each["ranks"])) for each in hybrid] == [("prefill", 2), ("decode", 1), ("decode", 1)]
+    command = [*COMMAND, "status", "--url", server.url, "--api-key", server.key]
+    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert table[1].split() == [
+        hybrid[0]["id"],
+        "hybrid",
+        "prefill",
+        "ready",
+        "0",
+        "0",
+        *map(str, hybrid[0]["ranks"][0].values()),
+    ]
+
+    name, body = "vllm:generation_tokens_total", {"prompt": [5, 6], "max_tokens": 50, "ignore_eos": True}
+    before = server.metric(name)
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: server.post(COMPLETIONS, body), range(8)))
+    assert [server.metric(name) - before for _ in range(4)] == [400] * 4
+    served = [each.labels for each in server.samples(name) if each.labels["model_name"] == "hybrid" and each.value]
+    assert [len({each[label] for each in served}) for label in ("gateway", "engine")] == [2, 2]
+
+
+def test_a_full_queue_is_refused(server):
+    body = {"model": "dense", "prompt": [5], "max_tokens": 8000, "ignore_eos": True}
+    with server.send_raw(COMPLETIONS, body | {"n": 4}):
+        wait_until(lambda: all(server.replicas(model="dense", running=2, waiting=2) for _ in range(4)))
+        with server.open(COMPLETIONS, body) as response:
+            assert (response.status, response.headers["Retry-After"]) == (503, "2")
+        server.post(COMPLETIONS, {"prompt": [5], "max_tokens": 1})
+    server.assert_no_page_is_held()
+
+
+def test_only_each_replicas_grpc_port_is_open_to_other_machines(server):
+    exposed = [
+        child
+        for child in server.children()
+        for connection in child.net_connections()
+        if connection.status == psutil.CONN_LISTEN and not is_loopback(connection.laddr.ip)
+    ]
+    assert sorted(child.pid for child in exposed) == sorted(child.pid for child in serve_replicas(server))
+
+
+def test_ray_has_a_token_and_never_sees_the_api_key(server):
+    [raylet] = [child for child in server.children() if child.name() == "raylet"]
+    assert len(raylet.environ()["RAY_AUTH_TOKEN"]) == 64
+    folder = next(word for word in raylet.cmdline() if word.startswith("--temp_dir=")).partition("=")[2]
+    assert subprocess.run(["grep", "-rqs", "-D", "skip", server.key, folder]).returncode == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_stream_outlives_its_decode_replica(server, number):
+    before = server.metric(RESUMED)
+    with undisturbed_stream(server, LONG_REPLY):
+        [victim] = wait_until(lambda: server.replicas(role="decode", running=1))
+        (process := psutil.Process(victim["ranks"][0]["pid"])).send_signal(number)
+    assert server.metric(RESUMED) == before + 1
+    await_full_strength(server, victim["id"])
+    wait_until(lambda: not is_alive(process))
+    server.assert_no_page_is_held()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_request_outlives_its_prefill_replica(server, number):
+    before, prompt = server.metric(FAILURES), random.Random(number).choices(range(1000), k=3000)
+    body = {"prompt": prompt, "max_tokens": 20, "temperature": 0, "ignore_eos": True}
+    [process] = [child for child in serve_replicas(server) if ":prefill " in " ".join(child.cmdline()) + " "]
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(server.post, COMPLETIONS, body)
+        [victim] = wait_until(lambda: server.replicas(role="prefill", running=1))
+        process.send_signal(number)
+        assert reply.result()["choices"] == server.post(COMPLETIONS, body)["choices"]
+    assert server.metric(FAILURES) == before + 1
+    await_full_strength(server, victim["id"])
+    wait_until(
+        lambda: (
+            not any(
+                psutil.pid_exists(rank["pid"]) and is_alive(psutil.Process(rank["pid"])) for rank in victim["ranks"]
+            )
+        )
+    )
+    server.post(COMPLETIONS, body | {"prompt": prompt[1:200]})  # the replacement meets the decoders anew
+    assert server.metric(FAILURES) == before + 1
+    server.assert_no_page_is_held()
+
+
+def test_a_gang_is_resized_beside_its_traffic(server, tiny):
+    with ThreadPoolExecutor(1) as pool:
+        scaled = pool.submit(server.post, "/scale_elastic_ep", {"model": "latent", "new_data_parallel_size": 2})
+        wait_until(lambda: server.post("/is_scaling_elastic_ep", {}) == {"is_scaling_elastic_ep": True})
+        results = []
+        while not scaled.done():
+            results.append(server.scored(STREAM[len(results) % 99 :][:70], model="latent"))
+        assert scaled.result() == {"message": "Scaled to 2 data parallel engines"}
+    assert len(results) > 1
+    assert len(server.replicas(model="latent", role="decode")[0]["ranks"]) == 4
+    assert_parity(tiny("deepseek-v3"), [*results[-3:], server.scored(STREAM[99:], model="latent")])
+    assert "--enable-expert-parallel" in server.refused("/scale_elastic_ep", {"new_data_parallel_size": 2})
+
+
+def test_without_resumption_a_stream_does_fail(server):
+    with server.open(COMPLETIONS, LONG_REPLY | {"model": "dense", "stream": True, "ignore_eos": True}) as response:
+        first = response.readline()
+        os.kill(server.replicas(model="dense", role="decode")[0]["ranks"][0]["pid"], signal.SIGKILL)
+        assert "was lost" in parse_events(first + response.read())[-1]["error"]["message"]
+    assert "Traceback" not in server.log
+
+
+def test_killing_the_launcher_leaves_no_process(server):
+    processes = server.children()
+    server.process.kill()
+    try:
+        wait_until(lambda: not any(map(is_alive, processes)))
+    finally:
+        for process in filter(is_alive, processes):
+            process.kill()
