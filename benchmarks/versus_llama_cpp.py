@@ -132,12 +132,12 @@ class Server:
 
 
 @contextmanager
-def serve(model: str) -> Iterator[Server]:
+def serve(model: str, *flags: str) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as placeholder:
         port = placeholder.getsockname()[1]
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
-        command = [sys.executable, "-m", "ascend_ray.cli", "serve", model, "--port", str(port)]
+        command = [sys.executable, "-m", "ascend_ray.cli", "serve", model, "--port", str(port), *flags]
         process = subprocess.Popen(command, stdout=output, stderr=output)
         try:
             while not is_healthy(port):

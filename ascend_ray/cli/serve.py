@@ -39,8 +39,11 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
         from ascend_ray.api.server import Server, reserve_port
         from ascend_ray.gateway.service import Service
         from ascend_ray.gateway.summary import log_summary
+        from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
 
         listener = reserve_port(settings)
+        if not settings.trust_remote_code:
+            keep_transformers_off_torch()
         info = engine.load(stopwatch)
 
         async def serve() -> None:

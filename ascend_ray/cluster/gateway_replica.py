@@ -17,6 +17,7 @@ from ascend_ray.console import log
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelFolders, ModelText
 from ascend_ray.gateway.service import Report, Service
+from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
 from ascend_ray.topology import ServedModel
 
 _POLL_S = 0.1
@@ -43,6 +44,8 @@ class GatewayReplica:
         self._log = _LogBuffer()
         log.addHandler(self._log)
         log.setLevel(logging.INFO)
+        if not any(each.model.settings.trust_remote_code for each in launch.models):
+            keep_transformers_off_torch()
         texts = [ModelText(each.model.settings, each.folders) for each in launch.models]
         gateways = [await self._open(each, text, pools) for each, text in zip(launch.models, texts, strict=True)]
         self._service = Service(gateways)

@@ -1,10 +1,12 @@
 """Text to token ids, and token ids to bytes."""
 
+import os
 import re
 import sys
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from ascend_ray.errors import RequestError, UserError
 
@@ -31,6 +33,17 @@ def keep_transformers_off_npus() -> None:
             is_torch_npu_available()
         finally:
             del sys.modules["torch_npu"]
+
+
+def keep_transformers_off_torch() -> None:
+    """Halves the time that it takes to import. Only for a process of our own, since it can then load no model."""
+    if "torch" not in sys.modules:
+        with mock.patch.dict(os.environ, TRANSFORMERS_NO_ADVISORY_WARNINGS="1"):
+            sys.modules["torch"] = None  # type: ignore[assignment]
+            try:
+                import transformers  # noqa: F401
+            finally:
+                del sys.modules["torch"]
 
 
 class Tokenizer:
