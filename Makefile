@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: run setup test test-slow test-emulator lint docs clean
+.PHONY: run setup test test-slow test-emulator test-deploy lint docs clean
 
 run: setup
 	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
@@ -18,7 +18,7 @@ $(VENV)/installed: pyproject.toml $(wildcard kernels/*)
 	touch $@
 
 test: setup
-	$(BIN)/pytest -m 'not slow and not emulator'
+	$(BIN)/pytest -m 'not slow and not emulator and not deploy'
 
 test-slow: setup
 	$(BIN)/pytest -m 'slow and not emulator'
@@ -30,6 +30,10 @@ test-emulator: setup $(VENV)/torch-npu
 
 $(VENV)/torch-npu: | setup
 	$(BIN)/pip install --no-deps --target $@ torch-npu==2.13.0
+
+# CONTRIBUTING.md lists the programs that this needs.
+test-deploy: setup
+	$(BIN)/pytest -m deploy tests/deploy --kuberay-crds='$(KUBERAY_CRDS)'
 
 lint: setup
 	$(BIN)/ruff check .

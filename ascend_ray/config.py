@@ -121,6 +121,10 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         bool, _help("When a replica fails, continue its requests on another or on its replacement.")
     ] = True
     disable_log_stats: Annotated[bool, _help("Do not print the throughput line.")] = False
+    enable_log_requests: Annotated[
+        bool, _help("Log each request's id, token counts and times, in the gateway and the engine. Never its text.")
+    ] = False
+    log_format: Annotated[Literal["text", "json"], _help("`json` prints one object on each line.")] = "text"
 
     @property
     def total_ranks(self) -> int:
@@ -196,6 +200,14 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     @property
     def model_names(self) -> list[str]:
         return self.served_model_name or [self.model]
+
+
+class BatchSettings(EngineSettings, kw_only=True, frozen=True):
+    """What `ascend-ray run-batch` adds."""
+
+    input_file: Annotated[str | None, _help("An OpenAI batch file: one request on each line.", "-i")] = None
+    output_file: Annotated[str | None, _help("Results are appended here; a second run resumes it.", "-o")] = None
+    served_model_name: Annotated[list[str] | None, _help("Names that the requests may use, instead of MODEL.")] = None
 
 
 class PlanSettings(ServerSettings, kw_only=True, frozen=True):

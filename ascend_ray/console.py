@@ -1,11 +1,13 @@
 """Log lines, timings and progress, on standard error."""
 
+import json
 import logging
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 log = logging.getLogger("ascend_ray")
 
@@ -22,12 +24,38 @@ class _StderrHandler(logging.Handler):
             self.handleError(record)
 
 
+class _TextFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        request = f" [{request_id}]" if (request_id := getattr(record, "request_id", "")) else ""
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7}{request} {super().format(record)}"
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "message": super().format(record),
+        }
+        return json.dumps(line | ({"request_id": own} if (own := getattr(record, "request_id", "")) else {}))
+
+
+def use_log_format(name: str) -> None:
+    for handler in log.handlers:
+        if isinstance(handler, _StderrHandler):
+            handler.setFormatter(_JsonFormatter() if name == "json" else _TextFormatter())
+
+
+def logs_json() -> bool:
+    return any(isinstance(handler.formatter, _JsonFormatter) for handler in log.handlers)
+
+
 def configure_logging() -> None:
     """Send our log to standard error, unless the application has already given it a handler."""
     if log.handlers:
         return
     handler = _StderrHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    handler.setFormatter(_TextFormatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -63,7 +91,7 @@ def progress(label: str, total: int, *, in_bytes: bool = False, show: bool = Tru
     """Yield a thread-safe `advance(amount)`. A terminal gets a bar; anything else, a line every few seconds."""
     if not show:
         yield lambda amount: None
-    elif sys.stderr.isatty():
+    elif sys.stderr.isatty() and not logs_json():
         with _bar(label, total, in_bytes) as advance:
             yield advance
     else:

@@ -76,3 +76,8 @@ def _words(path: Path) -> list[str]:
 def python_path() -> dict[str, str]:
     """The environment with which a child interpreter imports the same packages as this one."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def is_in_ray_job() -> bool:
+    """Ray sets this for the command of a submitted job."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ

@@ -100,6 +100,7 @@ class SequenceRequest(Struct, omit_defaults=True):
     sampling: Sampling
     choice: int = 0  # tells apart the samples of one seed
     cache_salt: str = ""
+    request_id: str = ""  # only if requests are logged
     generated: list[int] = []  # this and the next: what another replica has already delivered
     prompt_scores: int = 0
     member: int = 0
@@ -273,6 +274,14 @@ class Failure(Struct, tag=True):
 
     def as_error(self) -> Exception:
         return UserError(self.message) if self.user_error else EngineError(self.message)
+
+
+class LogLine(Struct, tag=True):
+    """From a replica, which has no terminal."""
+
+    level: int
+    message: str
+    request_id: str
 
 
 News = EngineInfo | Frame | Notice | Failure

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import inspect
 
+from ascend_ray import host
 from ascend_ray.config import EngineSettings, ServerSettings
-from ascend_ray.console import log
+from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
 
 Settings = TypeVar("Settings", bound=EngineSettings)
@@ -19,7 +20,7 @@ Settings = TypeVar("Settings", bound=EngineSettings)
 _GRAPHS = "nothing is compiled, and decode steps are captured by default"
 _PLACEMENT = "ranks and addresses follow from Ray's placement"
 _ONE_COMMAND = "start Ray on each node, and run one command with --ray-address"
-_NO_REQUEST_LOG = "requests are never logged"
+_NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
 
 # vLLM's options that mean nothing here, and why.
 IGNORED = {
@@ -37,7 +38,6 @@ IGNORED = {
     "distributed_executor_backend": "Ray is started when it is needed",
     "enable_chunked_prefill": "prefill is always chunked",
     "enable_elastic_ep": "any expert-parallel group can be resized",
-    "enable_log_requests": _NO_REQUEST_LOG,
     "enable_prompt_tokens_details": "usage always reports cached tokens",
     "max_num_queued_reqs": "the queue is bounded by --max-waiting-requests",
     "max_num_queued_tokens": "the queue is bounded by --max-waiting-requests",
@@ -116,6 +116,8 @@ def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags
     options = {option.name: option for option in describe(settings_type)}
     annotations = {field.name: field.type for field in msgspec.structs.fields(settings_type)}
     values = {name: value for name, value in _from_environment().items() if name in options}
+    if given.get("log_format") == "json":  # now, for the notices below
+        use_log_format("json")
     for name, value in given.items():
         label = spell(name, as_flags)
         if name not in options:
@@ -135,8 +137,8 @@ def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags
 
 
 def _from_environment() -> dict[str, Any]:
-    """The two variables of vLLM's that its users' scripts rely on."""
-    values: dict[str, Any] = {}
+    """The two variables of vLLM's that its users' scripts rely on, and the cluster of a Ray job."""
+    values: dict[str, Any] = {"ray_address": "auto"} if host.is_in_ray_job() else {}
     if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
         values["use_modelscope"] = True
     if key := os.environ.get("VLLM_API_KEY"):

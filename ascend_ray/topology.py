@@ -1,5 +1,6 @@
 """What a server is made of, as its options say: models, their pools, and the replicas in each."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct, structs
@@ -17,10 +18,18 @@ _POOL_OPTIONS = [
 ]
 _TRANSFER_OPTIONS = ("prefill_threshold", "kv_transfer_timeout", "kv_transport")
 # An extra model takes the first kind from the server unless it has its own, and cannot have the second.
-_INHERITED = ("device", "cpu_threads", "download_dir", "use_modelscope", "stall_timeout", "disable_log_stats")
+_INHERITED = (
+    "device",
+    "cpu_threads",
+    "download_dir",
+    "use_modelscope",
+    "stall_timeout",
+    "disable_log_stats",
+    "enable_log_requests",
+)
 _SERVER_WIDE = (
     *("host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "shutdown_timeout"),
-    *("ray_address", "api_server_count", "extra_models", "served_model_name"),
+    *("ray_address", "api_server_count", "extra_models", "served_model_name", "log_format"),
 )
 
 
@@ -65,9 +74,11 @@ def served_models(settings: ServerSettings) -> list[ServedModel]:
     return models
 
 
-def offline_model(settings: EngineSettings) -> ServedModel:
+def offline_model(settings: EngineSettings, names: list[str] | None = None) -> ServedModel:
     """One engine, whose members are the data-parallel copies, and a queue without bounds."""
-    return ServedModel([settings.model], [Pool("both", settings, 1, 1, 1, 0, 0, None)], Queueing())
+    return ServedModel(
+        names or [settings.model], [Pool("both", settings.for_engine(), 1, 1, 1, 0, 0, None)], Queueing()
+    )
 
 
 def needs_serve(settings: ServerSettings, models: list[ServedModel]) -> bool:
@@ -89,7 +100,7 @@ def _extra_settings(server: ServerSettings, name: str, given: Any) -> ServerSett
     own = {str(key).lstrip("-").replace("-", "_"): value for key, value in listed.items()}
     if shared := [key for key in own if key in _SERVER_WIDE]:
         raise UserError(f"{options.spell(shared[0])} cannot be set for one model")
-    inherited = {key: getattr(server, key) for key in (*_INHERITED, "ray_address")}
+    inherited = {key: getattr(server, key) for key in (*_INHERITED, "ray_address", "log_format")}
     return options.resolve(ServerSettings, inherited | own | {"served_model_name": name}, as_flags=True)
 
 
@@ -100,9 +111,10 @@ def _served_model(settings: ServerSettings) -> ServedModel:
     pools = [_pool(settings, role) for role in _POOL_ROLES] if has_pools else [_pool(settings, "both")]
     if not has_pools:
         _warn_of_unused(settings, _TRANSFER_OPTIONS, "there are no prefill and decode pools")
-    if all(pool.least == pool.most for pool in pools):
-        delays = "upscale_delay", "downscale_delay", "prefill_downscale_delay", "decode_downscale_delay"
-        _warn_of_unused(settings, delays, "the number of replicas is fixed")
+    fixed = [pool for pool in pools if pool.least == pool.most]
+    delays = [f"{pool.role}_downscale_delay" for pool in fixed if has_pools]
+    delays += ["upscale_delay", "downscale_delay"] * (fixed == pools)
+    _warn_of_unused(settings, delays, "the number of replicas is fixed")
     queueing = Queueing(settings.max_waiting_requests, settings.replica_wait_timeout, settings.routing == "round-robin")
     return ServedModel(settings.model_names, pools, queueing)
 
@@ -134,7 +146,7 @@ def _pool(settings: ServerSettings, role: Role) -> Pool:
     return Pool(role, one, max(asked, least), least, most, settings.upscale_delay, own("downscale_delay"), transfer)
 
 
-def _warn_of_unused(settings: ServerSettings, names: tuple[str, ...], reason: str) -> None:
+def _warn_of_unused(settings: ServerSettings, names: Sequence[str], reason: str) -> None:
     for name in names:
         if getattr(settings, name) != getattr(_DEFAULTS, name):
             log.warning("%s is ignored: %s", options.spell(name), reason)

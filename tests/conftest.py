@@ -15,6 +15,10 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kuberay-crds", type=Path, help="the folder with KubeRay's resource definitions")
+
+
 @pytest.fixture(scope="session")
 def smol() -> Path:
     """The folder of a real, trained model."""

@@ -12,18 +12,20 @@ from ascend_ray.api.errors import install_handlers, json_response
 from ascend_ray.api.guards import BoundedRoute, RequireApiKey
 from ascend_ray.api.operator_routes import add_operator_routes
 from ascend_ray.api.replies import ChatReply, CompletionReply
+from ascend_ray.api.request_ids import RequestIds
 from ascend_ray.api.requests import Readers
 from ascend_ray.api.streaming import ReplyResponse
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.service import Service
 
 
-def build_app(service: Service, key_digests: Sequence[bytes]) -> FastAPI:
+def build_app(service: Service, key_digests: Sequence[bytes], *, is_under_serve: bool = False) -> FastAPI:
     app = FastAPI(title="ascend-ray", version=__version__, redoc_url=None)
     app.router.route_class = BoundedRoute
     install_handlers(app)
     if key_digests:
         app.add_middleware(RequireApiKey, key_digests=key_digests)
+    app.add_middleware(RequestIds, echo=not is_under_serve)
     readers = Readers(service.gateways)
     _add_generation_routes(app, readers)
     _add_model_routes(app, readers)

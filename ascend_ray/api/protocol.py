@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from uvicorn.protocols.http import auto
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 READER_PATIENCE_S = 60.0
@@ -46,3 +47,8 @@ class HttpProtocol(HttpToolsProtocol):
             await app(scope, receive, send_plain)
 
         super()._start_asgi_task(cycle, unchunked if cycle.scope["http_version"] == "1.0" else app)
+
+
+def use_everywhere() -> None:
+    """For a uvicorn that Ray Serve starts, which has no setting for this."""
+    auto.AutoHTTPProtocol = HttpProtocol

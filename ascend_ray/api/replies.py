@@ -1,7 +1,6 @@
 """The JSON of completions and chat completions. A whole reply is built from the same pieces as a stream."""
 
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any
@@ -27,7 +26,7 @@ class Reply(ABC):
         self.body = body
         self.generation = generation
         self.tokenizer = tokenizer
-        self._head = {"id": f"{self.id_prefix}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
+        self._head = {"id": f"{self.id_prefix}-{generation.request_id}", "created": int(time.time()), "model": model}
 
     @abstractmethod
     def whole(self) -> Json: ...

@@ -4,6 +4,7 @@ from typing import Any
 
 from ascend_ray.api import schemas
 from ascend_ray.api.errors import UnknownModelError
+from ascend_ray.api.request_ids import current_request_id
 from ascend_ray.console import log
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway
@@ -109,7 +110,9 @@ class RequestReader:
             prompts = [prompt[max(0, len(prompt) - kept) :] for prompt in prompts]
         for prompt in prompts:
             rules.check_length(len(prompt), reply_tokens)  # a default may shrink to fit, but not what was asked for
-        return self.gateway.start(prompts, [params] * len(prompts), cache_salt=body.cache_salt)
+        return self.gateway.start(
+            prompts, [params] * len(prompts), cache_salt=body.cache_salt, request_id=current_request_id.get()
+        )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:

@@ -5,11 +5,12 @@ import importlib
 import sys
 
 from ascend_ray import __version__
-from ascend_ray.console import configure_logging
+from ascend_ray.console import configure_logging, log, logs_json
 from ascend_ray.errors import EngineError, UserError
 
 COMMANDS = {
     "serve": "serve a model over the OpenAI API",
+    "run-batch": "run an OpenAI batch file, here or as a Ray job",
     "status": "list a running server's replicas and their ranks",
     "plan": "see whether a model fits a device, from its config.json alone",
     "doctor": "check this host, its devices and every operator",
@@ -29,9 +30,12 @@ def main(argv: list[str] | None = None) -> int:
 
     configure_logging()
     try:
-        status: int = importlib.import_module(f"ascend_ray.cli.{command}").run(argv[1:])
+        status: int = importlib.import_module(f"ascend_ray.cli.{command.replace('-', '_')}").run(argv[1:])
     except (UserError, EngineError) as error:
-        print(f"ascend-ray {command}: error: {error}", file=sys.stderr)
+        if logs_json():
+            log.error("%s", error)
+        else:
+            print(f"ascend-ray {command}: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
         return 130

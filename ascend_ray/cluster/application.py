@@ -13,20 +13,23 @@ from ascend_ray.cluster.autoscaling import scaling_options
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.engine_replica import EngineLaunch, EngineReplica
 from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica, ModelLaunch
-from ascend_ray.cluster.placement import choose_demand, wants_npus
-from ascend_ray.config import ServerSettings
+from ascend_ray.cluster.placement import Demand, choose_demand, wants_npus
+from ascend_ray.config import EngineSettings, ServerSettings
 from ascend_ray.gateway.model_text import ModelFolders
 from ascend_ray.messages import Launch
 from ascend_ray.topology import Pool, ServedModel, count_ranks
 
 # Serve's default is 5. Queueing is the scheduler's job, so Serve must not hold requests back.
 _ONGOING_REQUESTS = 100_000
-_HERE = 0.0001  # of a node's own resource: gateways and engines stay where the model's files are, and only ranks travel
 _FAILED_CHECKS = 3  # after which Serve gives a replica up
 _SHORTEST_CHECK_S = 2.0
 
 
 class Assembly:
+    """For `ascend-ray serve`, which stays to print the log and to drain."""
+
+    has_launcher = True
+
     def __init__(self, settings: ServerSettings, models: list[ServedModel], folders: list[ModelFolders]) -> None:
         self._settings, self._name, self._free_bytes = settings, secrets.token_hex(8), host.free_memory_bytes()
         self._initial_ranks, self._most_ranks = count_ranks(models, at_most=False), count_ranks(models, at_most=True)
@@ -42,13 +45,13 @@ class Assembly:
                 name = ("engine" if pool.role == "both" else pool.role) + (f"-{number}" if number else "")
                 pools[directory.name] = self._bind_pool(name, pool, launch.folders, directory)
         digests = [digest_key(key) for key in settings.api_key or []]
-        own = GatewayLaunch(self.models, digests, settings.api_server_count > 1)
+        own = GatewayLaunch(self.models, digests, settings.api_server_count > 1, self.has_launcher)
         gateway = serve.deployment(
             serve.ingress()(GatewayReplica),
             name="gateway",
             num_replicas=settings.api_server_count,
-            graceful_shutdown_timeout_s=1,
-            **self._common_options(),
+            graceful_shutdown_timeout_s=1 if self.has_launcher else max(1, settings.shutdown_timeout),
+            **self._common_options("gateway"),
         )
         application: serve.Application = gateway.bind(msgspec.msgpack.encode(own), pools)
         return application
@@ -65,9 +68,6 @@ class Assembly:
             folders.revision,
             transfer=pool.transfer,
         )
-        is_group = settings.total_ranks > 1 or settings.enable_expert_parallel
-        has_actors = is_group or settings.ray_address or wants_npus(settings)
-        demand = choose_demand(settings, self._initial_ranks, self._most_ranks) if has_actors else None
         deployment = serve.deployment(
             EngineReplica,
             name=name,
@@ -75,17 +75,28 @@ class Assembly:
             health_check_timeout_s=max(_SHORTEST_CHECK_S, settings.stall_timeout / _FAILED_CHECKS),
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=drain_timeout + 2,
-            **self._common_options() | scaling_options(pool),
+            **self._common_options(name) | scaling_options(pool),
         )
         bound: serve.Application = deployment.bind(
-            msgspec.msgpack.encode(EngineLaunch(launch, demand, directory, drain_timeout))
+            msgspec.msgpack.encode(
+                EngineLaunch(launch, self._demand(name, settings), directory, drain_timeout, self.has_launcher)
+            )
         )
         return bound
 
-    def _common_options(self) -> dict[str, Any]:
+    def _demand(self, deployment: str, settings: EngineSettings) -> Demand | None:
+        is_group = settings.total_ranks > 1 or settings.enable_expert_parallel
+        has_actors = is_group or settings.ray_address or wants_npus(settings)
+        return choose_demand(settings, self._initial_ranks, self._most_ranks) if has_actors else None
+
+    def _resources(self, deployment: str) -> dict[str, float]:
+        """Gateways and engines stay where the model's files are, and only ranks travel."""
+        return {f"node:{ray.util.get_node_ip_address()}": 0.0001}
+
+    def _common_options(self, deployment: str) -> dict[str, Any]:
         return {
             "max_ongoing_requests": _ONGOING_REQUESTS,
             "max_constructor_retry_count": 1,
-            "ray_actor_options": {"num_cpus": 0, "resources": {f"node:{ray.util.get_node_ip_address()}": _HERE}},
+            "ray_actor_options": {"num_cpus": 0, "resources": self._resources(deployment)},
             "logging_config": {"enable_access_log": False},
         }

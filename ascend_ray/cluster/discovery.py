@@ -9,10 +9,11 @@ from ray.serve.handle import DeploymentHandle
 
 from ascend_ray import sockets, wire
 from ascend_ray.cluster.directory import Directory, Entry, is_dead
+from ascend_ray.cluster.replica_log import repeat
 from ascend_ray.console import log
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.router import Router
-from ascend_ray.messages import EngineInfo, News, Notice, Role
+from ascend_ray.messages import EngineInfo, LogLine, News, Notice, Role
 
 _PERIOD_S = 0.5
 
@@ -59,8 +60,10 @@ class Discovery:
         router, closed = self._router, asyncio.Event()
         replica = Replica(entry.id, self._role, entry.number)
 
-        def on_news(news: News) -> None:
-            if not closed.is_set():
+        def on_news(news: News | LogLine) -> None:
+            if isinstance(news, LogLine):
+                repeat(news)
+            elif not closed.is_set():
                 if self._has_started and isinstance(news, EngineInfo):
                     log.info("%s is ready: %s", str(replica).capitalize(), "; ".join(map(str, news.ranks)))
                 elif isinstance(news, Notice) and news.state == "draining" and not router.refusal:
@@ -75,7 +78,7 @@ class Discovery:
             if not closed.is_set():
                 receiver.transport.write(wire.pack(order))
 
-        receiver = wire.Receiver(News, on_news, lambda: hang_up("its process or its node was lost"))
+        receiver = wire.Receiver(News | LogLine, on_news, lambda: hang_up("its process or its node was lost"))
         replica.send, replica.hang_up = send, hang_up
         try:
             connection = await asyncio.to_thread(sockets.dial, entry.endpoint)

@@ -103,13 +103,12 @@ def _start_reaper(folder: str, processes: set[psutil.Process]) -> subprocess.Pop
 def prepare_worker() -> None:
     """Runs in every worker, to change two things that Serve has no setting for."""
     from ray._private.authentication import http_token_authentication as module
-    from uvicorn.protocols.http import auto
 
-    from ascend_ray.api.protocol import HttpProtocol
+    from ascend_ray.api import protocol
 
     # HAProxy's metrics would be offered on all interfaces.
     module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
-    auto.AutoHTTPProtocol = HttpProtocol
+    protocol.use_everywhere()
 
 
 def _proxy_environment(folder: str, haproxy: bool, fallback_port: int) -> dict[str, str]:

@@ -14,11 +14,12 @@ from ascend_ray.cluster import autoscaling
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.group_keeper import GroupKeeper, with_members
 from ascend_ray.cluster.placement import Demand, await_room
+from ascend_ray.cluster.replica_log import start_log
 from ascend_ray.console import log
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import start_engine
-from ascend_ray.errors import EngineError
-from ascend_ray.messages import EngineInfo, Failure, Launch
+from ascend_ray.gateway.summary import log_engine
+from ascend_ray.messages import EngineInfo, Launch
 
 _LAST_WORDS_S = 0.2  # for the gateways to hear why
 
@@ -28,6 +29,7 @@ class EngineLaunch(msgspec.Struct):
     demand: Demand | None  # without one, the single rank runs in the replica's own process
     directory: Directory
     drain_timeout: float
+    has_launcher: bool
 
 
 class EngineReplica:
@@ -37,6 +39,7 @@ class EngineReplica:
         self._own = own = msgspec.msgpack.decode(message, type=EngineLaunch)
         launch, address = own.launch, ray.util.get_node_ip_address()
         self._server = EngineServer(resizes=own.demand is not None)
+        start_log(launch.settings.log_format, self._server.relay if own.has_launcher else None)
         own.directory.enter(
             serve.get_replica_context().replica_id.unique_id, sockets.listen(address, self._server.attend)
         )
@@ -51,6 +54,8 @@ class EngineReplica:
             engine, info = start_engine(msgspec.structs.replace(launch, address=address))
             self._server.serve(engine, info)
         self._describe(info)
+        if not own.has_launcher:
+            log_engine(info)
         threading.Thread(target=self._exit_after_failure, name="keeper", daemon=True).start()
 
     async def wake(self) -> None:
@@ -67,7 +72,7 @@ class EngineReplica:
     async def check_health(self) -> None:
         timeout = self._own.launch.settings.stall_timeout
         if (engine := self._server.engine) and engine.executor.step_age > timeout:
-            raise EngineError(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
+            await asyncio.to_thread(engine.stop, f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
 
     async def __del__(self) -> None:
         """Serve awaits this before it removes the replica."""
@@ -82,10 +87,7 @@ class EngineReplica:
     def _exit_after_failure(self) -> None:
         """Serve replaces a dead replica at once, but a sick one only after three checks."""
         try:
-            if self._keeper:
-                log.error("%s", self._keeper.run())
-            elif isinstance(failure := self._server.events.get(), Failure):
-                log.error("%s", failure.message)
+            self._keeper.run() if self._keeper else self._server.events.get()
         except Exception:
             log.exception("The group could not be rebuilt")
         time.sleep(_LAST_WORDS_S)

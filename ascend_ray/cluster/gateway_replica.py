@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 from collections import deque
 from typing import Any
 
@@ -10,17 +9,20 @@ import msgspec
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from ascend_ray.api import protocol
 from ascend_ray.api.app import build_app
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.discovery import Discovery
-from ascend_ray.console import log
+from ascend_ray.cluster.replica_log import start_log
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.model_text import ModelFolders, ModelText
+from ascend_ray.gateway.model_text import ModelFolders, ModelText, on_this_node
 from ascend_ray.gateway.service import Report, Service
 from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
+from ascend_ray.messages import LogLine
 from ascend_ray.topology import ServedModel
 
 _POLL_S = 0.1
+_LOG_LINES = 10_000  # kept until the launcher asks
 _PEER_TIMEOUT_S = 3.0
 _SHUTTING_DOWN = "the server is shutting down"
 
@@ -35,25 +37,28 @@ class GatewayLaunch(msgspec.Struct):
     models: list[ModelLaunch]
     key_digests: list[bytes]
     has_peers: bool
+    has_launcher: bool
 
 
 class GatewayReplica:
     async def __init__(self, message: bytes, pools: dict[str, DeploymentHandle[Any]]) -> None:  # type: ignore[misc]
         """`pools` is by the name of each one's directory."""
         launch = msgspec.msgpack.decode(message, type=GatewayLaunch)
-        self._log = _LogBuffer()
-        log.addHandler(self._log)
-        log.setLevel(logging.INFO)
+        self._unprinted: deque[LogLine] = deque(maxlen=_LOG_LINES)
+        start_log(launch.models[0].model.settings.log_format, self._unprinted.append if launch.has_launcher else None)
+        protocol.use_everywhere()
         if not any(each.model.settings.trust_remote_code for each in launch.models):
             keep_transformers_off_torch()
-        texts = [ModelText(each.model.settings, each.folders) for each in launch.models]
+        texts = [
+            ModelText(each.model.settings, on_this_node(each.model.settings, each.folders)) for each in launch.models
+        ]
         gateways = [await self._open(each, text, pools) for each, text in zip(launch.models, texts, strict=True)]
         self._service = Service(gateways)
         if launch.has_peers:
             context = serve.get_replica_context()
             self._peers = serve.get_deployment_handle(context.deployment, context.app_name)
             self._service = Service(gateways, context.replica_id.unique_id, self._ask_all)
-        self._app = build_app(self._service, launch.key_digests)
+        self._app = build_app(self._service, launch.key_digests, is_under_serve=True)
         gc.freeze()
 
     async def __serve_build_asgi_app__(self) -> Any:
@@ -90,8 +95,8 @@ class GatewayReplica:
 
     # For the launcher
 
-    async def take_log(self) -> list[tuple[int, str]]:
-        return [self._log.lines.popleft() for _ in range(len(self._log.lines))]
+    async def take_log(self) -> bytes:
+        return msgspec.msgpack.encode([self._unprinted.popleft() for _ in range(len(self._unprinted))])
 
     async def drain(self, give_up: bool) -> int:
         """Refuse new requests, and return how many are still running."""
@@ -99,14 +104,3 @@ class GatewayReplica:
         if give_up:
             self._service.fail(_SHUTTING_DOWN)
         return self._service.load
-
-
-class _LogBuffer(logging.Handler):
-    """Keeps our log lines for the launcher to print, since a replica has no terminal."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.lines: deque[tuple[int, str]] = deque(maxlen=1000)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.lines.append((record.levelno, record.getMessage()))

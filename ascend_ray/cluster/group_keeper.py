@@ -2,17 +2,20 @@
 
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec import structs
 
 from ascend_ray import host
 from ascend_ray.cluster.placement import Demand, has_room, shortage
 from ascend_ray.cluster.rank_actors import RankActors
+from ascend_ray.console import format_bytes
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import describe_failure
+from ascend_ray.errors import UserError
 from ascend_ray.messages import EngineInfo, Launch, Notice, Resize
 
-_MEMORY_MARGIN = 2  # times the weights, for a second group on this host's CPU
+_PROCESS_BYTES = 512 << 20  # what a rank takes before it has any weights
 
 
 class GroupKeeper:
@@ -65,12 +68,28 @@ class GroupKeeper:
         ranks, own = new.settings.total_ranks, old.settings.total_ranks
         if not has_room(self._demand, ranks - own):
             raise shortage(self._demand, ranks - own)
-        is_on_this_cpu = self._demand.resource == "CPU" and not old.settings.ray_address
-        lacks_memory = is_on_this_cpu and host.free_memory_bytes() < _MEMORY_MARGIN * ranks * self.info.weight_bytes
-        if lacks_memory or not has_room(self._demand, ranks):
+        if not (self._check_memory(new) and has_room(self._demand, ranks)):
             self._server.withdraw("the group is being resized in place")
             self.close()
         self._build(new)
+
+    def _check_memory(self, new: Launch) -> bool:
+        """Refuses what cannot fit while the old group still serves. Returns whether both fit at once."""
+        from ascend_ray.rank.plan import weights_per_rank  # imports torch, which is needed only now
+
+        old, folder = self.info, Path(new.folder)
+        weights = weights_per_rank(folder, new.settings) if folder.exists() else old.weight_bytes
+        if self._demand.resource == "NPU" or new.settings.ray_address:
+            needed, free, freed = weights, 0, old.weight_bytes + old.cache_bytes + old.state_bytes
+            needed *= old.backend == "ascend"  # a cluster's CPU ranks check their own nodes
+        else:
+            needed, free = new.settings.total_ranks * (weights + _PROCESS_BYTES), host.free_memory_bytes()
+            freed = len(old.ranks) * (old.weight_bytes + _PROCESS_BYTES)
+        if needed > free + freed:
+            raise UserError(
+                f"{new.members} members need {format_bytes(needed)}, but {format_bytes(free + freed)} is there"
+            )
+        return not free or needed < free
 
 
 def with_members(launch: Launch, members: int) -> Launch:

@@ -9,13 +9,17 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from ascend_ray.api.server import reserve_port
 from ascend_ray.cluster.connection import use_ray
+from ascend_ray.cluster.replica_log import repeat
 from ascend_ray.config import ServerSettings
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError, UserError
 from ascend_ray.gateway.model_text import fetch_model
 from ascend_ray.gateway.summary import log_engine, log_times
+from ascend_ray.messages import LogLine
 from ascend_ray.topology import ServedModel
 
 if TYPE_CHECKING:
@@ -106,8 +110,13 @@ def _log_pools(assembly: "Assembly", stopwatch: Stopwatch) -> None:
 
 def _relay_log(gateways: Any) -> None:
     """All gateways see the same replicas come and go, so their lines repeat."""
-    for level, line in dict.fromkeys(line for lines in _ask(gateways, "take_log") for line in lines):
-        log.log(level, "%s", line)
+    printed: list[LogLine] = []
+    for answer in _ask(gateways, "take_log"):
+        lines = msgspec.msgpack.decode(answer, type=list[LogLine])
+        for line in lines:
+            if line.request_id or line not in printed:
+                repeat(line)
+        printed += [line for line in lines if not line.request_id]
 
 
 def _drain(gateways: Any, timeout: float) -> None:

@@ -16,6 +16,7 @@ _SETTLE_S = 5.0  # for the devices of a server that has just stopped to be count
 _ONE_NODE_TIMEOUT_S = 5.0
 _TIMEOUT_S = 30.0  # long enough for a failed group's devices to come back
 _SMALLEST_CPU_SHARE = 1 / 64
+_MARK = 0.001
 
 
 class Demand(msgspec.Struct, frozen=True):
@@ -23,9 +24,14 @@ class Demand(msgspec.Struct, frozen=True):
 
     resource: str
     amount: float
+    nodes: str | None = None  # a resource that marks the nodes to use
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {self.resource: self.amount} | ({self.nodes: _MARK} if self.nodes else {})
 
     def fits(self, resources: dict[str, float]) -> int:
-        return math.floor(resources.get(self.resource, 0) / self.amount + 1e-6)
+        return min(math.floor(resources.get(name, 0) / amount + 1e-6) for name, amount in self.bundle.items())
 
 
 class Bundle(NamedTuple):
@@ -69,7 +75,7 @@ def has_room(demand: Demand, ranks: int) -> bool:
 def await_room(demand: Demand, ranks: int) -> None:
     """For as long as it takes. The whole group is asked for at once, which a cluster's autoscaler can act on."""
     if not has_room(demand, ranks):
-        group = placement_group([{demand.resource: demand.amount}] * ranks, "PACK")
+        group = placement_group([demand.bundle] * ranks, "PACK")
         while not group.wait(_TIMEOUT_S):
             pass
         remove_placement_group(group)
@@ -81,10 +87,12 @@ def await_room(demand: Demand, ranks: int) -> None:
 def reserve_tensor_group(demand: Demand, ranks: int) -> list[Bundle]:
     """On one node if any has room, since these ranks talk twice in every layer. Neighbours in the list share nodes."""
     attempts = [("PACK", _TIMEOUT_S)]
-    if ranks > 1 and max(map(demand.fits, available_resources_per_node().values())) >= ranks:
+    if (ranks > 1 or demand.nodes) and max(map(demand.fits, available_resources_per_node().values())) >= ranks:
         attempts.insert(0, ("STRICT_PACK", _ONE_NODE_TIMEOUT_S))
     for strategy, timeout in attempts:
-        group = placement_group([{demand.resource: demand.amount}] * ranks, strategy)
+        # Beside the engine, so that removing the replica empties a node.
+        here = ray.get_runtime_context().get_node_id() if strategy == "STRICT_PACK" and demand.nodes else None
+        group = placement_group([demand.bundle] * ranks, strategy, _soft_target_node_id=here)
         if group.wait(timeout):
             nodes = {node["NodeID"]: node for node in ray.nodes()}
             placed = sorted(placement_group_table(group)["bundles_to_node_id"].items(), key=lambda item: item[::-1])

@@ -108,7 +108,7 @@ class EngineLoop:
         while len(self._in_flight) < self._most_in_flight and any(steps := [each.plan() for each in self._schedulers]):
             self._in_flight.append([member for member, step in enumerate(steps) if step])
             planned.append([step or Step.empty() for step in steps])
-        if must_tell_first := any(scheduler.has_seated for scheduler in self._schedulers):
+        if must_tell_first := any(scheduler.has_urgent_news for scheduler in self._schedulers):
             self._tell(updates, loads)
         for each in planned:
             self.executor.submit(each)
@@ -127,6 +127,8 @@ class EngineLoop:
         audience = self._audience
         if isinstance(order, Submit):
             for request in order.sequences:
+                if earlier := audience.owners.get(request.id):  # from a connection whose end is yet to be noticed
+                    self._obey(Abort([request.id]), earlier)
                 audience.accept(gateway, request.member, request.id)
                 self._schedulers[request.member].add(request)
         elif isinstance(order, Abort | None):

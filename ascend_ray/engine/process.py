@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from ascend_ray import wire
-from ascend_ray.console import configure_logging, log
+from ascend_ray.console import configure_logging, log, use_log_format
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import describe_failure, start_engine
 from ascend_ray.messages import Launch
@@ -30,6 +30,7 @@ def _listen(server: EngineServer, launch: Future[Launch]) -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
     try:
         first = wire.read_message(connection, Launch)
+        use_log_format(first.settings.log_format)
         server.attend(connection, on_joined=lambda: launch.set_result(first))
     except ConnectionError:
         pass

@@ -9,6 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from itertools import islice
 
+from ascend_ray.console import log
 from ascend_ray.engine.leases import Leases
 from ascend_ray.engine.pages import PagePool, Prefixes
 from ascend_ray.engine.sequence import Sequence
@@ -70,8 +71,8 @@ class Scheduler:
             self._news.returned.append(sequence_id)
 
     @property
-    def has_seated(self) -> bool:
-        return bool(self._news.seated)
+    def has_urgent_news(self) -> bool:
+        return bool(self._news.seated or self._news.returned)
 
     def take_news(self) -> Frame:
         """All that has happened since the last call, but for the updates."""
@@ -260,6 +261,10 @@ class Scheduler:
             sequence.was_admitted = True
             sequence.unreported_admission = Admission(cached_len, time.monotonic() - sequence.arrival_time)
             self._news.seated.append(sequence.id)
+            if sequence.request_id:
+                work = "exports" if sequence.export else "imports" if imports else "computes"
+                own = {"request_id": sequence.request_id}
+                log.info("The engine has %d tokens cached, and %s %d", cached_len, work, length - cached_len, extra=own)
             self._news.stats.prefix_queries += length * self._prefix_caching
             self._news.stats.prefix_hits += cached_len
         elif admission := sequence.unreported_admission:

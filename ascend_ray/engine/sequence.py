@@ -8,7 +8,7 @@ from ascend_ray.messages import Admission, FinishReason, SequenceRequest
 
 class Sequence:
     def __init__(self, request: SequenceRequest) -> None:
-        self.id = request.id
+        self.id, self.request_id = request.id, request.request_id
         self.sampling = request.sampling
         self.choice = request.choice
         self.token_ids = request.prompt + request.generated  # those confirmed so far; the rank may be ahead

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from ascend_ray import wire
 from ascend_ray.engine.audience import Sink
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.messages import EngineInfo, Failure, News, Notice, Order, Resize, Subscribe
+from ascend_ray.messages import EngineInfo, Failure, LogLine, News, Notice, Order, Resize, Subscribe
 
 _DRAIN_PERIOD_S = 0.1
 
@@ -57,6 +57,11 @@ class EngineServer:
                 self._notice = Notice(news.state)
             for gateway in self._gateways:
                 gateway.send(news)
+
+    def relay(self, line: LogLine) -> None:
+        """To one gateway. Without the lock, which is held while an engine that may log is being stopped."""
+        for gateway in self._gateways[:1]:
+            gateway.send(line)
 
     def attend(self, connection: socket.socket, on_joined: Callable[[], None] = lambda: None) -> None:
         """To one gateway, until it leaves."""

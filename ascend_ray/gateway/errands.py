@@ -29,7 +29,7 @@ class Errands:
         assert journey.target
         export = structs.replace(transfer, doors=journey.target.doors)
         journey.errand = Errand(journey, structs.replace(journey.continuation(), id=transfer.ticket, export=export))
-        self._unfinished[transfer.ticket] = journey.errand
+        self._unfinished[transfer.ticket], journey.is_seated = journey.errand, False
         self._place(journey.errand, now)
 
     def cancel(self, journey: Journey) -> None:
@@ -59,16 +59,12 @@ class Errands:
             if errand := self._unfinished.get(ticket):
                 self._place(errand, now)
 
-    def lose(self, replica: Replica, now: float) -> list[Journey]:
-        """Returns those that it was computing, whose decoders will now do so. The rest go to another."""
-        seated = []
-        for errand in [each for each in self._unfinished.values() if each.target and each.target.replica is replica]:
-            if errand.is_seated:
-                seated.append(errand.journey)
-                self._hand_over(errand, f"{replica} was lost")
-            else:
-                self._place(errand, now)
-        return seated
+    def lose(self, replica: Replica) -> list[Journey]:
+        """Returns those that it was computing. None goes to another, since a second sender would repeat pieces."""
+        lost = [each for each in self._unfinished.values() if each.target and each.target.replica is replica]
+        for errand in lost:
+            self._hand_over(errand, f"{replica} was lost")
+        return [errand.journey for errand in lost if errand.is_seated]
 
     def renew_leases(self, now: float) -> None:
         if now - self._renewed_at < self._timeout / _RENEWALS_PER_LEASE:
@@ -96,5 +92,6 @@ class Errands:
 
     def _hand_over(self, errand: Errand, problem: str | None) -> None:
         del self._unfinished[errand.request.id]
+        errand.journey.is_seated = True
         assert errand.journey.target
         errand.journey.target.replica.send(Handover(errand.request.id, problem))

@@ -47,25 +47,37 @@ class Gateway:
         return len({id(live.generation) for live in self._live.values()})
 
     def start(
-        self, prompts: Sequence[list[int]], params: Sequence[SamplingParams], *, cache_salt: str = ""
+        self,
+        prompts: Sequence[list[int]],
+        params: Sequence[SamplingParams],
+        *,
+        cache_salt: str = "",
+        request_id: str = "",
     ) -> Generation:
         """Check every prompt, then start them all. The caller must `cancel` the result unless it finishes."""
         self.router.require_room()
-        choices = []
+        choices, request_id = [], request_id or secrets.token_hex(16)
+        logged_id = request_id if self.model.settings.enable_log_requests else ""
         for prompt_index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
             self.rules.check_length(len(prompt), max(own.min_tokens, int(own.max_tokens != 0)))
             token_ids = self.rules.check_token_ids(prompt, "prompt")
             sampling = self.rules.to_sampling(own, len(token_ids), self._seeds.getrandbits(63))
             for number in range(own.n):
-                request = SequenceRequest(next(self._ids), token_ids, sampling, number, cache_salt)
+                request = SequenceRequest(next(self._ids), token_ids, sampling, number, cache_salt, logged_id)
                 choices.append(Choice(request, prompt_index, own, self.text.tokenizer))
         if not choices:
             raise RequestError("there is no prompt", "prompt")
 
-        generation, now = Generation(choices), time.monotonic()
+        generation, now = Generation(choices, request_id), time.monotonic()
+        if logged_id:
+            tokens, own_id = sum(map(len, prompts)), {"request_id": logged_id}
+            log.info("Received %d prompt tokens for %s, n=%d", tokens, self.model.names[0], len(choices), extra=own_id)
         for index, choice in enumerate(choices):
             self._live[choice.request.id] = _Live(generation, index, ChoiceClock(self.metrics.engine("0"), choice, now))
-        self.router.submit([Journey(choice.request, choice.token_ids, choice.prompt_scores) for choice in choices])
+        failures = [set[str]() for _ in prompts]
+        self.router.submit(
+            [Journey(each.request, each.token_ids, each.prompt_scores, failures[each.prompt_index]) for each in choices]
+        )
         if self._throughput:
             self._throughput.wake()
         return generation
@@ -81,6 +93,8 @@ class Gateway:
         """End the requests that own these sequences, or all requests, with an error."""
         for sequence_id in list(self._live) if ids is None else ids:
             if live := self._live.get(sequence_id):
+                if not self.router.refusal:
+                    log.warning("A request has failed: %s", message, extra={"request_id": live.generation.request_id})
                 live.generation.fail(EngineError(message))
                 self.cancel(live.generation, "error")
 

@@ -82,8 +82,8 @@ class Choice:
 class Generation:
     """The choices of one request, prompt by prompt."""
 
-    def __init__(self, choices: list[Choice]) -> None:
-        self.choices = choices
+    def __init__(self, choices: list[Choice], request_id: str = "") -> None:
+        self.choices, self.request_id = choices, request_id
         self._changed: dict[int, Choice] = {}
         self._error: EngineError | None = None
         self._wake = asyncio.Event()

@@ -13,10 +13,10 @@ class Journey:
     request: SequenceRequest
     token_ids: list[int]  # this and the next are the reply's own lists, and grow as it does
     prompt_scores: list[TokenScore]
+    failed_engines: set[str] = field(default_factory=set)  # while running it, or another choice for its prompt
     target: Target | None = None
     held_since: float = 0.0  # without a target
-    is_seated: bool = False
-    failed_engine: str | None = None  # one that failed while running it
+    is_seated: bool = False  # and not just waiting for its cache
     saw_prefill_failure: bool = False
     errand: "Errand | None" = None
 
@@ -43,8 +43,6 @@ def find_culprits(present: list[Journey], engine: str) -> list[Journey]:
     They have now seen two failures. One that never got past its prompt in either explains both, and clears the others.
     """
     again = [
-        each
-        for each in present
-        if each.failed_engine not in (None, engine) or (each.saw_prefill_failure and not each.token_ids)
+        each for each in present if each.failed_engines - {engine} or (each.saw_prefill_failure and not each.token_ids)
     ]
     return [each for each in again if not each.token_ids] or again

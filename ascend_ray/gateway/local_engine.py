@@ -50,7 +50,9 @@ class LocalEngine:
     def load(self, stopwatch: Stopwatch) -> EngineInfo:
         """The child loads the weights while this process loads the tokenizer."""
         with stopwatch.phase("download"):
-            folders = fetch_model(self._settings)
+            folders = fetch_model(
+                self._settings, with_weights=not (self._settings.ray_address and host.is_in_ray_job())
+            )
         settings = self._settings
         members, ranks = settings.data_parallel_size, settings.total_ranks
         launch = Launch(settings, folders.model, members, ranks, host.free_memory_bytes(), revision=folders.revision)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from msgspec import structs
+
 from ascend_ray.checkpoint.model_config import read_config, read_json_object
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.config import EngineSettings
@@ -26,22 +28,37 @@ class ModelFolders:
     revision: str | None = None
 
 
-def fetch_model(settings: EngineSettings) -> ModelFolders:
-    """What can be refused from config.json is refused before gigabytes are downloaded."""
+def fetch_model(settings: EngineSettings, *, with_weights: bool = True) -> ModelFolders:
+    """What can be refused from config.json is refused before gigabytes are downloaded.
+
+    Ranks on a cluster fetch the weights that their nodes lack, so a head node can do without them.
+    """
     model = ModelSource.from_settings(settings)
+    folders = _fetch_text(settings, model)
+    reads_weights = with_weights and settings.load_format != "dummy"
+    if settings.total_ranks > 1 or (reads_weights and model.needs_download):
+        from ascend_ray.rank.plan import check_fit  # imports torch, which is quicker than a download or Ray's start
+
+        check_fit(Path(folders.model), settings)
+    if reads_weights:
+        model.fetch_weights()
+    return folders
+
+
+def _fetch_text(settings: EngineSettings, model: ModelSource) -> ModelFolders:
     folder = model.fetch_config()
     find_architecture(read_config(folder, settings.hf_overrides))
     is_same = settings.tokenizer in (None, settings.model)
     tokenizer = model if is_same else ModelSource.from_settings(settings, settings.tokenizer)
     tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
-    reads_weights = settings.load_format != "dummy"
-    if settings.total_ranks > 1 or (reads_weights and model.needs_download):
-        from ascend_ray.rank.plan import check_fit  # imports torch, which is quicker than a download or Ray's start
-
-        check_fit(folder, settings)
-    if reads_weights:
-        model.fetch_weights()
     return ModelFolders(str(folder), str(tokenizer_folder), model.pinned_revision)
+
+
+def on_this_node(settings: EngineSettings, folders: ModelFolders) -> ModelFolders:
+    """The same revision of the text's files, if another node found them."""
+    if not settings.ray_address:
+        return folders
+    return _fetch_text(settings, ModelSource.from_settings(structs.replace(settings, revision=folders.revision)))
 
 
 class ModelText:

@@ -133,6 +133,7 @@ class Router:
         for update in frame.updates:
             if (update.admission or update.finish_reason) and (journey := journeys.get(update.id)):
                 self._errands.conclude(journey, update)
+                journey.is_seated = True
                 if update.finish_reason:
                     self._forget(update.id)
         self._listener.on_frame(frame, target.label)
@@ -156,7 +157,8 @@ class Router:
             ):
                 too_long.append(request.id)
                 continue
-            journey.target = target = self._routing.choose(roomy, request, now)
+            ample = [each for each in roomy if len(request.prompt) + sampling.max_tokens <= each.limits.max_model_len]
+            journey.target = target = self._routing.choose(ample or roomy, request, now)
             if (room := target.limits.max_model_len - len(request.prompt)) < sampling.max_tokens:
                 request.sampling = structs.replace(sampling, max_tokens=room)
             if self._transfer and length >= self._transfer.threshold and not journey.saw_prefill_failure:
@@ -183,7 +185,7 @@ class Router:
             log.error("%s of %s has failed: %s", str(replica).capitalize(), self._model.names[0], failure.message)
             self._listener.metrics.replica_failures.inc()
         if replica.role == "prefill":
-            present = self._errands.lose(replica, time.monotonic())
+            present = self._errands.lose(replica)
             if not failure.planned:
                 self._refuse_culprits(present, engine, failure.message)
                 for journey in present:
@@ -198,12 +200,12 @@ class Router:
         for journey in journeys:
             self._errands.cancel(journey)
             journey.target = None
-        if not self._model.settings.resume_streams:
+        if not (self._model.settings.resume_streams or failure.planned):
             self._listener.fail(failure.message, [journey.request.id for journey in present])
         elif not failure.planned:
             self._refuse_culprits(present, engine, failure.message)
             for journey in present:
-                journey.failed_engine = engine
+                journey.failed_engines.add(engine)
         self._listener.metrics.resumptions.inc(sum(journey.request.id in self._journeys for journey in present))
         self._dispatch([journey for journey in journeys if journey.request.id in self._journeys])
 

@@ -1,6 +1,7 @@
 """Times requests for the metrics, and prints the throughput line."""
 
 import asyncio
+import time
 
 from ascend_ray.console import log
 from ascend_ray.gateway.generation import Choice
@@ -42,7 +43,7 @@ class ChoiceClock:
             metrics.inter_token_time.observe(now - self._last_token)
         self._last_token, self._counted = now, generated
         if choice.finish_reason:
-            metrics.finished[choice.finish_reason].inc()
+            self._end(choice.finish_reason, now)
             metrics.total_time.observe(now - self._arrival)
             metrics.inference_time.observe(now - self._seated)
             metrics.decode_time.observe(now - self._first_token)
@@ -54,7 +55,13 @@ class ChoiceClock:
             metrics.asked_tokens.observe(choice.request.sampling.max_tokens)
 
     def abandon(self, reason: str) -> None:
+        self._end(reason, time.monotonic())
+
+    def _end(self, reason: str, now: float) -> None:
         self._metrics.finished[reason].inc()
+        if request_id := self._choice.request.request_id:
+            facts = reason, len(self._choice.token_ids), now - self._arrival
+            log.info("Finished (%s) with %d tokens in %.3f s", *facts, extra={"request_id": request_id})
 
 
 class ThroughputLog:

@@ -121,6 +121,13 @@ def check_fit(folder: Path, settings: EngineSettings) -> None:
         raise UserError(problem)
 
 
+def weights_per_rank(folder: Path, settings: EngineSettings) -> int:
+    """Raises if the model cannot be divided so."""
+    portable = msgspec.structs.replace(settings, device="portable")
+    budget_of = partial(budget_for_host, Blueprint.read(folder, portable), portable, ranks_on_host=1, free_bytes=2**60)
+    return tightest_budget(_mesh(settings), budget_of).weight_bytes
+
+
 def _mesh(settings: EngineSettings) -> Mesh:
     members = settings.data_parallel_size // settings.replicas
     return Mesh(

@@ -157,3 +157,23 @@ def test_metrics_count_a_request(server):
     before = read()
     server.post(COMPLETIONS, KETTLE | APPLES | {"max_tokens": 6})
     assert [now - then for now, then in zip(read(), before, strict=True)] == [4, 6, 4, 1, 1, 5, 1]
+
+
+@pytest.mark.parametrize("given", ["trace-7", None])
+def test_the_request_id_comes_back_in_the_header_and_the_reply(server, given):
+    headers = {"X-Request-Id": given} if given else {}
+    with server.open("/v1/completions", {"prompt": "a", "max_tokens": 1}, headers=headers) as response:
+        [request_id] = response.headers.get_all("X-Request-Id")
+        assert json.load(response)["id"] == f"cmpl-{given or request_id}" == f"cmpl-{request_id}"
+
+
+def test_a_request_id_that_could_forge_a_log_line_is_replaced(server):
+    reply = server.post("/v1/completions", {"prompt": "a", "max_tokens": 1}, headers={"X-Request-Id": "] forged"})
+    assert "forged" not in reply["id"]
+
+
+def test_status_counts_a_running_request(server):
+    with server.send_raw("/v1/completions", {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}):
+        [replica] = wait_until(lambda: server.replicas(role="both", state="ready", running=1))
+    assert [rank.keys() for rank in replica["ranks"]] == [{"node", "device", "pid"}]
+    server.assert_no_page_is_held()

@@ -35,7 +35,17 @@ def server(tiny):
     flags = [
         *("--served-model-name", "hybrid", "--extra-models", json.dumps({"dense": dense, "latent": latent}), "-asc", 2),
         *("--prefill-tensor-parallel-size", 2, "--decode-replicas", 2, "--max-num-seqs", 2),
-        *("--max-num-batched-tokens", 16, "--stall-timeout", 6, "--kv-transfer-timeout", 5),
+        *(
+            "--max-num-batched-tokens",
+            16,
+            "--stall-timeout",
+            6,
+            "--kv-transfer-timeout",
+            5,
+            "--enable-log-requests",
+            "--log-format",
+            "json",
+        ),
     ]
     with Server(tiny("hybrid-chat"), *flags, key="sk-kept-from-ray") as running:
         yield running
@@ -87,6 +97,15 @@ def test_status_and_metrics_cover_everything_whichever_gateway_answers(server):
     assert [server.metric(name) - before for _ in range(4)] == [400] * 4
     served = [each.labels for each in server.samples(name) if each.labels["model_name"] == "hybrid" and each.value]
     assert [len({each[label] for each in served}) for label in ("gateway", "engine")] == [2, 2]
+
+
+def test_a_request_id_reaches_both_engines_and_the_log_is_json(server):
+    server.post(COMPLETIONS, {"prompt": STREAM[100:], "max_tokens": 1}, headers={"X-Request-Id": "trace-7"})
+    wait_until(lambda: server.log.count("trace-7") == 4)
+    lines = [
+        line["message"] for line in map(json.loads, server.log.splitlines()) if line.get("request_id") == "trace-7"
+    ]
+    assert [line.rpartition("and ")[2] for line in lines if "engine" in line] == ["imports 100", "exports 99"]
 
 
 def test_a_full_queue_is_refused(server):
@@ -163,6 +182,7 @@ def test_a_gang_is_resized_beside_its_traffic(server, tiny):
     assert len(results) > 1
     assert len(server.replicas(model="latent", role="decode")[0]["ranks"]) == 4
     assert_parity(tiny("deepseek-v3"), [*results[-3:], server.scored(STREAM[99:], model="latent")])
+    assert "too few" in server.refused("/scale_elastic_ep", {"model": "latent", "new_data_parallel_size": 30})
     assert "--enable-expert-parallel" in server.refused("/scale_elastic_ep", {"new_data_parallel_size": 2})
 
 

@@ -38,53 +38,9 @@ def is_alive(process):
         return False
 
 
-class Server:
-    def __init__(self, model, *flags, key=None, tls=None, command=COMMAND, **popen):
-        # Bound but not listening: the server can take the port, and nothing else can.
-        self._reservation = socket.socket()
-        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind(("127.0.0.1", 0))
-        self.port = self._reservation.getsockname()[1]
-        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.port}"
-        self.key, self._tls = key, tls
-        self._folder = tempfile.TemporaryDirectory()
-        self._log = Path(self._folder.name, "log")
-        arguments = [*command, "serve", model, "--port", self.port, *flags, *(["--api-key", key] if key else [])]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(
-                list(map(str, arguments)), stdout=log, stderr=log, start_new_session=True, **popen
-            )
-
-    def __enter__(self):
-        try:
-            wait_until(lambda: "Ready at" in self.log or self.process.poll() is not None, timeout=240)
-            assert self.process.poll() is None, self.log
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *exception):
-        children = self.children()
-        self.process.send_signal(signal.SIGTERM)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(60)
-        for process in [self.process, *children]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        self._reservation.close()
-        self._folder.cleanup()
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    @property
-    def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
-
-    def children(self):
-        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
+class Client:
+    def __init__(self, url, key=None, tls=None):
+        self.url, self.key, self._tls = url, key, tls
 
     def open(self, path, body=None, *, key=..., headers=None):
         key = self.key if key is ... else key
@@ -156,6 +112,54 @@ class Server:
         samples = [sample for sample in self.samples(name) if labels.items() <= sample.labels.items()]
         assert samples, f"there is no metric {name}"
         return sum(sample.value for sample in samples)
+
+
+class Server(Client):
+    def __init__(self, model, *flags, key=None, tls=None, command=COMMAND, **popen):
+        # Bound but not listening: the server can take the port, and nothing else can.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.port = self._reservation.getsockname()[1]
+        super().__init__(f"http{'s' if tls else ''}://127.0.0.1:{self.port}", key, tls)
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        arguments = [*command, "serve", model, "--port", self.port, *flags, *(["--api-key", key] if key else [])]
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                list(map(str, arguments)), stdout=log, stderr=log, start_new_session=True, **popen
+            )
+
+    def __enter__(self):
+        try:
+            wait_until(lambda: "Ready at" in self.log or self.process.poll() is not None, timeout=240)
+            assert self.process.poll() is None, self.log
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception):
+        children = self.children()
+        self.process.send_signal(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(60)
+        for process in [self.process, *children]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self._reservation.close()
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def client(self):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True) if self.process.poll() is None else []
 
 
 def parse_events(body):

@@ -41,6 +41,18 @@ def inside(namespace):
 @contextlib.contextmanager
 def two_nodes(monkeypatch):
     """Yields the head's namespace. Each node declares two NPUs: 0 and 1 on the head, 4 and 5 on the worker."""
+    flags = ["--num-cpus=2", '--resources={"NPU": 2}']
+    with (
+        network(monkeypatch) as folder,
+        node(HEAD, folder, [*flags, "--include-dashboard=false"], {"ASCEND_RT_VISIBLE_DEVICES": "0,1"}),
+        node(WORKER, folder, flags, {"ASCEND_RT_VISIBLE_DEVICES": "4,5"}),
+    ):
+        yield NAMESPACES[0]
+
+
+@contextlib.contextmanager
+def network(monkeypatch):
+    """Yields a folder for the nodes."""
     names = NAMESPACES
     with contextlib.ExitStack() as stack:
         for name in names:
@@ -58,10 +70,7 @@ def two_nodes(monkeypatch):
         monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)))
         (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")  # or Ray asks which cloud it is
-        head = ["--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={folder}"]
-        stack.enter_context(_node(names[0], HEAD, "0,1", folder, head))
-        stack.enter_context(_node(names[1], WORKER, "4,5", folder, [f"--address={ADDRESS}"]))
-        yield names[0]
+        yield folder
 
 
 def bytes_on_the_wire():
@@ -85,14 +94,14 @@ def _ip(command):
 
 
 @contextlib.contextmanager
-def _node(namespace, address, npus, folder, flags):
+def node(address, folder, flags, environment):
     confine = [_CONFINE, "--multi-node"] if _CONFINE.exists() else []
     ray = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address={address}"]
-    resources = ["--num-cpus=2", '--resources={"NPU": 2}', f"--object-store-memory={100 << 20}"]
-    environment = {"HOME": str(folder), "ASCEND_RT_VISIBLE_DEVICES": npus, "RAY_USAGE_STATS_REPORT_URL": "off"}
+    role = ["--head", "--disable-usage-stats", f"--temp-dir={folder}"] if address == HEAD else [f"--address={ADDRESS}"]
+    environment = environment | {"HOME": str(folder), "RAY_USAGE_STATS_REPORT_URL": "off"}
     environment |= {"PYTHONUNBUFFERED": "1", "RAY_worker_niceness": "0"}
-    with inside(namespace), (log := folder / f"{address}.log").open("w") as output:
-        command = [*confine, *ray, *resources, *flags]
+    with inside(NAMESPACES[address == WORKER]), (log := folder / f"{address}.log").open("w") as output:
+        command = [*confine, *ray, f"--object-store-memory={100 << 20}", *role, *flags]
         process = subprocess.Popen(command, env=os.environ | environment, stdout=output, stderr=output)
     try:
         wait_until(lambda: "--block" in log.read_text() or process.poll() is not None, timeout=180)

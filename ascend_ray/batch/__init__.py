@@ -1,0 +1,1 @@
+"""Runs OpenAI batch files."""

@@ -1,0 +1,72 @@
+"""Reads a batch file line by line, as editors and shells really save it."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ascend_ray.errors import RequestError, UserError
+
+MAX_LINE_CHARACTERS = 32 << 20
+URLS = ("/v1/chat/completions", "/v1/completions")
+
+
+class Line(NamedTuple):
+    number: int
+    text: str | None  # None if it is too long
+
+    def digest(self, model: str) -> int:
+        """Ties a result to what was asked, so that a resumed run can tell that its input is the same."""
+        subject = f"{self.number}\n{model}\n{self.text}".encode(errors="surrogatepass")
+        return int.from_bytes(hashlib.blake2b(subject, digest_size=8).digest()) or 1
+
+    def fields(self) -> dict[str, Any]:
+        if self.text is None:
+            raise RequestError(f"the line is longer than {MAX_LINE_CHARACTERS >> 20} Mi characters")
+        try:
+            fields = msgspec.json.decode(self.text.encode())
+        except UnicodeError:
+            raise RequestError("the line is not valid UTF-8") from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise RequestError(f"the line is not valid JSON: {error}") from None
+        if not isinstance(fields, dict):
+            raise RequestError("the line must be a JSON object")
+        return fields
+
+
+def check_request(fields: dict[str, Any]) -> None:
+    if not isinstance(fields.get("custom_id"), str):
+        raise RequestError("custom_id must be a string")
+    if str(fields.get("method", "POST")).upper() != "POST":
+        raise RequestError("method must be POST")
+    if fields.get("url") not in URLS:
+        raise RequestError(f"url must be {' or '.join(URLS)}")
+    if not isinstance(fields.get("body"), dict):
+        raise RequestError("body must be a JSON object")
+    if fields["body"].get("stream"):
+        raise RequestError("a batch cannot be streamed; leave `stream` out")
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """Blank lines are skipped, but counted."""
+    try:
+        if not path.is_file():
+            raise UserError(f"{path} is not a file; the input is read twice, so it cannot be a pipe or a URL")
+        with path.open("rb") as start:
+            encoding = json.detect_encoding(start.read(4))
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        with path.open(encoding=encoding, errors=errors) as file:
+            number = 0
+            while text := file.readline(MAX_LINE_CHARACTERS + 1):
+                number += 1
+                if len(text) > MAX_LINE_CHARACTERS and not text.endswith("\n"):
+                    while (rest := file.readline(MAX_LINE_CHARACTERS)) and not rest.endswith("\n"):
+                        pass
+                    yield Line(number, None)
+                elif text := text.strip().lstrip("\ufeff\x1a"):  # files that were joined have a BOM in the middle
+                    yield Line(number, text)
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None

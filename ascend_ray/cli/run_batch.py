@@ -1,0 +1,67 @@
+"""`ascend-ray run-batch`: an OpenAI batch file, on this host or on the cluster of a Ray job."""
+
+import signal
+from contextlib import closing
+from pathlib import Path
+
+from ascend_ray.batch.input_file import read_lines
+from ascend_ray.batch.output_file import OutputFile
+from ascend_ray.batch.runner import BatchRunner, count_unfinished
+from ascend_ray.cli.flags import parse_settings
+from ascend_ray.config import BatchSettings
+from ascend_ray.console import Stopwatch, log, progress
+from ascend_ray.errors import UserError
+from ascend_ray.topology import offline_model
+
+_REQUESTS_PER_SEAT = 2  # so that a free seat always finds one waiting
+
+
+def run(argv: list[str]) -> int:
+    summary = "Run an OpenAI batch file. After an interruption, the same command goes on where it stopped."
+    settings = parse_settings(BatchSettings, argv, "ascend-ray run-batch", summary)
+    if not (settings.input_file and settings.output_file):
+        raise UserError("name the files with -i IN.jsonl and -o OUT.jsonl")
+    source, target = Path(settings.input_file).expanduser(), Path(settings.output_file).expanduser()
+    if next(read_lines(source), None) is None:
+        raise UserError(f"{source} holds no requests")
+    if target.exists() and target.samefile(source):
+        raise UserError("the input and the output are the same file")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with closing(OutputFile(target)) as output:
+        unfinished = count_unfinished(source, output, settings.model)
+        if output.rows:
+            log.info("%s already has %d results; %d lines are left", target, output.rows, unfinished)
+        if unfinished:
+            errors = _run_lines(settings, source, output, unfinished)
+            log.info("Wrote %d results to %s, %d of them errors", unfinished, target, errors)
+    return 0
+
+
+def _run_lines(settings: BatchSettings, source: Path, output: OutputFile, unfinished: int) -> int:
+    from ascend_ray.gateway.local_engine import LocalEngine
+
+    stopwatch, engine = Stopwatch(), LocalEngine(offline_model(settings, settings.served_model_name))
+    try:
+        import uvloop
+
+        from ascend_ray.api.app import build_app
+        from ascend_ray.gateway.service import Service
+        from ascend_ray.gateway.summary import log_summary
+        from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
+
+        if not settings.trust_remote_code:
+            keep_transformers_off_torch()
+        log_summary(info := engine.load(stopwatch), stopwatch)
+
+        async def work() -> int:
+            app = build_app(Service([await engine.connect()]), [])
+            runner = BatchRunner(app, output, settings.model, lambda: engine.failure)
+            with progress("Requests", unfinished) as advance:
+                await runner.run(
+                    read_lines(source), _REQUESTS_PER_SEAT * info.limits.max_sequences * info.members, advance
+                )
+            return runner.errors
+
+        return uvloop.run(work())
+    finally:
+        engine.close()

@@ -1,0 +1,61 @@
+"""The application for `serve deploy` and KubeRay: `import_path: ascend_ray.cluster.deploy:build`."""
+
+from typing import Any
+
+from ray import serve
+
+from ascend_ray import options
+from ascend_ray.cluster.application import Assembly
+from ascend_ray.cluster.placement import Demand, demand_now
+from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.console import configure_logging
+from ascend_ray.errors import UserError
+from ascend_ray.gateway.model_text import fetch_model
+from ascend_ray.topology import served_models
+
+__all__ = ["build"]
+
+_HTTP = "set it in the Serve config's http_options"
+_NOT_HERE = {
+    "api_key": "a Serve config is no secret; set VLLM_API_KEY on every node",
+    "ray_address": "the application runs on the cluster that it is deployed to",
+    **dict.fromkeys(("host", "port", "ssl_keyfile", "ssl_certfile"), _HTTP),
+}
+_MOST_OF_A_NODE = 0.6
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    """`args` are the options of `ascend-ray serve`, and `dedicated-nodes`, which docs/deploying.md describes."""
+    configure_logging()
+    given = {str(name).lstrip("-").replace("-", "_"): value for name, value in args.items()}
+    for name in given.keys() & _NOT_HERE:
+        raise UserError(f"{options.spell(name)} cannot be among the application's args: {_NOT_HERE[name]}")
+    if not isinstance(dedicated := given.pop("dedicated_nodes", False), bool):
+        raise UserError("dedicated-nodes must be true or false")
+    settings = options.resolve(ServerSettings, given | {"ray_address": "auto"}, as_flags=True)
+    models = served_models(settings)
+    folders = [fetch_model(model.settings, with_weights=False) for model in models]
+    return (_OnDedicatedNodes if dedicated else _Anywhere)(settings, models, folders).build()
+
+
+class _Anywhere(Assembly):
+    """Nodes may still be on their way, so a replica waits for its devices instead of being refused."""
+
+    has_launcher = False
+
+    def _demand(self, deployment: str, settings: EngineSettings) -> Demand:
+        return demand_now(settings, self._most_ranks)
+
+    def _resources(self, deployment: str) -> dict[str, float]:
+        return {}
+
+
+class _OnDedicatedNodes(_Anywhere):
+    """A node declares one `ascend-ray-DEPLOYMENT`, and holds one replica of it. So each replica asks for a node."""
+
+    def _demand(self, deployment: str, settings: EngineSettings) -> Demand:
+        share = ("CPU", settings.cpu_threads or 1) if settings.device in ("cpu", "portable") else ("NPU", 1)
+        return Demand(*share, nodes=f"ascend-ray-{deployment}")
+
+    def _resources(self, deployment: str) -> dict[str, float]:
+        return {f"ascend-ray-{deployment}": _MOST_OF_A_NODE}

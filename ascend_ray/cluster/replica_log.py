@@ -1,0 +1,27 @@
+"""Where a replica's log goes: along to the command that launched it or, without one, to the node's Ray logs."""
+
+import logging
+from collections.abc import Callable
+
+from ascend_ray.console import configure_logging, log, use_log_format
+from ascend_ray.messages import LogLine
+
+
+class _Relay(logging.Handler):
+    def __init__(self, send: Callable[[LogLine], None]) -> None:
+        super().__init__()
+        self._send = send
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._send(LogLine(record.levelno, self.format(record), getattr(record, "request_id", "")))
+
+
+def start_log(log_format: str, relay: Callable[[LogLine], None] | None) -> None:
+    configure_logging()
+    use_log_format(log_format)
+    if relay:
+        log.addHandler(_Relay(relay))
+
+
+def repeat(line: LogLine) -> None:
+    log.log(line.level, "%s", line.message, extra={"request_id": line.request_id})

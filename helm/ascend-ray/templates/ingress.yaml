@@ -1,0 +1,28 @@
+{{- if .Values.ingress.enabled }}
+{{- if .Values.batch.enabled }}{{ fail "a batch has no endpoint for an ingress" }}{{ end }}
+{{- $own := .Values.ingress }}
+{{- $streaming := dict "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600" "nginx.ingress.kubernetes.io/proxy-body-size" "32m" }}
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata:
+  name: {{ include "ascend-ray.name" . }}
+  labels: {{- include "ascend-ray.labels" . | nindent 4 }}
+  annotations: {{ merge dict $own.annotations $streaming | toJson }}
+spec:
+  {{- with $own.className }}
+  ingressClassName: {{ quote . }}
+  {{- end }}
+  {{- with $own.tlsSecretName }}
+  tls:
+    - {secretName: {{ quote . }}, hosts: [{{ quote $own.host }}]}
+  {{- end }}
+  rules:
+    - host: {{ required "ingress.host must name the host" $own.host | quote }}
+      http:
+        paths:
+          # Only the API: /metrics needs no key.
+          - path: /v1
+            pathType: Prefix
+            backend:
+              service: {name: {{ include "ascend-ray.name" . }}, port: {name: serve}}
+{{- end }}

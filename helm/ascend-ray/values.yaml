@@ -1,0 +1,104 @@
+# The chart needs the KubeRay operator, 1.7 or later. deploy/*.values.yaml are complete examples.
+
+model: "" # a hub name, or a folder under weights.mountPath
+servedModelName: ""
+chip: cpu # a2, a3, 310p or cpu
+
+# One replica. `data` needs `expert`; for independent copies, use `replicas`.
+parallel: {tensor: 1, pipeline: 1, data: 1, expert: false}
+replicas: {min: 1, max: 1, downscaleDelay: 300}
+
+# Separate prefill and decode pools. Each takes `tensor`, `data`, `min`, `max` and `downscaleDelay`, by default as above.
+pools:
+  enabled: false
+  prefill: {}
+  decode: {}
+
+# Any other option of `ascend-ray serve`, such as `max-model-len: 32768`.
+options: {}
+
+# A RayJob that runs one batch file instead of a service, with `replicas.min` copies. The files are on the claim, and a
+# retry resumes the output.
+batch:
+  enabled: false
+  claimName: ""
+  input: input.jsonl
+  output: output.jsonl
+  retries: 3
+
+image:
+  repository: ascend-ray
+  tag: "" # by default APP_VERSION-CHIP
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+rayVersion: "2.61.0" # the one in the image
+
+# With a claim or a host path, `model` may be a folder on it, and downloads are kept there. Every pod mounts it, so a
+# claim must be ReadWriteMany or ReadOnlyMany. With neither, each pod downloads from the hub.
+weights:
+  claimName: ""
+  hostPath: ""
+  mountPath: /models
+  readOnly: false
+  hub: huggingface # or modelscope
+
+# Secrets that you have made. Without apiKey.name, the API is open.
+apiKey: {name: "", key: api-key}
+hubToken: {name: "", key: token}
+rayAuth:
+  enabled: true
+  secretName: "" # with the key auth_token; by default KubeRay makes one
+
+npu:
+  resourceName: "" # by default huawei.com/Ascend910, or huawei.com/Ascend310P
+  perNode: 0 # by default 16 for an A3 and otherwise 8
+  mountDriver: true # turn off if the Ascend container runtime does it
+
+# Pods that hold ranks. CPUs and memory are for each rank.
+worker:
+  cpus: 4
+  memoryGi: 32
+  sharedMemoryGi: 4
+  runtimeClassName: ""
+  nodeSelector: {}
+  tolerations: []
+  annotations: {}
+gateway:
+  replicas: 1
+  resources:
+    requests: {cpu: "2", memory: 4Gi}
+    limits: {memory: 4Gi}
+  nodeSelector: {}
+  tolerations: []
+head:
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+    limits: {memory: 8Gi}
+  nodeSelector: {}
+  tolerations: []
+env: [] # for every Ray container
+
+drainSeconds: 60 # for running requests, when a pod or a replica is removed
+# new-cluster: no downtime, but twice the cards for a while. in-place: the same pods reload, with a pause.
+upgrade: new-cluster
+
+# With Redis, the service outlives its head pod.
+faultTolerance:
+  redisAddress: ""
+  password: {name: "", key: password}
+
+service: {type: ClusterIP, port: 8000, annotations: {}}
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  annotations: {}
+networkPolicy:
+  enabled: true
+  operatorNamespace: "" # KubeRay's; by default any
+  clients: [] # NetworkPolicy peers that may reach port 8000; by default any
+podMonitor:
+  enabled: auto # where the Prometheus operator is installed; or true or false
+  interval: 15s
+  labels: {}

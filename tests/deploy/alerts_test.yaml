@@ -1,0 +1,17 @@
+rule_files: [../../deploy/monitoring/alerts.yaml]
+tests:
+  - input_series:
+      - {series: 'ascend_ray:longest_stall_seconds{model_name="m"}', values: 0+60x20}
+      - {series: 'ascend_ray:num_requests_held{model_name="m"}', values: 1x20}
+      - {series: 'ascend_ray:replica_failures_total{model_name="m"}', values: 0+1x20}
+      - {series: 'ascend_ray:operator_fallbacks{model_name="m"}', values: 1x20}
+      - {series: 'ascend_ray:requests_refused_total{model_name="m"}', values: 0+1x20}
+      - {series: 'vllm:num_preemptions_total{model_name="m"}', values: 0+60x20}
+      - {series: 'ascend_ray:kv_transfer_failures_total{model_name="m"}', values: 0+1x20}
+      - {series: 'vllm:request_queue_time_seconds_bucket{model_name="m", le="10"}', values: 0x20}
+      - {series: 'vllm:request_queue_time_seconds_bucket{model_name="m", le="60"}', values: 0+9x20}
+      - {series: 'vllm:request_queue_time_seconds_bucket{model_name="m", le="+Inf"}', values: 0+9x20}
+    promql_expr_test:
+      - expr: count(ALERTS{alertstate="firing", model_name="m"})
+        eval_time: 18m
+        exp_samples: [{labels: "{}", value: 8}]
