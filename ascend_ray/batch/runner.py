@@ -1,4 +1,4 @@
-"""Passes each line to the server's own routes, in this process, so that it is checked and answered just as over HTTP."""
+"""Passes each line to the server's own routes, in this process, so that it is answered just as over HTTP."""
 
 import asyncio
 from collections.abc import Callable, Iterable

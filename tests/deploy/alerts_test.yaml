@@ -1,6 +1,7 @@
 rule_files: [../../deploy/monitoring/alerts.yaml]
 tests:
-  - input_series:
+  - interval: 1m
+    input_series:
       - {series: 'ascend_ray:longest_stall_seconds{model_name="m"}', values: 0+60x20}
       - {series: 'ascend_ray:num_requests_held{model_name="m"}', values: 1x20}
       - {series: 'ascend_ray:replica_failures_total{model_name="m"}', values: 0+1x20}

@@ -91,6 +91,8 @@ def test_it_upgrades_to_every_option(kubernetes, tmp_path):
     run("helm", "install", "all", CHART, *values)
     run("kubectl", "create", "-f", "-", input=json.dumps(POD_MONITORS))
     run("kubectl", "wait", "--for=condition=Established", "--timeout=180s", "crd", "--all")
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "ascend"}, "handler": "a"}
+    run("kubectl", "create", "-f", "-", input=json.dumps(runtime))
     run("helm", "upgrade", "all", CHART, *values, "-f", more)
     made = run("kubectl", "get", "ingress,networkpolicy,podmonitor", "-l", "ascend-ray/release=all", "-o", "name")
     assert len(made.split()) == 3

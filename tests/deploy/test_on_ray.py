@@ -149,7 +149,7 @@ def test_a_submitted_batch_is_killed_and_resumed(tiny, tmp_path):
         [driver] = [each for each in psutil.Process().children(recursive=True) if each.name() == "ascend-ray"]
         driver.kill()
         assert first.wait(120) != 0
-    assert log.read_text().count(f"node {WORKER}, CPU") == 2
+    assert re.search(rf"Ranks: +0: node {WORKER}, .* 1: node {WORKER}, ", log.read_text())
     before = target.read_text()
     assert 0 < before.count("\n") < len(lines)
 
