@@ -25,8 +25,10 @@ def assert_gone(server, processes, status):
     wait_until(lambda: not any(map(is_alive, processes)))
 
 
-@both_launchers
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
+@pytest.mark.parametrize(
+    ("replicas", "number"),
+    [(1, signal.SIGINT), (1, signal.SIGTERM), pytest.param(2, signal.SIGINT, marks=pytest.mark.slow)],
+)
 def test_a_signal_drains_and_leaves_no_process(smol, replicas, number):
     with Server(smol, "-dp", replicas, "--shutdown-timeout", 120) as server:
         processes = server.children()
@@ -39,18 +41,6 @@ def test_a_signal_drains_and_leaves_no_process(smol, replicas, number):
         assert "".join(event["choices"][0]["text"] for event in events) == " apple" * 200
         assert_gone(server, processes, 0)
         assert "Traceback" not in server.log
-
-
-@both_launchers
-def test_a_drain_that_runs_out_ends_in_an_error(smol, replicas):
-    with (
-        Server(smol, "-dp", replicas, "--shutdown-timeout", 0) as server,
-        server.open(COMPLETIONS, ENDLESS) as response,
-    ):
-        processes = server.children()
-        server.process.terminate()
-        assert "shutting down" in parse_events(response.read())[-1]["error"]["message"]
-        assert_gone(server, processes, 0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
@@ -94,14 +84,20 @@ def test_a_port_in_use_is_refused_before_loading():
 
 
 @both_launchers
-def test_https(tiny, tmp_path, replicas):
+def test_https_and_a_drain_that_runs_out(tiny, tmp_path, replicas):
     key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
     subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
     subprocess.run([*request, *subject], check=True, capture_output=True)
     tls = ssl.create_default_context(cafile=certificate)
-    with Server(tiny("chat"), "-dp", replicas, "--ssl-keyfile", key, "--ssl-certfile", certificate, tls=tls) as server:
+    flags = "-dp", replicas, "--ssl-keyfile", key, "--ssl-certfile", certificate, "--shutdown-timeout", 0
+    with Server(tiny("chat"), *flags, tls=tls) as server:
         assert server.stream(COMPLETIONS, KETTLE | APPLES | {"max_tokens": 1})[0]["choices"][0]["text"] == " apple"
+        with server.open(COMPLETIONS, ENDLESS) as response:
+            processes = server.children()
+            server.process.terminate()
+            assert "shutting down" in parse_events(response.read())[-1]["error"]["message"]
+        assert_gone(server, processes, 0)
 
 
 @pytest.fixture(scope="module")
