@@ -1,36 +1,31 @@
-# docker build --build-arg CHIP=a2 -t ascend-ray:0.1.0-a2 .
-# CHIP is a2, a3, 310p or cpu. Every base exists for amd64 and arm64. docs/deploying.md has the rest.
-ARG CHIP=cpu
+# docker build --build-arg NPU=910b -t ascend-ray:0.1.0-a2 .
+# NPU is 910b (Atlas A2), a3 or 310p, and empty for the CPU. docs/deploying.md has the rest.
+ARG NPU=
 ARG CPU_IMAGE=debian:bookworm-slim
-ARG CANN_IMAGE=ascendai/cann
-ARG CANN_VERSION=9.1.0
+ARG CANN_IMAGE=ascendai/cann:9.1.0
+ARG NPU_IMAGE=${NPU:+${CANN_IMAGE}-${NPU}-ubuntu22.04-py3.12}
 
-FROM ${CPU_IMAGE} AS base-cpu
-FROM ${CANN_IMAGE}:${CANN_VERSION}-910b-ubuntu22.04-py3.12 AS base-a2
-FROM ${CANN_IMAGE}:${CANN_VERSION}-a3-ubuntu22.04-py3.12 AS base-a3
-FROM ${CANN_IMAGE}:${CANN_VERSION}-310p-ubuntu22.04-py3.12 AS base-310p
-
-FROM base-${CHIP} AS base
-ARG CHIP
+FROM ${NPU_IMAGE:-${CPU_IMAGE}} AS base
+ARG NPU
 # CANN's images bring their own Python. KubeRay's probes use wget.
 RUN apt-get update \
- && apt-get install -y --no-install-recommends ca-certificates wget $(test "$CHIP" != cpu || echo python3) \
+ && apt-get install -y --no-install-recommends ca-certificates wget $(test -n "$NPU" || echo python3) \
  && rm -rf /var/lib/apt/lists/*
 
 FROM base AS build
-ARG CHIP
+ARG NPU
 # PyPI's torch brings gigabytes of CUDA, and torch_npu needs the CPU build.
 ARG TORCH_SOURCE="--index-url https://download.pytorch.org/whl/cpu"
 ARG PIP_NO_CACHE_DIR=1
 RUN apt-get update \
- && apt-get install -y --no-install-recommends g++ make $(test "$CHIP" != cpu || echo python3-dev python3-venv)
+ && apt-get install -y --no-install-recommends g++ make $(test -n "$NPU" || echo python3-dev python3-venv)
 # CANN's Python modules need the packages that its image has installed.
-RUN python3 -m venv $(test "$CHIP" = cpu || echo --system-site-packages) /opt/ascend-ray \
+RUN python3 -m venv ${NPU:+--system-site-packages} /opt/ascend-ray \
  && /opt/ascend-ray/bin/pip install --no-deps $TORCH_SOURCE torch==2.13.0
 COPY pyproject.toml README.md LICENSE /src/
 COPY kernels /src/kernels
 COPY ascend_ray /src/ascend_ray
-RUN /opt/ascend-ray/bin/pip install "/src[modelscope$(test "$CHIP" = cpu || echo ,npu)]" \
+RUN /opt/ascend-ray/bin/pip install "/src[modelscope${NPU:+,npu}]" \
  && /opt/ascend-ray/bin/python -c "from ascend_ray.backends.cpu import available_isas; assert available_isas()"
 
 FROM base

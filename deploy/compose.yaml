@@ -1,6 +1,6 @@
 # A server, with Prometheus and Grafana on loopback (ports 9090 and 3000).
 #   docker compose -f deploy/compose.yaml --profile cpu up
-#   CHIP=a2 MODEL=Qwen/Qwen3-Next-80B-A3B-Instruct docker compose -f deploy/compose.yaml --profile npu up
+#   NPU=910b MODEL=Qwen/Qwen3-Next-80B-A3B-Instruct docker compose -f deploy/compose.yaml --profile npu up
 x-server: &server
   ports: ["8000:8000"]
   environment: [VLLM_API_KEY, HF_TOKEN, VLLM_USE_MODELSCOPE]
@@ -25,7 +25,7 @@ services:
     profiles: [npu]
     build:
       context: ..
-      args: {CHIP: "${CHIP:-a2}"}
+      args: {NPU: "${NPU:-910b}"}
     command: [serve, "${MODEL:-Qwen/Qwen3-8B}", --tensor-parallel-size, "4"]
     devices:
       - /dev/davinci0
