@@ -16,6 +16,17 @@ def _help(text: str, *short_flags: str) -> Meta:
     return Meta(description=text, extra={"short_flags": short_flags})
 
 
+class Speculation(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The keys of --speculative-config."""
+
+    method: Literal["ngram", "mtp", "eagle3"]
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)]
+    model: str | None = None  # for eagle3
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] = 2
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] = 5
+    adaptive: bool = True
+
+
 class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     """What `LLM(...)` and `ascend-ray serve` have in common."""
 
@@ -52,6 +63,18 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
         _help("Type of the weights and the cache. `auto` keeps the checkpoint's, if the device takes it."),
     ] = "auto"
+    quantization: Annotated[
+        Literal["w8a8", "ascend", "compressed-tensors", "fp8"] | None,
+        _help(
+            "`w8a8` quantises while loading. The others name the checkpoint's format, which is detected anyway.", "-q"
+        ),
+    ] = None
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        _help(
+            'Guess tokens and verify them: `{"method": "ngram", "num_speculative_tokens": 4}`, or `mtp` or `eagle3`.'
+        ),
+    ] = None
     cpu_threads: Annotated[
         Annotated[int, Meta(ge=1, le=1024)] | None,
         _help("Compute threads for each rank. By default the ranks on a host share the physical cores evenly."),
@@ -125,6 +148,10 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         bool, _help("Log each request's id, token counts and times, in the gateway and the engine. Never its text.")
     ] = False
     log_format: Annotated[Literal["text", "json"], _help("`json` prints one object on each line.")] = "text"
+
+    @property
+    def speculation(self) -> Speculation | None:
+        return msgspec.convert(self.speculative_config, Speculation, strict=False) if self.speculative_config else None
 
     @property
     def total_ranks(self) -> int:
@@ -208,6 +235,15 @@ class BatchSettings(EngineSettings, kw_only=True, frozen=True):
     input_file: Annotated[str | None, _help("An OpenAI batch file: one request on each line.", "-i")] = None
     output_file: Annotated[str | None, _help("Results are appended here; a second run resumes it.", "-o")] = None
     served_model_name: Annotated[list[str] | None, _help("Names that the requests may use, instead of MODEL.")] = None
+
+
+class QuantizeSettings(EngineSettings, kw_only=True, frozen=True):
+    """What `ascend-ray quantize` adds. The engine's options are for the two runs that measure the loss."""
+
+    scheme: Annotated[Literal["w8a8", "w4a8"], _help("Bits of the weights, and of the inputs.")] = "w8a8"
+    output: Annotated[str | None, _help("A new folder for the quantised model.", "-o")] = None
+    sample_text: Annotated[str | None, _help("A text file to measure the loss on, instead of ours.")] = None
+    measure_loss: Annotated[bool, _help("Run the model before and after, which needs a device that it fits.")] = True
 
 
 class PlanSettings(ServerSettings, kw_only=True, frozen=True):

@@ -176,11 +176,24 @@ class Limits(Struct, frozen=True):
     page_size: int
     max_yield: int = 1  # most tokens that one step can give a sequence
     num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
+    draft_rows: int = 0  # the most tokens in a step that verifies drafts
+
+    @property
+    def max_rows(self) -> int:
+        return max(self.max_sequences, self.draft_rows)
 
     @property
     def state_slots(self) -> int:
-        """One for padding, one for each seat, and one for each snapshot."""
-        return 1 + self.max_sequences + (self.num_snapshots or 0)
+        """One for padding, one for each seat, one for each snapshot, and one for each draft."""
+        return 1 + self.max_sequences + (self.num_snapshots or 0) + self.draft_rows
+
+    @property
+    def draft_depths(self) -> list[int]:
+        """Recurrent state needs graphs for each depth, and so gets only a few."""
+        most = self.max_yield - 1
+        return [
+            depth for depth in range(1, most + 1) if self.num_snapshots is None or depth in (1, -(-most // 2), most)
+        ]
 
 
 class Place(Struct, frozen=True):
@@ -244,6 +257,9 @@ class EngineStats(Struct, array_like=True):
     prefix_hits: int = 0
     expert_load: list[int] = []
     transfers: list[Moved] = []
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted: list[int] = []  # by place in the draft
 
 
 class Frame(Struct, tag=True, omit_defaults=True):
@@ -315,6 +331,8 @@ class Step(Struct, tag=True):
     fed: dict[int, int] = {}  # by seat: its latest token, for pipeline stages that did not sample it
     gang_tokens: int = 0  # the most tokens that any member has in this step
     gang_prefills: bool = False
+    depth: int = 0  # every row is a decode, with pages for this many drafts
+    due_snapshots: list[tuple[int, int, int]] = []  # seat, length and slot: copy the state once it is that long
     closed: list[str] = []  # tickets whose pages and seat must not be touched from this step on
 
     @classmethod
@@ -327,3 +345,5 @@ class StepResult(Struct):
     scores: dict[int, list[TokenScore]] = {}  # this and the rest: by row
     prompt_scores: dict[int, list[TokenScore]] = {}
     not_finite: set[int] = set()
+    depth: int = 0  # of the drafts that were verified
+    drafted: list[int] = []  # the rows that had one

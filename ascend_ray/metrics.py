@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any, cast
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -151,6 +152,13 @@ class EngineMetrics:
         self.asked_choices = histogram("request_params_n", "The n that was asked for.")
         self.asked_tokens = histogram("request_params_max_tokens", "The max_tokens in force.")
         self._last = EngineStats()
+        self._drafts = counter("spec_decode_num_drafts", "Drafts that were verified.")
+        self._draft_tokens = counter("spec_decode_num_draft_tokens", "Tokens in those drafts.")
+        self._accepted = counter("spec_decode_num_accepted_tokens", "Tokens of drafts that were accepted.")
+        text = "Accepted tokens, by their place in the draft."
+        self._accepted_at = cache(
+            lambda place: counter("spec_decode_num_accepted_tokens_per_pos", text, position=str(place))
+        )
 
         self._is_sender = labels[1].startswith("prefill")  # a transfer is counted where it arrives
         if not self._is_sender:
@@ -177,6 +185,12 @@ class EngineMetrics:
             self._prefix_hits.inc(stats.prefix_hits)
         if stats.step_tokens:
             self._step_tokens.observe(stats.step_tokens)
+        if stats.drafts:
+            self._drafts.inc(stats.drafts)
+            self._draft_tokens.inc(stats.draft_tokens)
+            self._accepted.inc(sum(stats.accepted))
+            for place, count in enumerate(stats.accepted):
+                self._accepted_at(place).inc(count)
         for transfer in () if self._is_sender else stats.transfers:
             self._transfer_bytes[transfer.transport or "tcp"].inc(transfer.bytes)
             if transfer.problem:

@@ -11,7 +11,7 @@ import msgspec
 from msgspec import inspect
 
 from ascend_ray import host
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.config import EngineSettings, ServerSettings, Speculation
 from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
 
@@ -62,12 +62,18 @@ UNSUPPORTED = {
     "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
     "kv_transfer_config": Unsupported("one command runs both pools; use --prefill-replicas and --decode-replicas"),
     "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
-    "quantization": Unsupported("quantised models are not supported"),
     "reasoning_parser": Unsupported("reasoning is not split from content"),
     "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
-    "speculative_config": Unsupported("there is no speculative decoding"),
     "tokenizer_mode": Unsupported("the tokenizer is always the one transformers chooses", ("auto",)),
     "tool_call_parser": Unsupported("tool calls are not parsed"),
+}
+
+_IGNORED_SPECULATION = {
+    "disable_by_batch_size": "the depth adapts to the batch",
+    "disable_padded_drafter_batch": "drafts have one shape",
+    "draft_tensor_parallel_size": "the drafter is divided as the model is",
+    "enforce_eager": "the drafter is captured whenever the model is",
+    "max_model_len": "the drafter has the model's context",
 }
 
 _NEEDS = {
@@ -80,7 +86,6 @@ _NEEDS = {
 SHORT_FLAGS = {
     "O": "compilation_config",
     "cc": "compilation_config",
-    "q": "quantization",
 }
 
 
@@ -131,9 +136,39 @@ def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags
                 raise UserError(f"{label}: {error}{choices}".replace(" | null", "")) from None
     if not values.get("model"):
         raise UserError("name a model: a local folder, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    if values.get("speculative_config"):
+        values["speculative_config"] = _read_speculation(
+            values["speculative_config"], spell("speculative_config", as_flags)
+        )
     settings = settings_type(**values)
     _check_combinations(settings, as_flags)
     return settings
+
+
+def _read_speculation(given: dict[str, Any], label: str) -> dict[str, Any]:
+    own = {key: value for key, value in given.items() if value is not None and key not in _IGNORED_SPECULATION}
+    for key in given.keys() & _IGNORED_SPECULATION:
+        log.warning("%s: %s is ignored, since %s", label, key, _IGNORED_SPECULATION[key])
+    if own.get("model") in ("ngram", "[ngram]", "mtp"):
+        own.setdefault("method", own.pop("model").strip("[]"))
+    if str(own.setdefault("method", "eagle3" if "model" in own else None)).endswith("_mtp"):
+        own["method"] = "mtp"  # vLLM names it after each architecture
+    own.setdefault("num_speculative_tokens", 1 if own["method"] == "mtp" else 4)
+    try:
+        read = msgspec.convert(own, Speculation, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(
+            f"{label}: {error}" + "; the methods are ngram, mtp and eagle3" * ("method" in str(error))
+        ) from None
+    if bool(read.model) != (read.method == "eagle3"):
+        raise UserError(f"{label}: eagle3, and no other method, needs the `model` of its draft checkpoint")
+    if read.method != "ngram" and own.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:
+        log.warning("%s: prompt_lookup_min and prompt_lookup_max are ignored, since they concern only ngram", label)
+    if read.prompt_lookup_min > read.prompt_lookup_max:
+        if own.keys() >= {"prompt_lookup_min", "prompt_lookup_max"}:
+            raise UserError(f"{label}: prompt_lookup_min is above prompt_lookup_max")
+        own["prompt_lookup_min"] = own["prompt_lookup_max"] = own.get("prompt_lookup_min") or own["prompt_lookup_max"]
+    return own
 
 
 def _from_environment() -> dict[str, Any]:
@@ -166,6 +201,8 @@ def _coerce(option: Option, value: Any) -> Any:
     """Accept the spellings that vLLM accepts."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if option.name == "quantization":
+        return None if str(value) in ("None", "none", "False") else str(value).lower().replace("_", "-")
     if option.name == "dtype":
         return str(value).removeprefix("torch.")
     if option.name == "max_model_len" and str(value) in ("-1", "auto"):
@@ -187,6 +224,11 @@ def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
             if name == "enable_dbo":
                 raise UserError(f"{problem}: it overlaps the exchange of tokens between experts")
             log.warning("%s, and is ignored", problem)
+    if settings.speculative_config and settings.pipeline_parallel_size > 1:
+        raise UserError(
+            f"{spell('speculative_config', as_flags)} cannot be used in a pipeline: "
+            "only the last stage learns which drafts to roll back"
+        )
     if settings.strict_emulation and not settings.device.startswith("emulated-"):
         log.warning("%s is ignored: the device is not emulated", spell("strict_emulation", as_flags))
     if settings.enforce_eager:

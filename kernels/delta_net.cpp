@@ -67,12 +67,17 @@ void run_columns(float* __restrict state, const Head& head, Index column, Index 
   }
 }
 
+Index count_chains(const std::vector<Sequence>& sequences, Index tokens, Index chain) {
+  require(chain == 1 || (chain > 1 && Index(sequences.size()) == tokens), "only single tokens can be chained");
+  return ceil_div(sequences.size(), chain);
+}
+
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
 }  // namespace
 
 void causal_conv(ThreadPool& pool, Arg out, Arg x, Arg taps, Arg states, Arg query_starts, Arg lengths,
-                 Arg state_slots) {
+                 Arg state_slots, Index chain) {
   const Index tokens = x.shape[0], channels = x.shape[1], window = taps.shape[0] - 1;
   require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, channels}) &&
               taps.is(DType::f32, {kAny, channels}) && states.is(DType::f32, {kAny, window, kAny}) &&
@@ -82,11 +87,14 @@ void causal_conv(ThreadPool& pool, Arg out, Arg x, Arg taps, Arg states, Arg que
   const std::vector<int32_t> owners = owners_of_tokens(sequences);
   const int32_t* slots = read_slots(state_slots, states, sequences.size());
 
+  const Index chains = count_chains(sequences, tokens, chain);
+
   // Null before the sequence's first token.
   const auto input = [&](Index owner, Index token) -> const float* {
-    const Sequence& sequence = sequences[owner];
+    const Index first = owner - owner % chain;
+    const Sequence& sequence = sequences[first];
     if (token >= sequence.begin) return x.at(token);
-    return sequence.position(token) < 0 ? nullptr : states.at(slots[owner], window - (sequence.begin - token));
+    return sequence.position(token) < 0 ? nullptr : states.at(slots[first], window - (sequence.begin - token));
   };
 
   pool.for_each_row(tokens, channels * window, [&](Index token) {
@@ -101,17 +109,20 @@ void causal_conv(ThreadPool& pool, Arg out, Arg x, Arg taps, Arg states, Arg que
       }
     }
   });
-  pool.for_each_row(sequences.size(), channels * window, [&](Index owner) {
-    for (Index row = 0; slots[owner] != 0 && row < window; ++row) {
-      float* const target = states.at(slots[owner], row);
-      const float* source = input(owner, sequences[owner].end - window + row);
-      source ? void(std::copy_n(source, channels, target)) : void(std::fill_n(target, channels, 0.f));
+  pool.for_each_row(chains, chain * channels * window, [&](Index number) {
+    // Backwards, since all read the first one's old state.
+    for (Index owner = std::min<Index>((number + 1) * chain, sequences.size()) - 1; owner >= number * chain; --owner) {
+      for (Index row = 0; slots[owner] != 0 && row < window; ++row) {
+        float* const target = states.at(slots[owner], row);
+        const float* source = input(owner, sequences[owner].end - window + row);
+        source ? void(std::copy_n(source, channels, target)) : void(std::fill_n(target, channels, 0.f));
+      }
     }
   });
 }
 
 void delta_rule(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, Arg strength, Arg time_step, Arg time_bias,
-                Arg decay_rate, Arg states, Arg query_starts, Arg lengths, Arg state_slots) {
+                Arg decay_rate, Arg states, Arg query_starts, Arg lengths, Arg state_slots, Index chain) {
   const Index tokens = query.shape[0], key_heads = query.shape[1], key_size = query.shape[2];
   const Index heads = value.shape[1], size = value.shape[2], width = round_up(size, kColumns);
   require(query.is(DType::f32, {kAny, kAny, kAny}) && key.is(DType::f32, {tokens, key_heads, key_size}) &&
@@ -124,9 +135,9 @@ void delta_rule(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, Arg st
   const std::vector<Sequence> sequences = read_sequences(query_starts, lengths, tokens);
   const int32_t* slots = read_slots(state_slots, states, sequences.size());
 
-  // Heads first, so that every thread's share of the tasks has its part of a long prompt.
-  pool.for_each(heads * sequences.size(), [&](Index task) {
-    const Index number = task / sequences.size(), owner = task % sequences.size();
+  const Index chains = count_chains(sequences, tokens, chain);
+
+  const auto advance = [&](Index number, Index owner) {
     const Index key_head = number / (heads / key_heads), first = sequences[owner].begin;
     const Index count = sequences[owner].end - first;
     if (slots[owner] == 0) {
@@ -146,9 +157,15 @@ void delta_rule(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, Arg st
                     query.stride[0], key.stride[0], value.stride[0], out.stride[0], count, key_size, gates};
     float* const state = states.at(slots[owner], number);
     if (sequences[owner].is_new()) std::fill_n(state, key_size * width, 0.f);
+    else if (owner % chain) std::copy_n(states.at(slots[owner - 1], number), key_size * width, state);
     for (Index column = 0; column < size; column += kColumns) {
       run_columns(state + column * key_size, head, column, std::min<Index>(kColumns, size - column));
     }
+  };
+  // Heads first, so that every thread's share of the tasks has its part of a long prompt.
+  pool.for_each(heads * chains, [&](Index task) {
+    const Index first = task % chains * chain, end = std::min<Index>(first + chain, sequences.size());
+    for (Index owner = first; owner < end; ++owner) advance(task / chains, owner);
   });
 }
 

@@ -1,4 +1,6 @@
 // The experts of a sparse layer. Tokens are grouped by expert, so each chosen expert is read once and no other at all.
+#include <optional>
+
 #include "kernels.h"
 #include "matmul.h"
 #include "rows.h"
@@ -49,36 +51,61 @@ struct SortedPairs {
   }
 };
 
-// The stages of one block. In `memory`, each row has its input, its gate and up values, and their activation.
+// One projection of every expert.
+struct Stack {
+  Arg packed, scales;
+  Index rows, depth;
+  std::optional<Integers> integers;
+
+  Stack(Arg packed, Arg optional_scales, Arg optional_format, Index rows, Index depth)
+      : packed(packed), scales(optional_scales), rows(rows), depth(depth) {
+    require(scales.data ? packed.dims == 3 : holds(packed, 3, rows, depth), "experts: mismatched arguments");
+    if (scales.data) integers.emplace(packed, scales, optional_format, rows, depth);
+  }
+
+  Index input_size() const { return integers ? integers->prepared_size(depth) : depth; }
+
+  void take(float* target, const float* x) const {
+    integers ? integers->prepare(target, x, depth) : void(std::copy_n(x, depth, target));
+  }
+
+  Product product(const Block& block, float* out, Index out_stride, const float* x, Index x_stride) const {
+    return {out, out_stride, x, x_stride, block.rows, rows, depth, packed.dtype, matrix_of_stack(packed, block.expert),
+            nullptr, integers ? &*integers : nullptr, integers ? scales.at(block.expert) : nullptr};
+  }
+};
+
+// The stages of one block. In `memory`, each row has its gate and up values, and the input of each product.
 struct Stages {
-  Arg x, gate_up, down, results;
+  Arg x, results;
+  const Stack &gate_up, &down;
   const SortedPairs& sorted;
   Index hidden, width;
 
-  // An odd number of cache lines, so that a tile's rows do not compete for the same sets.
-  Index row_size() const { return (ceil_div(hidden + 3 * width, kPanel) | 1) * kPanel; }
+  Index first_input() const { return round_up(2 * width, kPanel); }
+  Index second_input() const { return first_input() + round_up(gate_up.input_size(), kPanel); }
+  Index row_size() const { return odd_cache_lines(second_input() + down.input_size()); }
 
   void gather(const Block& block, float* memory) const {
     for (Index row = 0; row < block.rows; ++row) {
-      std::copy_n(x.at(sorted.token_of_row[block.first + row]), hidden, memory + row * row_size());
+      gate_up.take(memory + row * row_size() + first_input(), x.at(sorted.token_of_row[block.first + row]));
     }
   }
 
   Product widen(const Block& block, float* memory) const {
-    return {memory + hidden, row_size(), memory, row_size(), block.rows, 2 * width, hidden,
-            gate_up.dtype,   matrix_of_stack(gate_up, block.expert)};
+    return gate_up.product(block, memory, row_size(), memory + first_input(), row_size());
   }
 
   void activate(const Block& block, float* memory) const {
     for (Index row = 0; row < block.rows; ++row) {
-      float* const gates = memory + row * row_size() + hidden;
-      swiglu_row(gates + 2 * width, gates, width);
+      float* const gates = memory + row * row_size();
+      swiglu_row(gates, gates, width);
+      down.take(gates + second_input(), gates);
     }
   }
 
   Product narrow(const Block& block, float* memory) const {
-    return {results.at(block.first), results.stride[0], memory + hidden + 2 * width, row_size(), block.rows, hidden,
-            width, down.dtype, matrix_of_stack(down, block.expert)};
+    return down.product(block, results.at(block.first), results.stride[0], memory + second_input(), row_size());
   }
 };
 
@@ -117,17 +144,19 @@ void run_stage_by_stage(ThreadPool& pool, const Stages& stages) {
 }  // namespace
 
 void experts(ThreadPool& pool, Arg out, Arg results, Arg x, Arg expert_ids, Arg weights, Arg gate_up, Arg down,
-             Index width, Index first_expert, Arg optional_addend) {
+             Index width, Index first_expert, Arg optional_addend, Arg optional_gate_up_scales,
+             Arg optional_gate_up_format, Arg optional_down_scales, Arg optional_down_format) {
   const Index tokens = x.shape[0], hidden = x.shape[1], top_k = expert_ids.shape[1];
   require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, hidden}) &&
               expert_ids.is(DType::i32, {tokens, kAny}) && weights.is(DType::f32, {tokens, top_k}) &&
-              results.is(DType::f32, {tokens * top_k, hidden}) && width > 0 && holds(gate_up, 3, 2 * width, hidden) &&
-              holds(down, 3, hidden, width) && down.shape[0] == gate_up.shape[0] &&
+              results.is(DType::f32, {tokens * top_k, hidden}) && width > 0 && down.shape[0] == gate_up.shape[0] &&
               (!optional_addend.data || optional_addend.is(DType::f32, {tokens, hidden})),
           "experts: mismatched arguments");
 
+  const Stack first(gate_up, optional_gate_up_scales, optional_gate_up_format, 2 * width, hidden);
+  const Stack second(down, optional_down_scales, optional_down_format, hidden, width);
   const SortedPairs sorted(expert_ids, first_expert, gate_up.shape[0]);
-  const Stages stages{x, gate_up, down, results, sorted, hidden, width};
+  const Stages stages{x, results, first, second, sorted, hidden, width};
   (Index(sorted.blocks.size()) >= kBlocksPerThread * pool.size() ? run_whole_blocks : run_stage_by_stage)(pool, stages);
 
   // Summed in the order of the token's own choices, so that its neighbours cannot change the result.

@@ -17,6 +17,11 @@ void embed(ThreadPool&, Arg out, Arg packed, Arg token_ids, Index first_id, Inde
 void linear(ThreadPool&, Arg out, Arg x, Arg packed, Arg optional_bias);
 void head_linear(ThreadPool&, Arg out, Arg x, Arg stack);
 
+// Integers lie in int32 words, as [panel of 16 rows][pair of steps of depth][row][2] bytes, with the depth rounded up
+// to 4. With 4 bits, a byte's high half belongs to the next pair. `scales` is [groups, rows rounded up to 64].
+// `format` is {bits, group size or 0, input bits, input scale or 0 to find one for each token, input offset}.
+void integer_linear(ThreadPool&, Arg out, Arg x, Arg packed, Arg scales, Arg format, Arg optional_bias);
+
 void rms_norm(ThreadPool&, Arg out, Arg x, Arg weight, float eps);
 void add_rms_norm(ThreadPool&, Arg out, Arg sum, Arg x, Arg residual, Arg weight, float eps);
 void swiglu(ThreadPool&, Arg out, Arg gate_up);
@@ -41,16 +46,19 @@ void select_tokens(ThreadPool&, Arg out, Arg query, Arg head_weights, Arg cache,
                    Arg page_table);
 
 // States are float32, with their last dimension rounded up to 32. Slot 0 belongs to padding rows, and is not written.
-void causal_conv(ThreadPool&, Arg out, Arg x, Arg taps, Arg states, Arg query_starts, Arg lengths, Arg state_slots);
+// Each run of `chain` one-token sequences is really one: a later row starts from the state of the row before it.
+void causal_conv(ThreadPool&, Arg out, Arg x, Arg taps, Arg states, Arg query_starts, Arg lengths, Arg state_slots,
+                 Index chain);
 void delta_rule(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg strength, Arg time_step, Arg time_bias,
-                Arg decay_rate, Arg states, Arg query_starts, Arg lengths, Arg state_slots);
+                Arg decay_rate, Arg states, Arg query_starts, Arg lengths, Arg state_slots, Index chain);
 
 void route(ThreadPool&, Arg expert_ids, Arg weights, Arg logits, Arg optional_bias, Arg optional_gains,
            Arg optional_is_real, Arg optional_load, Index use_sigmoid, Index groups, Index kept_groups, Index judged_by,
            Index one_per_group, Index renormalise, float scale);
 // `results` is working memory: one row for each choice of each token.
 void experts(ThreadPool&, Arg out, Arg results, Arg x, Arg expert_ids, Arg weights, Arg gate_up, Arg down, Index width,
-             Index first_expert, Arg optional_addend);
+             Index first_expert, Arg optional_addend, Arg optional_gate_up_scales, Arg optional_gate_up_format,
+             Arg optional_down_scales, Arg optional_down_format);
 
 // Column c holds the logit of token `optional_ids[row][c]`, or else of `first_id + c`. The result is a column.
 void sample(ThreadPool&, Arg out, Arg logits, Arg temperature, Arg top_k, Arg top_p, Arg min_p, Arg seeds,
@@ -69,6 +77,7 @@ void for_each_kernel(Visit&& visit) {
   visit("embed", embed);
   visit("linear", linear);
   visit("head_linear", head_linear);
+  visit("integer_linear", integer_linear);
   visit("rms_norm", rms_norm);
   visit("add_rms_norm", add_rms_norm);
   visit("swiglu", swiglu);

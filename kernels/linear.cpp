@@ -111,6 +111,7 @@ void multiply_strip(const Product& product, Index first_row, Index height, Index
 void multiply_piece(const Product& product, Index piece) {
   const Index block = piece / product.strips(), strip = piece % product.strips() * kStrip;
   const Index first_row = product.rows * block / product.blocks(), end = product.rows * (block + 1) / product.blocks();
+  if (product.integers) return multiply_integer_strip(product, first_row, end - first_row, strip);
   with_float_type(product.dtype,
                   [&](auto type) { multiply_strip<decltype(type)>(product, first_row, end - first_row, strip); });
 }

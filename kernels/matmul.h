@@ -1,12 +1,32 @@
 // One product with a packed matrix, cut into pieces that a kernel can spread over its threads as it likes.
 #pragma once
 
+#include <numeric>
+
 #include "tile.h"
 
 namespace ascend_ray {
 
 constexpr Index kStrip = kMaxTilePanels * kPanel;  // output columns of one piece
 constexpr Index kBlockRows = 96;                   // their inputs and a strip fit the L2 cache together
+
+// A row size in floats at which a tile's rows do not compete for the same sets of the cache.
+constexpr Index odd_cache_lines(Index floats) { return (ceil_div(floats, kPanel) | 1) * kPanel; }
+
+// How a matrix of integers is stored and fed. kernels.h describes the three tensors.
+struct Integers {
+  static constexpr Index kLongestSpan = 256;  // 256 * 2^7 * 2^15 fits a 32-bit sum
+  Index bits, group, input_bits, padded_rows;
+  float input_scale, input_offset;
+
+  Integers(const Tensor& packed, const Tensor& scales, const Tensor& format, Index rows, Index depth);
+
+  Index span() const { return std::gcd(group, kLongestSpan); }
+
+  // A prepared row has its values as int16, and then a scale for each span. Its size is in floats.
+  Index prepared_size(Index depth) const { return round_up(depth, 4) / 2 + ceil_div(depth, span()); }
+  void prepare(float* target, const float* x, Index depth) const;
+};
 
 // out[rows, columns] = x[rows, depth] times the transposed weights, plus the bias.
 struct Product {
@@ -18,6 +38,8 @@ struct Product {
   DType dtype;
   const void* weights;
   const float* bias = nullptr;
+  const Integers* integers = nullptr;  // then the rows of x are prepared ones
+  const float* scales = nullptr;
 
   Index strips() const { return ceil_div(columns, kStrip); }
   Index blocks() const { return ceil_div(rows, kBlockRows); }
@@ -25,6 +47,7 @@ struct Product {
 };
 
 void multiply_piece(const Product& product, Index piece);
+void multiply_integer_strip(const Product& product, Index first_row, Index height, Index strip);
 
 // Whether the last two dimensions of `packed`, which has `dims` in all, hold a [rows, depth] matrix.
 inline bool holds(const Tensor& packed, int dims, Index rows, Index depth) {
@@ -34,7 +57,8 @@ inline bool holds(const Tensor& packed, int dims, Index rows, Index depth) {
 }
 
 inline const void* matrix_of_stack(const Tensor& stack, Index index) {
-  return static_cast<const char*>(stack.data) + index * stack.stride[0] * (stack.dtype == DType::f32 ? 4 : 2);
+  const Index item_bytes = stack.dtype == DType::f32 || stack.dtype == DType::i32 ? 4 : 2;
+  return static_cast<const char*>(stack.data) + index * stack.stride[0] * item_bytes;
 }
 
 }  // namespace ascend_ray

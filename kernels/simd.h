@@ -7,7 +7,7 @@
 
 #include "tensor.h"
 
-#if defined(__AVX2__)
+#if defined(__SSE2__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -33,6 +33,7 @@ constexpr int kLanes = 4, kAccumulators = 12;
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 template <class To>
@@ -97,6 +98,35 @@ ALWAYS_INLINE Bits widen(const void* halves) {
 #else
   return __builtin_convertvector(read<Halves>(halves), Bits);
 #endif
+}
+
+ALWAYS_INLINE Shorts widen_bytes(const int8_t* bytes) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(bytes)));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(bytes)));
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes * 2)));
+  return __builtin_convertvector(read<Bytes>(bytes), Shorts);
+#endif
+}
+
+// Adds the products of two neighbouring pairs to each sum.
+ALWAYS_INLINE Ints multiply_pairs(Shorts a, Shorts b, Ints sums) {
+#if defined(__AVX512F__)
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  asm("" : "+v"(sums));  // or the compiler delays the additions, and runs out of registers
+#elif defined(__AVX2__)
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sums));
+#elif defined(__SSE2__)
+  sums += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#elif defined(__aarch64__)
+  sums += vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+#else
+  for (int lane = 0; lane < 2 * kLanes; ++lane) sums[lane / 2] += a[lane] * b[lane];
+#endif
+  return sums;
 }
 
 ALWAYS_INLINE Vec load(const float* source) { return read<Vec>(source); }

@@ -28,6 +28,8 @@ from ascend_ray.backends.operands import (
     Staging,
     StateCache,
 )
+from ascend_ray.checkpoint.integers import Integers
+from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.parallel.link import Link, Links, Meeting, Pair
 from ascend_ray.parallel.mesh import Mesh
 
@@ -48,6 +50,7 @@ class Backend(ABC):
     page_size_multiple: int
     default_step_tokens: int
     links: Links
+    most_draft_rows = 64  # in a step; beyond this, a row costs too much for a guess to pay
     cache_share = 1.0  # of the spare memory
     is_asynchronous = False  # operators return before they have run, so reading a result stalls the device
     folds_shared_experts = False  # `route` and `experts` take a rule with shared experts
@@ -62,12 +65,16 @@ class Backend(ABC):
     # Memory
 
     @abstractmethod
-    def new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
+    def new_matrix(self, rows: int, columns: int, count: int | None = None, scheme: Scheme | None = None) -> Matrix:
         """With a `count`, a stack of that many."""
 
     @abstractmethod
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         """Store host rows of any float type. Several threads may write different rows at once."""
+
+    @abstractmethod
+    def write_integers(self, matrix: Matrix, first_row: int, rows: Integers) -> None:
+        """The same for a matrix with a scheme. Only `linear` and `experts` take one."""
 
     def finish_matrix(self, matrix: Matrix) -> None:  # noqa: B027
         """All its rows have been written, and it will only be multiplied by."""
@@ -172,6 +179,10 @@ class Backend(ABC):
 
     @abstractmethod
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        """[T, size] each, side by side."""
 
     @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:

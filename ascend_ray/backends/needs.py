@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ascend_ray.backends.operands import RoutingRule
+from ascend_ray.checkpoint.schemes import Scheme
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,14 @@ class Mixture:
     hidden_size: int
     width: int
     has_remote_experts: bool
+    schemes: tuple[Scheme | None, Scheme | None] = (None, None)  # of the two products
+
+
+@dataclass(frozen=True)
+class IntegerProduct:
+    rows: int
+    columns: int
+    scheme: Scheme
 
 
 @dataclass(frozen=True)
@@ -61,4 +70,4 @@ class Draw:
     vocabulary: int
 
 
-Need = Norm | Mlp | Heads | Latent | Index | Delta | Mixture | Draw
+Need = Norm | Mlp | Heads | Latent | Index | Delta | Mixture | IntegerProduct | Draw

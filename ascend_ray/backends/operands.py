@@ -1,6 +1,6 @@
 """What operators work on. T counts a step's tokens and B its sequences."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 
 
@@ -19,12 +20,21 @@ class Matrix:
     rows: int
     columns: int
     transposed: bool = False
+    scheme: Scheme | None = None  # then `data` holds integers, and the rest is set
+    scales: Any = None
+    static_input: Any = None  # the scale and offset of its inputs, in the back end's own form
+    offsets: Any = None
 
-    def __getitem__(self, index: int) -> "Matrix":
-        return Matrix(self.data[index], self.rows, self.columns, self.transposed)
+    def __getitem__(self, index: int | Tensor) -> "Matrix":
+        scales = None if self.scales is None else self.scales[index]
+        return replace(self, data=self.data[index], scales=scales)
 
     def upright(self) -> "Matrix":
         return Matrix(self.data.mT, self.rows, self.columns) if self.transposed else self
+
+    @property
+    def nbytes(self) -> int:
+        return self.data.nbytes + (0 if self.scales is None else int(self.scales.nbytes))
 
 
 @dataclass(eq=False, slots=True)
@@ -74,6 +84,9 @@ class Batch:
     host_lengths: NDArray[np.int32]
     gang_tokens: int = 0  # the most tokens that any member of the gang has
     lane: int | None = None  # which micro-batch this is, if the step has two
+    # Drafts are verified as runs of this many one-token rows that share their pages. A later row of a run starts from
+    # the recurrent state of the row before, and leaves its own in its own slot.
+    chain: int = 1
 
     @property
     def is_decode(self) -> bool:

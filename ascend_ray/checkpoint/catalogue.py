@@ -1,17 +1,21 @@
-"""A checkpoint's tensors as models see them: renamed, with fused experts apart and block-FP8 dequantised."""
+"""A checkpoint's tensors as models see them: renamed, with fused experts apart and scales beside their weights."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 
+from ascend_ray.checkpoint.integers import COMPANIONS, IntegerEntry, StaticBias
+from ascend_ray.checkpoint.schemes import Quantisation
 from ascend_ray.checkpoint.tensors import StoredTensor
 from ascend_ray.errors import UserError
 
 Renames = Sequence[tuple[str, str]]  # arguments of re.sub
 
 _SCALES = "_scale_inv"
+_INTEGER_WEIGHTS = ("weight", "weight_packed")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?")
 
 
@@ -37,6 +41,8 @@ class Entry:
     def check(self) -> None:
         """Not done for every entry, so that a tensor which the model skips may be of any kind."""
         name, shape = self.stored.name, self.stored.shape
+        if name.endswith(".weight") and not self.stored.dtype.is_floating_point:
+            raise UserError(f"{name} holds integers, but the checkpoint does not say how it is quantised")
         is_fp8 = self.stored.dtype.itemsize == 1
         if is_fp8 and not self.scales:
             raise UserError(f"{name} is in FP8, but {name}{_SCALES} is missing")
@@ -47,15 +53,67 @@ class Entry:
             raise UserError(f"{self.scales.name} has the shape {list(self.scales.shape)}, not {list(blocks)}")
 
 
-def catalogue(stored: dict[str, StoredTensor], renames: Renames, block: tuple[int, int]) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
+@dataclass(frozen=True, slots=True)
+class Unpickled:
+    tensor: torch.Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.tensor.shape)
+
+    def check(self) -> None:
+        pass
+
+    def read(self, rows: range, columns: range | None) -> torch.Tensor:
+        values = self.tensor[rows.start : rows.stop : rows.step]
+        return values[:, columns.start : columns.stop] if columns else values
+
+
+Source = Entry | IntegerEntry | StaticBias | Unpickled
+
+
+def rename(name: str, renames: Renames) -> str:
+    for pattern, replacement in renames:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def catalogue(
+    stored: dict[str, StoredTensor], renames: Renames, block: tuple[int, int], quantisation: Quantisation
+) -> dict[str, Source]:
+    entries: dict[str, Source] = {}
+    integers = _integer_modules(stored, quantisation)
     for name, tensor in stored.items():
-        if not (name.endswith(_SCALES) and name.removesuffix(_SCALES) in stored):
+        module, _, last = name.rpartition(".")
+        is_taken = module in integers and (last in COMPANIONS or last in _INTEGER_WEIGHTS)
+        if not (is_taken or (name.endswith(_SCALES) and name.removesuffix(_SCALES) in stored)):
             entry = Entry(tensor, tensor.shape, stored.get(name + _SCALES), block)
-            for pattern, replacement in renames:
-                name = re.sub(pattern, replacement, name)
-            entries.update(_split_experts(name, entry))
+            entries.update(_split_experts(rename(name, renames), entry))
+    for module, layer in integers.items():
+        entries[rename(f"{module}.weight", renames)] = layer
+        if layer.scheme.has_bias:
+            entries[rename(f"{module}.bias", renames)] = StaticBias(layer)
     return entries
+
+
+def unpickle(path: Path, renames: Renames) -> dict[str, Source]:
+    """Draft models are often published only so. Nothing but tensors is let through."""
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        return {rename(name, renames): Unpickled(tensor.detach()) for name, tensor in tensors.items()}
+    except Exception as error:
+        raise UserError(f"cannot read {path} as tensors: {str(error).splitlines()[0]}") from None
+
+
+def _integer_modules(stored: dict[str, StoredTensor], quantisation: Quantisation) -> dict[str, IntegerEntry]:
+    found = {}
+    for name, tensor in stored.items():
+        module, _, last = name.rpartition(".")
+        is_integer = last in _INTEGER_WEIGHTS and tensor.dtype_name.startswith("I") and len(tensor.shape) == 2
+        if is_integer and (scheme := quantisation.scheme(module)):
+            parts = {part: stored[f"{module}.{part}"] for part in COMPANIONS if f"{module}.{part}" in stored}
+            found[module] = IntegerEntry(tensor, parts, scheme)
+    return found
 
 
 def _split_experts(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:

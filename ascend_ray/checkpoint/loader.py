@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from ascend_ray.checkpoint.catalogue import Entry
+from ascend_ray.checkpoint.catalogue import Source
+from ascend_ray.checkpoint.integers import IntegerEntry, Integers, StaticBias, quantise
+from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 
 _PIECE_ELEMENTS = 1 << 20
@@ -27,14 +30,15 @@ class Weight:
     name: str
     shape: tuple[int, ...]  # of the whole tensor
     rows: range
-    write: Callable[[int, torch.Tensor], None]
+    write: Callable[[int, Any], None]
     first_row: int = 0
     whole: bool = False  # must be written in one call
     columns: range | None = None  # None for all
+    scheme: Scheme | None = None  # then it is written as Integers
 
 
 def match_tensors(
-    weights: Sequence[Weight], entries: dict[str, Entry], skippable: Iterable[str], folder: Path
+    weights: Sequence[Weight], entries: dict[str, Source], skippable: Iterable[str], folder: Path
 ) -> list[str]:
     """Check that the checkpoint is this model's, and return the names that it does not read.
 
@@ -47,7 +51,8 @@ def match_tensors(
         if (stored := entries[name].shape) != shape:
             raise UserError(f"{name} has the shape {list(stored)}, but config.json implies {list(shape)}")
         entries[name].check()
-    unread, is_skippable = sorted(entries.keys() - shapes.keys()), re.compile("|".join(skippable)).fullmatch
+    leftovers = (name for name in entries.keys() - shapes.keys() if not isinstance(entries[name], StaticBias))
+    unread, is_skippable = sorted(leftovers), re.compile("|".join(skippable)).fullmatch
     if unknown := [name for name in unread if not is_skippable(name)]:
         raise UserError(f"{folder} holds {_some_of(unknown)}, for which the model in config.json has no place")
     return unread
@@ -59,8 +64,13 @@ def describe_skipped(names: list[str]) -> str:
     return f"skipping {len(names)} stored tensor(s) that the model does not use: {', '.join(stems[:3])}{more}"
 
 
-def load_weights(weights: Sequence[Weight], entries: dict[str, Entry], track: Tracker) -> None:
-    _fill(weights, lambda weight, rows: entries[weight.name].read(rows, weight.columns), track)
+def load_weights(weights: Sequence[Weight], entries: dict[str, Source], track: Tracker) -> None:
+    def read(weight: Weight, rows: range) -> torch.Tensor | Integers:
+        if isinstance(entry := entries[weight.name], IntegerEntry) and weight.scheme:
+            return entry.read_integers(rows, weight.columns, weight.scheme.group)
+        return entry.read(rows, weight.columns)
+
+    _fill(weights, read, track)
 
 
 def load_random_weights(weights: Sequence[Weight], track: Tracker) -> None:
@@ -74,7 +84,7 @@ def load_random_weights(weights: Sequence[Weight], track: Tracker) -> None:
     _fill(weights, invent, track)
 
 
-def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tensor], track: Tracker) -> None:
+def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tensor | Integers], track: Tracker) -> None:
     pieces = []
     for weight in weights:
         count = len(weight.rows) if weight.whole else max(1, _PIECE_ELEMENTS // math.prod(weight.shape[1:]))
@@ -82,7 +92,10 @@ def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tenso
 
     def fill_piece(piece: tuple[Weight, int, int]) -> None:
         weight, start, stop = piece
-        weight.write(weight.first_row + start, read(weight, weight.rows[start:stop]))
+        values = read(weight, weight.rows[start:stop])
+        if weight.scheme and isinstance(values, torch.Tensor):
+            values = quantise(values, weight.scheme)
+        weight.write(weight.first_row + start, values)
 
     with track("Loading weights", len(pieces)) as advance, ThreadPoolExecutor(_THREADS) as threads:
         for _ in threads.map(fill_piece, pieces):

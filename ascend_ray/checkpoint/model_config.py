@@ -1,6 +1,8 @@
 """config.json, as saved by transformers 4 or 5. Read without transformers, whose import costs a rank seconds."""
 
 import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from types import NoneType
 from typing import Any, TypeVar, get_args
@@ -11,7 +13,11 @@ from ascend_ray.errors import UserError
 
 Config = TypeVar("Config", bound=msgspec.Struct)
 
-_MODELSLIM = "quant_model_description.json"
+
+def weight_files(names: Iterable[str]) -> list[str]:
+    """Those that are a whole checkpoint or the index of one, best first. ModelSlim has names of its own."""
+    is_whole = re.compile(r"(model|quant_model_weight[a-z0-9_]*)\.safetensors(\.index\.json)?").fullmatch
+    return sorted(filter(is_whole, names))
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -25,10 +31,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
-    config = _modernise(read_json_object(folder / "config.json")) | _modernise(overrides or {})
-    if (config.get("quantization_config") and not fp8_block(config)) or (folder / _MODELSLIM).exists():
-        raise UserError(f"{folder} is quantised in a format that is not supported; use its 16-bit or block-FP8 release")
-    return config
+    return modernise(read_json_object(folder / "config.json")) | modernise(overrides or {})
 
 
 def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
@@ -49,11 +52,11 @@ def parse_config(config: dict[str, Any], config_type: type[Config]) -> Config:
         raise UserError(f"config.json: {error}") from None
 
 
-def _modernise(config: dict[str, Any]) -> dict[str, Any]:
+def modernise(config: dict[str, Any]) -> dict[str, Any]:
     """Give each value one name, so that an override replaces it however either side spells it."""
     config = dict(config)
     if isinstance(text := config.pop("text_config", None), dict):  # the language half of a multimodal model
-        config = _modernise(text) | {key: value for key, value in config.items() if value is not None}
+        config = modernise(text) | {key: value for key, value in config.items() if value is not None}
     if "torch_dtype" in config:
         config.setdefault("dtype", config.pop("torch_dtype"))
     if "rope_scaling" in config:

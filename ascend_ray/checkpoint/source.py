@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ascend_ray.checkpoint.hubs import HuggingFace, LocalFolder, ModelScope, Repository
+from ascend_ray.checkpoint.model_config import weight_files
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
@@ -15,6 +16,7 @@ from ascend_ray.errors import UserError
 _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
 _CONFIGS = (_CONFIG, "generation_config.json", "quant_model_description.json")
 _TOKENIZERS = (
     *("tokenizer_config.json", "tokenizer.json", "tokenizer.*.json", "tekken.json", "vocab.json", "vocab.txt"),
@@ -59,7 +61,10 @@ class ModelSource:
     @property
     def needs_download(self) -> bool:
         """Whether the repository has weights that are not on this machine yet."""
-        return any(not (self._repository.folder / name).exists() for name in self._matching("model*.safetensors"))
+        return any(
+            not (self._repository.folder / name).exists()
+            for name in self._matching("model*.safetensors", "quant_model*.safetensors")
+        )
 
     def fetch_config(self) -> Path:
         if _CONFIG not in self._repository.files:
@@ -72,11 +77,11 @@ class ModelSource:
         code = ["*.py"] if remote_code else []
         return self._fetch(self._matching(*_TOKENIZERS, *_TOKENIZER_EXTRAS, *code))
 
-    def fetch_weights(self) -> Path:
-        if _WEIGHTS in self._repository.files:
-            return self._fetch([_WEIGHTS])
-        if _INDEX in self._repository.files:
-            return self._fetch(_shard_names(self._fetch([_INDEX]) / _INDEX))
+    def fetch_weights(self, *, pickled: bool = False) -> Path:
+        for name in weight_files(self._repository.files):
+            return self._fetch([name] if name.endswith(".safetensors") else _shard_names(self._fetch([name]) / name))
+        if pickled and PICKLED_WEIGHTS in self._repository.files:
+            return self._fetch([PICKLED_WEIGHTS])
         advice = self._format_advice() or "To run with random weights, pass --load-format dummy."
         raise self._lacks(f"{_WEIGHTS} or {_INDEX}", advice)
 

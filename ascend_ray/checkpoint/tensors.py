@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from ascend_ray.checkpoint.model_config import read_json_object
+from ascend_ray.checkpoint.model_config import read_json_object, weight_files
 from ascend_ray.errors import UserError
 
 _DTYPES = {
@@ -20,6 +20,9 @@ _DTYPES = {
     "F32": torch.float32,
     "F16": torch.float16,
     "BF16": torch.bfloat16,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
@@ -58,6 +61,9 @@ class StoredTensor:
         nbytes = self.nbytes // self.shape[0]
         return replace(self, offset=self.offset + index * nbytes, nbytes=nbytes, shape=self.shape[1:])
 
+    def read_all(self) -> torch.Tensor:
+        return replace(self, shape=(math.prod(self.shape),)).read_rows(0, math.prod(self.shape)).view(self.shape)
+
     def read_rows(self, start: int, stop: int) -> torch.Tensor:
         rows = torch.empty((stop - start, *self.shape[1:]), dtype=self.dtype)
         unread = rows.view(-1).view(torch.uint8).numpy().data
@@ -90,11 +96,12 @@ def index_tensors(folder: Path) -> dict[str, StoredTensor]:
 
 
 def _shards(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise UserError(f"{folder} has neither {single.name} nor {index.name}")
+    name = next((name for name in weight_files(path.name for path in folder.glob("*.safetensors*"))), None)
+    if name is None:
+        raise UserError(f"{folder} has neither model.safetensors nor model.safetensors.index.json")
+    if name.endswith(".safetensors"):
+        return [folder / name]
+    index = folder / name
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise UserError(f"{index} has no weight_map")

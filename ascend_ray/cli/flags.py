@@ -116,6 +116,11 @@ def _split_foreign(argv: list[str], parser: argparse.ArgumentParser) -> tuple[li
         if not re.match(r"--?[A-Za-z]", flag) or flag in parser._option_string_actions:
             own.append(word)
             continue
+        if flag.startswith("--speculative-config."):  # vLLM's way to give one key
+            foreign.setdefault("speculative_config", {})[flag.partition(".")[2].replace("-", "_")] = (
+                value if has_value or not words else words.pop()
+            )
+            continue
         name = flag.lstrip("-").partition(".")[0].replace("-", "_")  # `--compilation-config.level 3`
         name = options.SHORT_FLAGS.get(re.sub(r"^O\d$", "O", name), name)
         if name.startswith("no_"):

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from ascend_ray import wire
@@ -21,6 +21,7 @@ _LONGEST_PAUSE_S = 5.0  # between two looks at the ranks of an idle group
 class Outcome:
     results: dict[int, StepResult]  # by member
     expert_load: list[list[int]]
+    time: float = field(default_factory=time.monotonic)
 
 
 Report = Callable[[Outcome | Moved | Exception], None]
@@ -95,7 +96,7 @@ class Group:
 
     def submit(self, steps: list[Step]) -> None:
         if self._mesh.expert_parallel and len(steps) > 1:  # the gang must agree on the shape of its collectives
-            tokens = max(sum(step.counts) for step in steps)
+            tokens = max(sum(step.counts) * (1 + step.depth) for step in steps)
             prefills = any(sum(step.counts) > len(step.seats) for step in steps)
             for step in steps:
                 step.gang_tokens, step.gang_prefills = tokens, prefills

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ascend_ray.console import log
 from ascend_ray.engine.audience import Audience, Sink
+from ascend_ray.engine.draft_depth import DraftDepth
 from ascend_ray.engine.executors import Executor, Outcome
 from ascend_ray.engine.leases import LeaseEvent, Leases
 from ascend_ray.engine.scheduler import Scheduler
@@ -34,6 +35,12 @@ class _Command(NamedTuple):
     gateway: Sink
 
 
+class _Flight(NamedTuple):
+    members: list[int]  # that have work in the step
+    planned_at: float
+    is_decode: bool
+
+
 _Event = _Command | Outcome | Moved | Exception
 
 
@@ -52,7 +59,9 @@ class EngineLoop:
             for _ in range(launch.members)
         ]
         self._most_in_flight = stages + 1
-        self._in_flight: deque[list[int]] = deque()  # for each step, the members that have work in it
+        self._in_flight: deque[_Flight] = deque()
+        speculation = launch.settings.speculation
+        self._depth = DraftDepth(limits, adaptive=speculation.adaptive) if speculation else None
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         self._audience = Audience()
         self._is_in_pool = launch.transfer is not None
@@ -89,10 +98,9 @@ class EngineLoop:
         event = self._wait()
         while event is not None:
             if isinstance(event, Outcome):
-                for member in self._in_flight.popleft():
-                    updates[member] += self._schedulers[member].complete(event.results[member])
+                self._complete(event, updates)
                 loads += event.expert_load
-                stepped, self.last_step_time = True, time.monotonic()
+                stepped = True
             elif isinstance(event, Exception):
                 raise event
             elif isinstance(event, Moved):
@@ -105,9 +113,8 @@ class EngineLoop:
                 own += scheduler.settle_transfers()
 
         planned = []
-        while len(self._in_flight) < self._most_in_flight and any(steps := [each.plan() for each in self._schedulers]):
-            self._in_flight.append([member for member, step in enumerate(steps) if step])
-            planned.append([step or Step.empty() for step in steps])
+        while len(self._in_flight) < self._most_in_flight and (steps := self._plan()):
+            planned.append(steps)
         if must_tell_first := any(scheduler.has_urgent_news for scheduler in self._schedulers):
             self._tell(updates, loads)
         for each in planned:
@@ -115,6 +122,31 @@ class EngineLoop:
         # A frame tells the gateway that we are alive, so none is sent while a step is merely under way.
         if not must_tell_first and (stepped or any(updates) or not self._in_flight):
             self._tell(updates, loads)
+
+    def _plan(self) -> list[Step] | None:
+        depth = self._depth.choose(max(each.running for each in self._schedulers)) if self._depth else 0
+        if not any(own := [each.plan(depth) for each in self._schedulers]):
+            return None
+        steps = [step or Step.empty() for step in own]
+        is_decode = bool(self._depth) and all(sum(step.counts) == len(step.seats) for step in steps)
+        if depth:  # members that share experts must run the drafter equally often
+            depth = min((step.depth for step in steps if step.seats), default=0)
+            for step in steps:
+                step.depth = depth
+        self._in_flight.append(
+            _Flight([member for member, step in enumerate(own) if step], time.monotonic(), is_decode)
+        )
+        return steps
+
+    def _complete(self, outcome: Outcome, updates: list[list[Update]]) -> None:
+        flight = self._in_flight.popleft()
+        for member in flight.members:
+            updates[member] += self._schedulers[member].complete(outcome.results[member])
+        if self._depth and flight.is_decode:
+            self._depth.record(
+                list(outcome.results.values()), outcome.time - max(flight.planned_at, self.last_step_time)
+            )
+        self.last_step_time = outcome.time
 
     def _wait(self) -> _Event | None:
         has_leases = self._is_in_pool and any(scheduler.leases for scheduler in self._schedulers)

@@ -101,14 +101,21 @@ class Scheduler:
                 sequence.awaits_cache, sequence.scored_len = False, sequence.prompt_len
         return updates
 
-    def plan(self) -> Step | None:
-        """The next step, or None if nothing can run until a result or a request arrives."""
-        chunks, preempted = self._running_chunks(), False
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    def plan(self, depth: int = 0) -> Step | None:
+        """The next step, with up to `depth` drafts, or None if nothing can run until a result or a request arrives."""
+        depth = max(0, min(depth, self._limits.draft_rows // max(1, len(self._running)) - 1))
+        chunks, preempted = self._running_chunks(depth), False
+        if depth and self._lacks_pages(chunks):
+            chunks = self._running_chunks(0)  # nobody is preempted for a guess
         while self._lacks_pages(chunks):
             if self._in_flight:
                 return None  # those steps may free pages, and a victim should have nothing under way
             self._preempt(next(reversed(self._running.values())))
-            chunks, preempted = self._running_chunks(), True
+            chunks, preempted = self._running_chunks(0), True
 
         step = Step.empty()
         rows = [self._add_row(step, sequence, count) for sequence, count in chunks]
@@ -120,6 +127,8 @@ class Scheduler:
                 budget -= count
         if not (rows or step.seated or self.leases.closed):
             return None
+        if depth and rows:
+            step.depth = max(0, min(most_yield for _, most_yield in rows) - 1)
         step.closed, self.leases.closed = self.leases.closed, []
         self._in_flight.append((rows, self._intakes))
         self._intakes = {}
@@ -134,6 +143,8 @@ class Scheduler:
             self.leases.renew(transfer.ticket)
             if self.leases.is_open(transfer.ticket):
                 self._news.intakes[sequence_id] = transfer
+        if result.drafted:
+            self._count_drafts(result)
         for row, (sequence, most_yield) in enumerate(rows):
             if sequence.finished:
                 continue
@@ -152,11 +163,22 @@ class Scheduler:
                 updates.append(Update(sequence.id, token_ids[:taken], scores, prompt_scores, admission, reason))
             if reason != "error" and len(sequence.token_ids) >= (sequence.published_pages + 1) * page_size:
                 self._publish_pages(sequence)
+            elif reason != "error" and self._snapshots and self._limits.max_yield > 1:
+                self._snapshots.publish(sequence)
             if reason:
                 self._finish(sequence)
         return updates
 
-    def _running_chunks(self) -> list[tuple[Sequence, int]]:
+    def _count_drafts(self, result: StepResult) -> None:
+        stats = self._news.stats
+        stats.drafts += len(result.drafted)
+        stats.draft_tokens += len(result.drafted) * result.depth
+        stats.accepted = stats.accepted or [0] * (self._limits.max_yield - 1)
+        for row in result.drafted:
+            for place in range(len(result.token_ids[row]) - 1):
+                stats.accepted[place] += 1
+
+    def _running_chunks(self, depth: int) -> list[tuple[Sequence, int]]:
         limits, budget, chunks = self._limits, self._limits.max_step_tokens, []
         decodes = -(-len(self._running) // self._stages)  # an even share, so that every stage has a batch to work on
         for sequence in self._running.values():
@@ -167,7 +189,7 @@ class Scheduler:
             elif self._stages > 1 and (sequence.tokens_due or not decodes):
                 continue  # the first stage needs the token that the last has yet to choose
             elif len(sequence.token_ids) + sequence.tokens_due < sequence.final_len:
-                wanted = min(limits.max_yield, limits.max_model_len - sequence.planned_len)
+                wanted = min(1 + depth, limits.max_model_len - sequence.planned_len)
                 decodes -= 1
             else:
                 continue  # its last token is on the way
@@ -194,8 +216,8 @@ class Scheduler:
             step.new_pages[sequence.seat] = pages = self._pages.allocate(self._pages_short(sequence, count))
             sequence.pages += pages
         step.seats.append(sequence.seat)
-        step.counts.append(count)
         decoding = sequence.planned_len >= sequence.prefill_len
+        step.counts.append(1 if decoding else count)
         if decoding and self._stages > 1:
             step.fed[sequence.seat] = sequence.token_ids[-1]
         sequence.planned_len += count
@@ -203,7 +225,9 @@ class Scheduler:
             self._queued_tokens -= count
         most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
         sequence.tokens_due += most_yield > 0
-        if self._snapshots and (slot := self._snapshots.take(sequence)):
+        if self._snapshots and decoding and self._limits.max_yield > 1:
+            step.due_snapshots += [(sequence.seat, *copy) for copy in self._snapshots.reserve(sequence)]
+        elif self._snapshots and (slot := self._snapshots.take(sequence)):
             step.snapshots[sequence.seat] = slot
         if sequence.planned_len >= (sequence.published_pages + 1) * self._limits.page_size:
             self._publish_pages(sequence)

@@ -27,6 +27,7 @@ class _Copy(NamedTuple):
 class _Progress:
     stops: list[int]  # lengths at which the prefill is cut for a copy, last first
     unnamed: deque[_Copy] = field(default_factory=deque)  # copies made before their last tokens were known
+    reserved_len: int = 0  # with drafts, every boundary up to here has been given a slot, if one was to be had
     in_reply: deque[bytes] = field(default_factory=deque)
 
 
@@ -66,18 +67,31 @@ class Snapshots:
             progress.stops.pop()
         elif length < sequence.prefill_len or length % self._page_size:
             return None
+        return self._take_slot(progress, length)
+
+    def reserve(self, sequence: Sequence) -> list[tuple[int, int]]:
+        """With drafts, only the rank knows in which step a reply crosses a boundary. So it gets lengths and slots."""
+        progress, size = self._progress[sequence.id], self._page_size
+        first = (max(progress.reserved_len, sequence.prefill_len) // size + 1) * size
+        progress.reserved_len = max(progress.reserved_len, sequence.planned_len)
+        lengths = range(first, sequence.planned_len + 1, size)
+        return [(length, slot) for length in lengths if (slot := self._take_slot(progress, length))]
+
+    def _take_slot(self, progress: _Progress, length: int) -> int | None:
         if not (self._free or self._slots):
             return None
         if not self._free:
             self.evict(next(iter(self._slots)))
-        slot = self._free.pop()
-        progress.unnamed.append(_Copy(length, slot))
+        progress.unnamed.append(_Copy(length, slot := self._free.pop()))
         return slot
 
     def publish(self, sequence: Sequence) -> None:
         """Name the copies whose pages have been published."""
         progress = self._progress[sequence.id]
-        while progress.unnamed and progress.unnamed[0].length <= sequence.published_pages * self._page_size:
+        known = sequence.published_pages * self._page_size
+        if progress.reserved_len:  # such a copy is certain only once a token has come after it
+            known = min(known, max(sequence.prefill_len, len(sequence.token_ids) - 1))
+        while progress.unnamed and progress.unnamed[0].length <= known:
             length, slot = progress.unnamed.popleft()
             name = self._name(sequence, length)
             self._prefixes.gain(name)

@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from ascend_ray.checkpoint.model_config import read_config, read_json_object
+from ascend_ray.checkpoint.schemes import read_quantisation
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
@@ -34,7 +35,7 @@ def fetch_model(settings: EngineSettings, *, with_weights: bool = True) -> Model
     Ranks on a cluster fetch the weights that their nodes lack, so a head node can do without them.
     """
     model = ModelSource.from_settings(settings)
-    folders = _fetch_text(settings, model)
+    folders = fetch_text(settings, model)
     reads_weights = with_weights and settings.load_format != "dummy"
     if settings.total_ranks > 1 or (reads_weights and model.needs_download):
         from ascend_ray.rank.plan import check_fit  # imports torch, which is quicker than a download or Ray's start
@@ -42,12 +43,15 @@ def fetch_model(settings: EngineSettings, *, with_weights: bool = True) -> Model
         check_fit(Path(folders.model), settings)
     if reads_weights:
         model.fetch_weights()
+        if (speculation := settings.speculation) and speculation.model:
+            ModelSource.from_settings(settings, speculation.model).fetch_weights(pickled=True)
     return folders
 
 
-def _fetch_text(settings: EngineSettings, model: ModelSource) -> ModelFolders:
+def fetch_text(settings: EngineSettings, model: ModelSource) -> ModelFolders:
     folder = model.fetch_config()
-    find_architecture(read_config(folder, settings.hf_overrides))
+    find_architecture(config := read_config(folder, settings.hf_overrides))
+    read_quantisation(folder, config, settings.quantization)
     is_same = settings.tokenizer in (None, settings.model)
     tokenizer = model if is_same else ModelSource.from_settings(settings, settings.tokenizer)
     tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
@@ -58,7 +62,7 @@ def on_this_node(settings: EngineSettings, folders: ModelFolders) -> ModelFolder
     """The same revision of the text's files, if another node found them."""
     if not settings.ray_address:
         return folders
-    return _fetch_text(settings, ModelSource.from_settings(structs.replace(settings, revision=folders.revision)))
+    return fetch_text(settings, ModelSource.from_settings(structs.replace(settings, revision=folders.revision)))
 
 
 class ModelText:

@@ -35,6 +35,7 @@ class Attention:
         qk_norm: Callable[[Scope, int], RMSNorm] | None = None,
         gated: bool = False,
         scale: float | None = None,
+        inputs: int | None = None,
     ) -> None:
         self.backend = scope.backend
         self.cos_sin = cos_sin
@@ -48,7 +49,7 @@ class Attention:
             queries = heads.rows_of_each("q_proj", 2 * size, range(size))
             gates = heads.rows_of_each("q_proj", 2 * size, range(size, 2 * size))
         parts = [*queries, kv_heads.times(size).rows("k_proj"), kv_heads.times(size).rows("v_proj"), *gates]
-        self.qkv = Linear(scope, shape.hidden_size, parts, bias=qkv_bias)
+        self.qkv = Linear(scope, inputs or shape.hidden_size, parts, bias=qkv_bias)
         self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
         scope.uses(needs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1]))

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ascend_ray.backends import needs
 from ascend_ray.backends.operands import Batch, Experts, Router, RoutingRule
+from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 from ascend_ray.layers.linear import Linear
 from ascend_ray.layers.mlp import GatedMLP
@@ -46,7 +47,7 @@ class SparseMLP:
 
         self.shared = self.shared_gate = None
         can_fold = self.backend.folds_shared_experts and len(own) == rule.experts and not self.mesh.expert_parallel
-        if shared and can_fold and not (shared.width % width or shared.bias):  # as further experts: fewer launches
+        if shared and can_fold and _is_like_the_others(scope, shared, width):  # as further experts: fewer launches
             starts = range(0, shared.width, width)
             members += [
                 (shared.name, Share(shared.width, range(i + columns.own.start, i + columns.own.stop))) for i in starts
@@ -60,16 +61,18 @@ class SparseMLP:
         self.router = Router(
             rule, scope.matrix(gates, hidden, plain=True), bias, gains, scope.expert_load(rule.experts)
         )
-        gate_up = scope.stack(
+        gate_up = scope.experts(
             [([c.rows(f"{name}.gate_proj"), c.rows(f"{name}.up_proj")], hidden) for name, c in members]
         )
-        down = scope.stack([([hidden.rows(f"{name}.down_proj")], part) for name, part in members])
+        down = scope.experts([([hidden.rows(f"{name}.down_proj")], part) for name, part in members])
         self.experts = Experts(gate_up, down, own.start, rule.experts + rule.shared)
 
         scope.declared.multiplied += [gate_up, down]
-        scope.declared.unread_bytes += int((gate_up.data.nbytes + down.data.nbytes) * (1 - read / len(members)))
+        scope.declared.unread_bytes += int((gate_up.nbytes + down.nbytes) * (1 - read / len(members)))
         scope.works_with(len(self.mesh.gang_group) * (rule.top_k + rule.shared) * (2 * hidden_size + 3 * columns.size))
-        scope.uses(needs.Mixture(rule, hidden_size, columns.size, has_remote_experts=len(own) < rule.experts))
+        scope.uses(
+            needs.Mixture(rule, hidden_size, columns.size, len(own) < rule.experts, (gate_up.scheme, down.scheme))
+        )
 
     def _own_part(self, scope: Scope, experts: int, width: int) -> tuple[range, Share]:
         if not self.mesh.expert_parallel:
@@ -104,3 +107,12 @@ class SparseMLP:
             return None
         own = self.shared.partial(x)
         return self.backend.sigmoid_gate(own, self.shared_gate(x)) if self.shared_gate else own
+
+
+def _is_like_the_others(scope: Scope, shared: SharedExpert, width: int) -> bool:
+    def schemes(name: str) -> list[Scheme | None]:
+        return [scope.quantisation.scheme(f"{scope.prefix}{name}.{kind}_proj") for kind in ("gate", "up", "down")]
+
+    own = schemes(shared.name)
+    has_whole_groups = not any(each and width % (each.group or 1) for each in own)
+    return not (shared.width % width or shared.bias) and own == schemes("experts.0") and has_whole_groups

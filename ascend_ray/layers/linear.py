@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from itertools import groupby
 
 from torch import Tensor
 
@@ -12,12 +13,16 @@ class Linear:
 
     def __init__(self, scope: Scope, inputs: int, parts: Sequence[Rows], *, bias: bool = False) -> None:
         self.backend = scope.backend
-        self.weight = scope.matrix(parts, Share.all(inputs))
-        self.bias = scope.bias(parts) if bias else None
-        scope.works_with(2 * (inputs + self.weight.rows))
+        self.products = []  # more than one only if the parts are quantised differently
+        for scheme, run in groupby(parts, lambda part: scope.scheme([part.name], Share.all(inputs))):
+            alike, has_bias = list(run), bias or (scheme and scheme.has_bias)
+            self.products.append((scope.matrix(alike, Share.all(inputs)), scope.bias(alike) if has_bias else None))
+        scope.works_with(2 * (inputs + sum(len(part.taken) for part in parts)))
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.backend.linear(x, self.weight, self.bias)
+        if len(self.products) == 1:
+            return self.backend.linear(x, *self.products[0])
+        return self.backend.concat([self.backend.linear(x, *product) for product in self.products])
 
 
 class OutputLinear:
@@ -26,6 +31,7 @@ class OutputLinear:
     def __init__(self, scope: Scope, inputs: Share, name: str, outputs: int, *, bias: bool = False) -> None:
         self.backend = scope.backend
         self.weight = scope.matrix([Rows.all(name, outputs)], inputs)
+        bias = bias or bool(self.weight.scheme and self.weight.scheme.has_bias)
         self.bias = scope.bias([Rows.all(name, outputs)]) if bias and scope.mesh.tensor_rank == 0 else None
 
     def partial(self, x: Tensor) -> Tensor:

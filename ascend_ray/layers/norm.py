@@ -10,14 +10,24 @@ class RMSNorm:
         self.backend = scope.backend
         exact = bool(offset) and self.backend.has_wide_norm_weights
         self.weight = scope.tensor("weight", size, convert=lambda weight: weight + offset, exact=exact)
+        is_biased = scope.prefix.removesuffix(".") in scope.quantisation.biased_norms
+        self.bias = scope.tensor("bias", size) if is_biased else None
         scope.uses(needs.Norm(size))
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.backend.rms_norm(x, self.weight, self.eps)
+        return self._shift(self.backend.rms_norm(x, self.weight, self.eps))
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """Add `x` to the residual stream. Return the normalised stream, and the stream."""
         if residual is None:
             return self(x), x
-        return self.backend.add_rms_norm(x, residual, self.weight, self.eps)
+        normalised, residual = self.backend.add_rms_norm(x, residual, self.weight, self.eps)
+        return self._shift(normalised), residual
+
+    def _shift(self, x: Tensor) -> Tensor:
+        return (
+            x
+            if self.bias is None
+            else self.backend.add(x.flatten(0, -2), self.bias.expand(x.shape).flatten(0, -2)).view(x.shape)
+        )

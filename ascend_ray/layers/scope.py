@@ -1,21 +1,25 @@
 """Where layers declare their weights and caches, under their names in the checkpoint."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.backends.needs import Need
+from ascend_ray.backends.needs import IntegerProduct, Need
 from ascend_ray.backends.operands import Matrix, PagedCache, StateCache
 from ascend_ray.checkpoint.loader import Weight
+from ascend_ray.checkpoint.schemes import Quantisation, Scheme
+from ascend_ray.errors import UserError
 from ascend_ray.layers.shares import Rows, Share, TooManyRanksError
 from ascend_ray.parallel.mesh import Mesh, even_part, grouped_part
 
 Paged = TypeVar("Paged", bound=PagedCache)
+_SMALLEST_GROUP = 4  # a matrix whose groups would be cut finer is kept as floats
 
 
 class CacheShard(NamedTuple):
@@ -51,6 +55,7 @@ class Scope:
     mesh: Mesh = field(default_factory=Mesh)
     declared: Declarations = field(default_factory=Declarations)
     prefix: str = ""
+    quantisation: Quantisation = field(default_factory=Quantisation)
 
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -68,23 +73,48 @@ class Scope:
         own, own_keys = grouped_part(heads, key_heads, self.mesh.tensor_size, self.mesh.tensor_rank)
         return Share(heads, own), Share(key_heads, own_keys)
 
+    def scheme(self, names: Iterable[str], columns: Share) -> Scheme | None:
+        """Of projections that are multiplied as one. Groups shrink to where this rank's columns begin and end."""
+        [first, *others] = names
+        scheme = self.quantisation.scheme(self.prefix + first)
+        if odd := next((name for name in others if self.quantisation.scheme(self.prefix + name) != scheme), None):
+            raise UserError(f"{self.prefix}{first} and {odd} are quantised differently, but are multiplied as one")
+        if not (scheme and scheme.group):
+            return scheme
+        group = math.gcd(scheme.group, columns.own.start, columns.size)
+        return None if group % _SMALLEST_GROUP else replace(scheme, group=group)
+
     def matrix(self, parts: Sequence[Rows], columns: Share, *, plain: bool = False) -> Matrix:
         """One matrix with the weights of `parts`, one below the other. A `plain` one is not only multiplied by."""
-        matrix = self._new_matrix(sum(len(part.taken) for part in parts), columns.size)
+        scheme = None if plain else self.scheme({part.name: None for part in parts}, columns)
+        matrix = self._new_matrix(sum(len(part.taken) for part in parts), columns.size, None, scheme)
         self.declared.multiplied += [] if plain else [matrix]
-        self._declare(parts, columns, partial(self.backend.write_rows, matrix))
+        if scheme:
+            self.uses(IntegerProduct(matrix.rows, matrix.columns, scheme))
+        self._declare(parts, columns, partial(self._write, matrix), scheme=scheme)
         return matrix
 
     def stack(self, members: Sequence[tuple[Sequence[Rows], Share]], *, transposed: bool = False) -> Matrix:
-        """Matrices of equal size, such as experts: each one's parts and columns. A transposed one is a single part."""
+        """Float matrices of equal size: each one's parts and columns. A transposed one is a single part."""
         shape = sum(len(part.taken) for part in members[0][0]), members[0][1].size
-        stack = self._new_matrix(*(shape[::-1] if transposed else shape), count=len(members))
+        stack = self._new_matrix(*(shape[::-1] if transposed else shape), len(members))
 
         def write(index: int, first_row: int, values: Tensor) -> None:
             self.backend.write_rows(stack[index], first_row, values.T if transposed else values)
 
         for index, (parts, columns) in enumerate(members):
             self._declare(parts, columns, partial(write, index), whole=transposed)
+        return stack
+
+    def experts(self, members: Sequence[tuple[Sequence[Rows], Share]]) -> Matrix:
+        """A stack that may hold integers. Its inputs get a scale for each token, since tokens of all experts mix."""
+        names, columns = (part.name for parts, _ in members for part in parts), members[0][1]
+        if not (scheme := self.scheme(names, columns)):
+            return self.stack(members)
+        scheme = Scheme(scheme.bits, scheme.group, "dynamic" if scheme.inputs == "static" else scheme.inputs)
+        stack = self._new_matrix(sum(len(part.taken) for part in members[0][0]), columns.size, len(members), scheme)
+        for index, (parts, own) in enumerate(members):
+            self._declare(parts, own, partial(self._write, stack, index=index), scheme=scheme)
         return stack
 
     def bias(self, parts: Sequence[Rows]) -> Tensor:
@@ -127,10 +157,14 @@ class Scope:
     def works_with(self, numbers_per_token: int) -> None:
         self.declared.working_size = max(self.declared.working_size, numbers_per_token)
 
-    def _new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
-        matrix = self.backend.new_matrix(rows, columns, count)
-        self.declared.weight_bytes += matrix.data.nbytes
+    def _new_matrix(self, rows: int, columns: int, count: int | None, scheme: Scheme | None = None) -> Matrix:
+        matrix = self.backend.new_matrix(rows, columns, count, scheme)
+        self.declared.weight_bytes += matrix.nbytes
         return matrix
+
+    def _write(self, matrix: Matrix, first_row: int, rows: Any, index: int | None = None) -> None:
+        write = self.backend.write_integers if matrix.scheme else self.backend.write_rows
+        write(matrix if index is None else matrix[index], first_row, rows)
 
     def _new_tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=self.backend.device)
@@ -138,7 +172,12 @@ class Scope:
         return tensor
 
     def _declare(
-        self, parts: Sequence[Rows], columns: Share | None, write: Callable[[int, Tensor], None], whole: bool = False
+        self,
+        parts: Sequence[Rows],
+        columns: Share | None,
+        write: Callable[[int, Any], None],
+        whole: bool = False,
+        scheme: Scheme | None = None,
     ) -> None:
         """The weights of `parts` or, without `columns`, their biases."""
         suffix, row_shape = ("weight", (columns.total,)) if columns else ("bias", ())
@@ -146,7 +185,8 @@ class Scope:
         first_row = 0
         for name, total, taken in parts:
             full_name = f"{self.prefix}{name}.{suffix}"
-            self.declared.weights.append(Weight(full_name, (total, *row_shape), taken, write, first_row, whole, sliced))
+            weight = Weight(full_name, (total, *row_shape), taken, write, first_row, whole, sliced, scheme)
+            self.declared.weights.append(weight)
             first_row += len(taken)
 
 

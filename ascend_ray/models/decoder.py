@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from typing import Annotated, ClassVar, Generic, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, cast
 
 import msgspec
 from torch import Tensor
@@ -65,6 +65,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
 
 
 Config = TypeVar("Config", bound=DecoderConfig)
+Result = TypeVar("Result")
 
 
 class DecoderLayer:
@@ -81,6 +82,38 @@ class DecoderLayer:
         if isinstance(self.feed_forward, SparseMLP):
             return (yield from self.feed_forward.phases(x, batch)), residual
         return self.feed_forward(x, batch), residual
+
+
+def run_through(phases: Generator[None, None, Result]) -> Result:
+    while True:
+        try:
+            next(phases)
+        except StopIteration as end:
+            return cast(Result, end.value)
+
+
+class DraftHead(ABC):
+    """One more layer, which guesses the token after next from a state of the model and the next token."""
+
+    taps: Sequence[int] = ()  # the model's layers whose inputs it reads
+    token_ids: Tensor | None = None  # float32: what its columns stand for, if it has a vocabulary of its own
+
+    def __init__(self, model: "Decoder[Any]") -> None:
+        self.model, self.backend, self.config = model, model.backend, model.config
+
+    def read(self, hidden: Tensor) -> Tensor:
+        """The states that it starts from, given the model's output."""
+        return hidden
+
+    @abstractmethod
+    def advance(self, states: Tensor, batch: Batch) -> Tensor:
+        """The batch holds the next tokens."""
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor: ...
+
+    def __call__(self, batches: Sequence[Batch], inputs: Sequence[Any]) -> list[Tensor]:
+        return [self.advance(inputs[0], batches[0])]
 
 
 class Decoder(ABC, Generic[Config]):
@@ -105,13 +138,17 @@ class Decoder(ABC, Generic[Config]):
         own = even_part(count, mesh.stages, mesh.stage)
         self.layers = [self.build_layer(scope / "model.layers" / index, index) for index in own]
         self.norm = config.norm(scope / "model.norm", config.hidden_size) if mesh.is_last_stage else None
+        self.draft_head: DraftHead | None = None
+
+    def build_mtp_head(self, scope: Scope) -> "DraftHead":
+        raise UserError("speculation by mtp needs a Qwen3-Next, Qwen3.5 or DeepSeek V3 model; try ngram")
 
     @abstractmethod
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
 
     def skipped_tensors(self) -> list[str]:
         """Patterns for tensors that checkpoints may hold and the model does not read."""
-        patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight"]  # a stored table; a copy of the tied embedding
+        patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or already applied
         # DeepSeek's draft layer, and what is left over when an override shortens the model.
         later_layers = range(self.config.num_hidden_layers, self.config.num_hidden_layers + 256)
         return [*patterns, rf"model\.layers\.({'|'.join(map(str, later_layers))})\..*"]
@@ -131,13 +168,19 @@ class Decoder(ABC, Generic[Config]):
 
     def _phases(self, batch: Batch, x: Tensor | None) -> Generator[None, None, Tensor]:
         x, residual = self.embed(batch.token_ids) if x is None else x, None
-        for layer in self.layers:
+        taps, tapped = self.draft_head.taps if self.draft_head else (), {}
+        for index, layer in enumerate(self.layers):
+            if index in taps:
+                tapped[index] = x if residual is None else self.backend.add(x, residual)
             x, residual = yield from layer.phases(x, residual, batch)
         assert residual is not None
-        return self.norm.add(x, residual)[0] if self.norm else self.backend.add(x, residual)
+        hidden = self.norm.add(x, residual)[0] if self.norm else self.backend.add(x, residual)
+        return self.backend.concat([hidden, *(tapped[index] for index in taps)]) if taps else hidden
 
     def embed(self, token_ids: Tensor) -> Tensor:
         return self.vocabulary.embed(token_ids)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.vocabulary.logits(hidden)
+        """What a draft head reads may follow each hidden state."""
+        size = self.config.hidden_size
+        return self.vocabulary.logits(hidden if hidden.shape[1] == size else hidden[:, :size])

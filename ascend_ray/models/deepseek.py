@@ -10,7 +10,8 @@ from ascend_ray.layers.latent_attention import Indexer, LatentAttention, LatentS
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.rotary import yarn_gain
 from ascend_ray.layers.scope import Scope
-from ascend_ray.models.decoder import Decoder, DecoderConfig, DecoderLayer, FeedForward, Size
+from ascend_ray.models.decoder import Decoder, DecoderConfig, DecoderLayer, DraftHead, FeedForward, Size
+from ascend_ray.models.mtp import MtpHead, MtpNames
 
 
 class DeepseekConfig(DecoderConfig, kw_only=True, frozen=True):
@@ -67,7 +68,8 @@ class DeepseekConfig(DecoderConfig, kw_only=True, frozen=True):
         raise NotImplementedError
 
     def is_sparse(self, layer: int) -> bool:
-        return self.mlp_layer_types[layer] == "sparse" if self.mlp_layer_types else layer >= self.first_k_dense_replace
+        kinds = self.mlp_layer_types or []
+        return kinds[layer] == "sparse" if layer < len(kinds) else layer >= self.first_k_dense_replace
 
 
 class DeepseekV2Config(DeepseekConfig, kw_only=True, frozen=True):
@@ -134,6 +136,14 @@ class Deepseek(Decoder[Config]):
             indexer=self.build_indexer(scope / "self_attn.indexer"),
         )
         return DecoderLayer(scope, config, attention, self._build_mlp(scope / "mlp", index))
+
+    def build_mtp_head(self, scope: Scope) -> DraftHead:
+        if not isinstance(self.config, DeepseekV3Config):
+            return super().build_mtp_head(scope)
+        own = scope / "model.layers" / (index := self.config.num_hidden_layers)
+        return MtpHead(
+            self, own, MtpNames("enorm", "hnorm", "eh_proj", "shared_head.norm"), self.build_layer(own, index)
+        )
 
     def build_indexer(self, scope: Scope) -> Indexer | None:
         return None

@@ -10,6 +10,7 @@ from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
 from ascend_ray.models.decoder import Block, Decoder, DecoderLayer, FeedForward, Size
+from ascend_ray.models.mtp import MtpHead, MtpNames
 from ascend_ray.models.qwen3 import qwen3_attention
 from ascend_ray.models.qwen3_moe import Qwen3MoeConfig
 
@@ -70,6 +71,14 @@ class Qwen3Next(Decoder[Qwen3NextConfig]):
         else:
             mixer = GatedDeltaNet(scope / "linear_attn", shape, self.delta_net_inputs, config.rms_norm_eps)
         return DecoderLayer(scope, config, mixer, self._build_mlp(scope / "mlp", index))
+
+    def build_mtp_head(self, scope: Scope) -> MtpHead:
+        own, config = scope / "mtp.layers.0", self.config
+        attention = qwen3_attention(own, config, self.cos_sin, gated=True)
+        layer = DecoderLayer(own, config, attention, self._build_mlp(own / "mlp", 0))
+        return MtpHead(
+            self, scope / "mtp", MtpNames("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"), layer
+        )
 
     def delta_net_inputs(self, key_heads: Share, heads: Share) -> list[Rows]:
         """The checkpoint keeps together all that belongs to one key head."""

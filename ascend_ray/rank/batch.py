@@ -17,7 +17,7 @@ Ints = NDArray[np.int32]
 
 def padding_pages(limits: Limits) -> int:
     """They follow the real ones, and give each padding row a slot of its own, as the vendor's cache write asks."""
-    return -(-limits.max_sequences // limits.page_size)
+    return -(-limits.max_rows // limits.page_size)
 
 
 class Shape(NamedTuple):
@@ -30,7 +30,7 @@ class BatchBuffers:
     """All inputs share one buffer, so that they reach the device in one copy."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
-        tokens, sequences = limits.max_step_tokens, limits.max_sequences
+        tokens, sequences = limits.max_step_tokens, limits.max_rows
         self._page_size = limits.page_size
         self.max_pages = -(-limits.max_model_len // limits.page_size)
         sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, sequences * self.max_pages]
@@ -45,7 +45,7 @@ class BatchBuffers:
         self._first_tokens: dict[int, Tensor] = {}
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
-    def view(self, shape: Shape, gang_tokens: int = 0, lane: int | None = None) -> Batch:
+    def view(self, shape: Shape, gang_tokens: int = 0, lane: int | None = None, chain: int = 1) -> Batch:
         tokens, sequences, pages = shape
         token_ids, positions, cache_slots, query_starts, lengths, state_slots, page_table = self._device
         return Batch(
@@ -60,10 +60,22 @@ class BatchBuffers:
             self._lengths[:sequences],
             gang_tokens,
             lane,
+            chain,
         )
 
-    def fill(self, state: Seats, seats: Ints, counts: Ints, padded_size: int, earlier: Ints | int = 0) -> Shape:
-        """Write a step's inputs. Only decode steps can be padded. `earlier` tokens are in another micro-batch."""
+    def fill(
+        self,
+        state: Seats,
+        seats: Ints,
+        counts: Ints,
+        padded_size: int,
+        earlier: Ints | int = 0,
+        slots: Ints | None = None,
+    ) -> Shape:
+        """Write a step's inputs. Only decode steps can be padded.
+
+        A row begins `earlier` tokens after its seat's cache ends, and by default has its seat's slot for state.
+        """
         self._staging.reserve()
         sequences, tokens, cached = len(seats), sum(counts.tolist()), state.cached_len[seats] + earlier
         starts = self._query_starts[: sequences + 1]
@@ -77,7 +89,7 @@ class BatchBuffers:
         self._positions[:tokens] = positions
         self._cache_slots[:tokens] = state.pages[owners, page_numbers] * self._page_size + places
         self._lengths[:sequences] = cached + counts
-        self._state_slots[:sequences] = seats + 1
+        self._state_slots[:sequences] = seats + 1 if slots is None else slots
         pages = max(page_numbers.tolist(), default=0) + 1
         self._page_table[:sequences, :pages] = state.pages[seats, :pages]
         if padded_size > sequences:

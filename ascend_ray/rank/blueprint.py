@@ -2,21 +2,26 @@
 
 import pkgutil
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.checkpoint.catalogue import Entry, catalogue
+from ascend_ray.checkpoint.catalogue import Source, catalogue, rename, unpickle
+from ascend_ray.checkpoint.integers import IntegerEntry
 from ascend_ray.checkpoint.model_config import fp8_block, parse_config, read_config
+from ascend_ray.checkpoint.schemes import Quantisation, read_quantisation
+from ascend_ray.checkpoint.source import PICKLED_WEIGHTS, ModelSource
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import UserError
 from ascend_ray.layers.scope import Declarations, Scope
 from ascend_ray.layers.shares import TooManyRanksError
-from ascend_ray.models import find_architecture
+from ascend_ray.models import eagle3, find_architecture
 from ascend_ray.models.decoder import Decoder, DecoderConfig
+from ascend_ray.models.eagle3 import Eagle3Config, Eagle3Head, read_eagle3_config
 from ascend_ray.parallel.mesh import Mesh
 
 _DTYPES = {
@@ -36,6 +41,9 @@ class Blueprint:
     dtype: torch.dtype
     wanted_len: int
     fp8_block: tuple[int, int] | None
+    quantisation: Quantisation
+    has_mtp: bool = False
+    eagle3: tuple[ModelSource, Eagle3Config] | None = None
 
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings) -> "Blueprint":
@@ -46,12 +54,27 @@ class Blueprint:
         if length > config.context_length:
             raise UserError(f"--max-model-len is {length}, but the model's context is {config.context_length} tokens")
         dtype = _DTYPES.get(str(raw.get("dtype")) if settings.dtype == "auto" else settings.dtype, torch.float32)
-        return cls(folder, model_type, config, dtype, length, fp8_block(raw))
+        quantisation = read_quantisation(folder, raw, settings.quantization)
+        speculation, draft = settings.speculation, None
+        if speculation and speculation.model:
+            source = ModelSource.from_settings(settings, speculation.model)
+            draft = source, read_eagle3_config(read_config(source.fetch_config()))
+        has_mtp = bool(speculation and speculation.method == "mtp")
+        return cls(folder, model_type, config, dtype, length, fp8_block(raw), quantisation, has_mtp, draft)
 
     def build(self, backend: Backend, max_model_len: int, mesh: Mesh) -> tuple[Decoder[Any], Declarations]:
-        scope = Scope(backend, mesh)
+        scope = Scope(backend, mesh, quantisation=self._by_declared_name)
         try:
-            return self.model_type(scope, self.config, max_model_len), scope.declared
+            model = self.model_type(scope, self.config, max_model_len)
+            before = scope.declared.weight_bytes - scope.declared.unread_bytes
+            if self.has_mtp:
+                model.draft_head = model.build_mtp_head(scope)
+            elif self.eagle3:
+                model.draft_head = Eagle3Head(
+                    model, replace(scope, quantisation=Quantisation()), self.eagle3[1], max_model_len
+                )
+            scope.declared.unread_bytes = scope.declared.weight_bytes - before  # a plan's floor is that of plain steps
+            return model, scope.declared
         except TooManyRanksError as error:
             limit = self._tightest_limit(backend, mesh, error)
         raise UserError(f"--tensor-parallel-size {mesh.tensor_size} is impossible: {limit}; 1 to {limit.most} work")
@@ -64,5 +87,30 @@ class Blueprint:
             return self._tightest_limit(outline, mesh, error)
         return limit
 
-    def stored_tensors(self) -> dict[str, Entry]:
-        return catalogue(index_tensors(self.folder), self.model_type.renames, self.fp8_block or (1, 1))
+    def stored_tensors(self) -> dict[str, Source]:
+        stored = self._catalogue()
+        if self.eagle3:
+            folder = self.eagle3[0].fetch_weights(pickled=True)
+            if any(folder.glob("*.safetensors")):
+                return stored | catalogue(index_tensors(folder), eagle3.RENAMES, (1, 1), Quantisation())
+            return stored | unpickle(folder / PICKLED_WEIGHTS, eagle3.RENAMES)
+        return stored
+
+    def _catalogue(self) -> dict[str, Source]:
+        renames = self.model_type.renames
+        return catalogue(index_tensors(self.folder), renames, self.fp8_block or (1, 1), self.quantisation)
+
+    @cached_property
+    def _by_declared_name(self) -> Quantisation:
+        """The tensors have the last word where they are at hand, since a description can name modules by their class."""
+        described, renames = self.quantisation, self.model_type.renames
+        if described.format not in ("ascend", "compressed-tensors"):
+            return described
+        norms = {rename(name, renames) for name in described.biased_norms}
+        try:
+            integers = ((name, entry) for name, entry in self._catalogue().items() if isinstance(entry, IntegerEntry))
+        except UserError:
+            modules = {rename(name, renames): scheme for name, scheme in described.modules.items()}
+            return replace(described, modules=modules, biased_norms=norms)
+        modules = {name.removesuffix(".weight"): entry.scheme for name, entry in integers}
+        return Quantisation(described.format, modules, biased_norms=norms)

@@ -19,6 +19,8 @@ from ascend_ray.rank.blueprint import Blueprint
 _WORKING_COPIES = 3  # allocators round sizes up, and keep the blocks of smaller steps
 _LOGIT_COPIES = 3  # the logits, their unedited copy and their log-probabilities
 _SNAPSHOTS_PER_SEAT = 4
+_DRAFT_STATE_SHARE = 0.1
+_LONGEST_CHAIN = 8  # that Ascend's recurrent operator takes
 
 
 @dataclass(frozen=True)
@@ -103,13 +105,15 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
 
     room = int(memory.for_caches(declared.weight_bytes + workspace) * outline.cache_share)
     seats, snapshots = wanted_seats, None
+    max_yield, draft_rows = _room_for_drafts(settings, min(step_tokens, outline.most_draft_rows), state, room)
+    room -= draft_rows * state
     if state:
         seats, snapshots = _count_states(settings, seats, state, room, context_pages * page_bytes)
     affordable = max(0, (room - (1 + seats + (snapshots or 0)) * state) // page_bytes)
     pages = min(affordable, seats * context_pages, (2**31 - 2**14) // page_size)
     pages = settings.num_gpu_blocks_override or pages
     capacity = pages * page_size
-    limits = Limits(min(wanted_len, capacity), seats, step_tokens, pages, page_size, num_snapshots=snapshots)
+    limits = Limits(min(wanted_len, capacity), seats, step_tokens, pages, page_size, max_yield, snapshots, draft_rows)
     read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
     budget = Budget(
         limits, outline.dtype, declared.weight_bytes, workspace, page_bytes, state, read_bytes, wanted_seats
@@ -125,6 +129,21 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
             f"--max-model-len {capacity} would fit, or raise --gpu-memory-utilization"
         )
     return budget
+
+
+def _room_for_drafts(settings: EngineSettings, most_rows: int, state: int, room: int) -> tuple[int, int]:
+    """The most that a step yields, and its most rows. Each of those needs a recurrent state."""
+    if not (speculation := settings.speculation):
+        return 1, 0
+    width = 1 + speculation.num_speculative_tokens
+    if width > most_rows:
+        raise UserError(f"--max-num-batched-tokens must be at least {width} for {width - 1} speculative tokens")
+    if state and width > _LONGEST_CHAIN:
+        raise UserError(f"a model with recurrent state can verify at most {_LONGEST_CHAIN - 1} speculative tokens")
+    if state and settings.enable_dbo:
+        raise UserError("--enable-dbo cannot cut a step that verifies drafts on recurrent state; drop one of the two")
+    affordable = int(room * _DRAFT_STATE_SHARE) // state if state else most_rows
+    return width, max(width, min(most_rows, settings.max_num_seqs * width, affordable))
 
 
 def _count_states(settings: EngineSettings, seats: int, state: int, room: int, context_bytes: int) -> tuple[int, int]:

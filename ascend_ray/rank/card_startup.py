@@ -56,7 +56,7 @@ class CardStartup(RankStartup):
 
     def load(self, limits: Limits, fallbacks: dict[str, str], track: Tracker = progress) -> None:
         """All ranks drop what any has dropped, since each routes and samples for itself and they must round alike."""
-        self.backend.fused -= fallbacks.keys()
+        self.backend.fused -= fallbacks.keys() | ({"mc2"} if "integer_experts" in fallbacks else set())
         self.fallbacks = {}
         for name, problem in fallbacks.items():
             self._fall_back(name, problem, f"the fused operator {name} is replaced by a slower form")
@@ -119,7 +119,7 @@ class CardStartup(RankStartup):
         error = self_check.relative_error(*self.runner.replayed_and_eager())
         if error > _GRAPH_TOLERANCE:
             self._fall_back("graphs", f"a replay differs from an eager step by {error:.2g}", "steps run eagerly")
-            self.runner.forward.distrust_graphs()
+            self.runner.distrust_graphs()
 
     def _fall_back(self, name: str, problem: str, outcome: str) -> None:
         if self._settings.strict_operators:

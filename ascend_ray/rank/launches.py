@@ -70,6 +70,9 @@ def trace_decode_step(blueprint: Blueprint, mesh: Mesh, card: Card, limits: Limi
     groups = mesh.tensor_group, mesh.gang_group
     backend.links = Links(*(_CountedLink(len(group), traces) if group[1:] else Link() for group in groups))
     model, declared = blueprint.build(backend, limits.page_size, mesh)
+    for matrix in declared.multiplied:
+        if matrix.scheme:
+            backend.finish_matrix(matrix)
     backend.allocate_pages(declared.paged_caches, 4, limits.page_size)
     backend.allocate_states(declared.state_caches, SEQUENCES + 1)
 

@@ -1,5 +1,6 @@
 """Bias, penalties and `min_tokens`. They touch few tokens, so they are kept as short tables, not vocabulary rows."""
 
+import copy
 from collections.abc import Iterable
 
 import numpy as np
@@ -52,6 +53,13 @@ class LogitEdits:
         if self._count == sampling.min_tokens:
             for stop_token in sampling.stop_token_ids:
                 self._set(_PENALTY, stop_token, 0)
+
+    def after(self, token: int) -> "LogitEdits":
+        later = copy.copy(self)
+        for name in ("_columns", "_ids", "_table", "_generated"):
+            setattr(later, name, getattr(self, name).copy())
+        later.record(token)
+        return later
 
     def current(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         size = len(self._columns)

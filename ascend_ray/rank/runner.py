@@ -14,11 +14,15 @@ from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.decoder import Decoder
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.rank.batch import Ints
+from ascend_ray.rank.drafters import Drafter, HeadDrafter, NgramDrafter, Ran
 from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
 from ascend_ray.rank.seats import Seats
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
+from ascend_ray.rank.states import States
 from ascend_ray.rank.transfer.courier import Courier
+from ascend_ray.rank.verifier import Verifier
 
 SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
 _WARM_UP_TOKENS = 32
@@ -52,38 +56,60 @@ class Runner:
         states: list[Tensor],
         settings: EngineSettings,
     ) -> None:
-        """Each of `states` has a row for padding, one for each seat, and one for each snapshot."""
         self._model, self._limits = model, limits
         self._samples = mesh.is_last_stage
         self._serves_gang = declared.has_experts and len(mesh.gang_group) > 1
         self._expert_load = declared.expert_load
-        self._states = states
+        self._states = States(states, limits)
         self._steps_unread = 0
         self._unfinished: _Unfinished | None = None
         self._seats = Seats(limits)
         overlaps = settings.enable_dbo and declared.has_experts and len(mesh.expert_group) > 1
         self.forward = Forward(model, self._seats, limits, settings, overlaps=overlaps)
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
-        self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences)
+        self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences, limits.max_rows)
         self._scoring: dict[int, _PromptScoring] = {}
         self.courier: Courier | None = None
+        self._forwards = [self.forward]
+        self.verifier: Verifier | None = None
+        if speculation := settings.speculation:
+            drafter: Drafter = NgramDrafter(self._seats, speculation)
+            if head := model.draft_head:
+                self._forwards.append(Forward(head, self._seats, limits, settings, overlaps=False))
+                drafter = HeadDrafter(head, self._forwards[1], self._sampler, self._seats, limits)
+            self.verifier = Verifier(model, self.forward, self._sampler, self._seats, self._states, drafter)
+
+    def capture_graphs(self) -> list[str]:
+        chains = [1 + depth for depth in self._limits.draft_depths] if self._states.pools else []
+        return self.forward.capture_graphs(chains) + [
+            each for head in self._forwards[1:] for each in head.capture_graphs([])
+        ]
+
+    def use_graphs(self, sizes: list[int]) -> None:
+        for forward in self._forwards:
+            forward.graph_sizes = sizes
+
+    def distrust_graphs(self) -> None:
+        for forward in self._forwards:
+            forward.distrust_graphs()
 
     def bind_thread(self) -> None:
         self._model.backend.bind_thread()
 
     def warm_up(self) -> None:
         """Take every path once, so that no request pays for a first use."""
-        if self._rehearse_prompt() < self._limits.max_model_len:
-            self.execute(Step([0], [1], [], {}))
+        if (room := self._limits.max_model_len - self._rehearse_prompt()) > 0:
+            depth = min(room, self._limits.max_yield) - 1
+            self.execute(Step([0], [1], [], {}, gang_tokens=1 + depth, depth=depth))
         if self._expert_load is not None:
             self._expert_load.zero_()
 
     def replayed_and_eager(self) -> tuple[Tensor, Tensor]:
         """The hidden state of the same decode step, by its graph and without."""
         self._rehearse_prompt()
-        before = [pool[1].clone() for pool in self._states]
+        before = [pool[1].clone() for pool in self._states.pools]
         replayed = self.forward.run(np.zeros(1, np.int32), np.ones(1, np.int32))[0][:1].clone()
-        for pool, state in zip(self._states, before, strict=True):
+        for pool, state in zip(self._states.pools, before, strict=True):
             pool[1] = state
         eager = self.forward.repeat_eagerly(1)[:1]
         if self._expert_load is not None:
@@ -148,10 +174,15 @@ class Runner:
             state.token_ids[seat, state.cached_len[seat]] = token
         seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
 
-        hidden, logits = self.forward.run(seats, counts, gang_tokens, self._serves_gang and step.gang_prefills, fed)
         self._steps_unread += 1
-        for seat, snapshot in step.snapshots.items():
-            self._copy_state(1 + seat, self._limits.max_sequences + snapshot)
+        if step.depth and self.verifier and (verified := self.verifier.run(step, seats, gang_tokens)):
+            self._unfinished = _Unfinished(verified, deliver, [], None)
+            return
+
+        gang = gang_tokens, self._serves_gang and step.gang_prefills
+        hidden, logits = self.forward.run(seats, counts, *gang, fed)
+        if self._states.pools:
+            self._states.after_step(step, state.cached_len[seats])
         self.flush()  # penalties need the previous tokens, and the device now has this step to work on
 
         if self._scoring and self._samples:
@@ -167,12 +198,30 @@ class Runner:
             draw = self._sampler.start(logits if logits.shape[0] == len(rows) else logits[: len(rows)], seats, cached)
             state.length[seats] = cached + 1
         self._unfinished = _Unfinished(result, deliver, rows.tolist(), draw)
+        if self.verifier and self.verifier.drafter.follows_model:
+            self._collect()
+            self.verifier.drafter.follow(self._describe(step, counts, hidden, *gang))
 
     def flush(self) -> None:
-        if self._unfinished is None:
-            return
-        (result, deliver, rows, draw), self._unfinished = self._unfinished, None
+        if self._unfinished:
+            self._collect()
+            (result, deliver, *_), self._unfinished = self._unfinished, None
+            deliver(result)
+
+    def _describe(self, step: Step, counts: Ints, hidden: Tensor, gang_tokens: int, gang_prefills: bool) -> Ran:
+        seats = np.array(step.seats, np.int32)
+        ends = counts.cumsum(dtype=np.int32)
+        positions = np.arange(counts.sum()) + (self._seats.cached_len[seats] - ends + 1).repeat(counts)
+        next_tokens = self._seats.token_ids[seats.repeat(counts), positions]
+        last = dict(zip(step.seats, (ends - 1).tolist(), strict=True))
+        return Ran(seats, counts, -counts, next_tokens, hidden, last, gang_tokens, gang_prefills)
+
+    def _collect(self) -> None:
+        """Bring the latest step's tokens to the host."""
+        assert self._unfinished
+        result, deliver, rows, draw = self._unfinished
         if draw:
+            self._unfinished = _Unfinished(result, deliver, [], None)
             token_ids, scores = self._sampler.finish(draw)
             # A failed sequence gets a placeholder, because its next step may already be on the way.
             self._seats.token_ids[draw.seats, draw.positions] = np.maximum(token_ids, 0)
@@ -182,31 +231,27 @@ class Runner:
                 else:
                     result.token_ids[row].append(token)
             result.scores = {rows[index]: [score] for index, score in scores.items()}
-        deliver(result)
 
     def _tokens_for(self, step: Step) -> Tensor | None:
         """The previous step's tokens on the device, if this step decodes exactly those."""
         draw = self._unfinished.draw if self._unfinished else None
-        if draw and not step.seated and sum(step.counts) == len(step.seats) and draw.seats.tolist() == step.seats:
+        if (
+            draw
+            and not (step.seated or step.depth)
+            and sum(step.counts) == len(step.seats)
+            and draw.seats.tolist() == step.seats
+        ):
             return draw.tokens
         return None
 
     def _take_seat(self, seating: Seating) -> None:
         self._seats.take(seating)
         self._sampler.take_seat(seating)
-        if seating.snapshot:
-            self._copy_state(self._limits.max_sequences + seating.snapshot, 1 + seating.seat)
-        else:
-            for pool in self._states:
-                pool[1 + seating.seat].zero_()
+        self._states.take_seat(seating)
         self._scoring.pop(seating.seat, None)
         if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
             scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)
             self._scoring[seating.seat] = scoring
-
-    def _copy_state(self, source: int, target: int) -> None:
-        for pool in self._states:
-            pool[target] = pool[source]
 
     def _score_prompts(self, step: Step, hidden: Tensor, result: StepResult) -> None:
         first_token = 0

@@ -32,12 +32,12 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, backend: Backend, vocabulary: SplitVocabulary, max_sequences: int) -> None:
+    def __init__(self, backend: Backend, vocabulary: SplitVocabulary, max_sequences: int, max_rows: int = 0) -> None:
         self._backend, self._vocabulary = backend, vocabulary
         self._contenders = np.zeros(max_sequences, np.int32)
         self._by_seat = np.zeros((_SEAT_FIELDS, max_sequences), np.int32)
-        self._staging = backend.staging((_SEAT_FIELDS + 1) * max_sequences)
-        self._by_row = self._staging.host.reshape(-1, max_sequences)
+        self._staging = backend.staging((_SEAT_FIELDS + 1) * max(max_sequences, max_rows))
+        self._by_row = self._staging.host.reshape(_SEAT_FIELDS + 1, -1)
         self._params: tuple[bytes, SamplingBatch] | None = None  # of the latest batch, by its seats
         self._edits: dict[int, LogitEdits] = {}
         self._alternatives: dict[int, int] = {}  # for the seats that want log-probabilities
@@ -56,17 +56,24 @@ class Sampler:
         if sampling.logprobs is not None:
             self._alternatives[seat] = sampling.logprobs
 
-    def start(self, logits: Tensor, seats: Ints, positions: Ints) -> Draw:
-        """Spoils `logits`. The previous draw must have been finished."""
+    def start(self, logits: Tensor, seats: Ints, positions: Ints, drafts: Ints | None = None) -> Draw:
+        """Spoils `logits`. The previous draw must have been finished.
+
+        With `drafts`, each sequence has a row for its last token and one for each of those, and must then `keep` some.
+        """
         rows = list(enumerate(seats.tolist())) if self._edits or self._alternatives else []
         edits = [(row, self._edits[seat]) for row, seat in rows if seat in self._edits]
+        if drafts is not None:
+            edits = _edits_after_drafts(edits, drafts)
         alternatives = {row: self._alternatives[seat] for row, seat in rows if seat in self._alternatives}
         unedited = self._vocabulary.whole(logits[list(alternatives)]) if alternatives else None
         if edits:
             apply_edits(logits, edits, self._vocabulary.share.own.start)
 
         tokens = self._vocabulary.sample(logits, self._upload(seats, positions), self._contenders[seats])
-        return Draw(seats, positions, tokens, self._backend.read_later(tokens), edits, alternatives, unedited)
+        return Draw(
+            seats, positions, tokens, self._backend.read_later(tokens), edits * (drafts is None), alternatives, unedited
+        )
 
     def finish(self, draw: Draw) -> tuple[list[int], dict[int, TokenScore]]:
         """Return a token or NOT_FINITE for each row, and the scores that were asked for."""
@@ -80,6 +87,18 @@ class Sampler:
             if math.isnan(score.logprob):
                 token_ids[row] = NOT_FINITE
         return token_ids, dict(zip(alternatives, scores, strict=True))
+
+    def keep(self, seat: int, token_ids: list[int]) -> None:
+        for token in token_ids if seat in self._edits else ():
+            self._edits[seat].record(max(token, 0))
+
+    def guess(self, logits: Tensor, seats: Ints, positions: Ints, ids: Tensor | None) -> list[int]:
+        """With the noise that the real draw will have, so that a good head is right at any temperature."""
+        params = self._upload(seats, positions)
+        if ids is None:
+            return self._vocabulary.sample(logits, params, self._contenders[seats]).clamp(min=0).tolist()
+        columns = self._backend.sample(logits, params, ids.expand(logits.shape))
+        return ids[columns.clamp(min=0)].int().tolist()
 
     def _upload(self, seats: Ints, positions: Ints) -> SamplingBatch:
         size, key = len(seats), seats.tobytes()
@@ -104,6 +123,15 @@ class Sampler:
         fields = self._staging.device.view(self._by_row.shape)[:, :size]
         floats = fields[:_FLOAT_FIELDS].view(torch.float32)
         return SamplingBatch(floats[0], floats[1], floats[2], fields[3], fields[4:6], fields[6], *hints)
+
+
+def _edits_after_drafts(edits: list[tuple[int, LogitEdits]], drafts: Ints) -> list[tuple[int, LogitEdits]]:
+    """A draft's row sees the penalties as they would be had it been accepted."""
+    supposed: list[tuple[int, LogitEdits]] = []
+    for row, edit in edits:
+        sequence, place = divmod(row, 1 + drafts.shape[1])
+        supposed.append((row, supposed[-1][1].after(int(drafts[sequence, place - 1])) if place else edit))
+    return supposed
 
 
 def score_tokens(logits: Tensor, token_ids: list[int], alternatives: list[int]) -> list[TokenScore]:

@@ -11,6 +11,7 @@ from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_
 from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
 from ascend_ray.messages import EngineInfo, Holding, Launch, Limits
+from ascend_ray.models import eagle3
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import padding_pages
@@ -57,7 +58,7 @@ class RankStartup:
         self.runner = self._new_runner(limits)
         if not self._settings.enforce_eager:
             with self._stopwatch.phase("graphs"):
-                self._notices += self.runner.forward.capture_graphs()
+                self._notices += self.runner.capture_graphs()
         return self.runner.forward.graph_sizes
 
     def holdings(self) -> list[Holding]:
@@ -65,7 +66,7 @@ class RankStartup:
 
     def warm_up(self, graph_sizes: list[int], holdings: list[list[Holding]]) -> EngineInfo:
         """`holdings` has those of each rank of this one's member."""
-        self.runner.forward.graph_sizes = graph_sizes
+        self.runner.use_graphs(graph_sizes)
         with self._stopwatch.phase("warm-up"):
             self.runner.warm_up()
             self._check_graphs()
@@ -122,7 +123,8 @@ class RankStartup:
 
     @property
     def _dtype_name(self) -> str:
-        return str(self.backend.dtype).removeprefix("torch.")
+        schemes = sorted({str(matrix.scheme) for matrix in self._declared.multiplied if matrix.scheme})
+        return str(self.backend.dtype).removeprefix("torch.") + "".join(f", {each}" for each in schemes)
 
     def _load_weights(self, track: Tracker) -> None:
         """The checkpoint is checked against the whole model, of which this rank may hold only a part."""
@@ -137,8 +139,12 @@ class RankStartup:
             load_random_weights(self._declared.weights, track)
             return
         stored = blueprint.stored_tensors()
-        if skipped := match_tensors(whole.weights, stored, model.skipped_tensors(), blueprint.folder):
+        if skipped := match_tensors(
+            whole.weights, stored, [*model.skipped_tensors(), eagle3.SKIPPED], blueprint.folder
+        ):
             self._notices.append(describe_skipped(skipped))
         if blueprint.fp8_block:
-            self._notices.append(f"the checkpoint's FP8 weights are dequantised to {self._dtype_name}")
+            self._notices.append(
+                f"the checkpoint's FP8 weights are dequantised to {self._dtype_name.replace(', ', ', then ')}"
+            )
         load_weights(self._declared.weights, stored, track)

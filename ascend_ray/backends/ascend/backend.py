@@ -42,7 +42,7 @@ class AscendBackend(AscendAttention, AscendMixture):
         return self.rms_norm(x, weight, eps) * functional.silu(gate)
 
     def causal_conv(self, x: Tensor, taps: Tensor, cache: StateCache, batch: Batch) -> Tensor:
-        if not batch.is_decode:
+        if not batch.is_decode or batch.chain > 1:
             return super().causal_conv(x, taps, cache, batch)
         history = torch.cat([cache.slots.index_select(0, batch.state_slots), x[:, None]], dim=1)
         cache.slots[batch.state_slots] = history[:, 1:]
@@ -66,9 +66,11 @@ class AscendBackend(AscendAttention, AscendMixture):
         options = {"beta": gates.strength.sigmoid().to(torch.bfloat16), "g": log_decay, "scale": size**-0.5}
 
         if batch.is_decode:
-            counts = self.constant("counts", lambda: torch.ones(_MOST_SEQUENCES, dtype=torch.int32, device=device))
+            chains, padding = divmod(len(slots), batch.chain)
+            longs, counts = (self._full(_MOST_SEQUENCES, length) for length in (batch.chain, 1))
+            counts = torch.cat([longs[:chains], counts[:padding]]) if padding else longs[:chains]
             output: Tensor = self.ops.npu_recurrent_gated_delta_rule(
-                *inputs, cache.slots, actual_seq_lengths=counts[: len(slots)], ssm_state_indices=slots, **options
+                *inputs, cache.slots, actual_seq_lengths=counts, ssm_state_indices=slots, **options
             )
         else:
             counts, states = batch.query_starts[1:] - batch.query_starts[:-1], cache.slots.index_select(0, slots)
@@ -76,6 +78,11 @@ class AscendBackend(AscendAttention, AscendMixture):
                 *inputs, initial_state=states, actual_seq_lengths=counts, **options
             )
         return output.to(value.dtype)
+
+    def _full(self, size: int, value: int) -> Tensor:
+        return self.constant(
+            ("full", size, value), lambda: torch.full((size,), value, dtype=torch.int32, device=self.device)
+        )
 
     def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
         """The portable draw in int32, with no more work than the batch's options need."""

@@ -18,10 +18,13 @@ from ascend_ray.backends.base import Graph
 from ascend_ray.backends.needs import Heads, Need
 from ascend_ray.backends.operands import Batch, Matrix, PagedCache, Readback, RowCache, Staging, StateCache
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.checkpoint.schemes import Scheme
+from ascend_ray.errors import UserError
 from ascend_ray.parallel.link import Link, Meeting, Pair
 
 NZ_FORMAT, NZ_TILE = 29, 16
 _COMMON = {"rms_norm", "swiglu", "rotary", "attention", "route", "experts", "remote_experts", "sample"}
+_COMMON |= {"integer_linear", "integer_experts"}
 _A2 = _COMMON | {"cache_write", "attention_by_sequence", "latent_attention", "indexer", "delta_rule", "mc2"}
 FUSED = {"a2": _A2, "a3": _A2, "310p": _COMMON | {"nz_weights"}}
 
@@ -34,6 +37,7 @@ class AscendDevice(PortableBackend):
     name = "ascend"
     default_page_size = 128  # meets every documented case of the attention operators
     page_size_multiple = 16
+    most_draft_rows = 256
     is_asynchronous = True
     folds_shared_experts = True
     has_wide_norm_weights = False
@@ -74,9 +78,11 @@ class AscendDevice(PortableBackend):
 
     # Memory
 
-    def new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
-        if not count:
-            return super().new_matrix(rows, columns)
+    def new_matrix(self, rows: int, columns: int, count: int | None = None, scheme: Scheme | None = None) -> Matrix:
+        if scheme and scheme.bits == 4 and self.is_310p:
+            raise UserError(f"a 310P has no operator for {scheme}; use a W8A8 checkpoint")
+        if scheme or not count:
+            return super().new_matrix(rows, columns, count, scheme)
         return Matrix(self._allocate((count, columns, rows), self.dtype), rows, columns, transposed=True)
 
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:

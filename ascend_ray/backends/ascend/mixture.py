@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.ascend.device import AscendDevice
 from ascend_ray.backends.ascend.hccl import HcclLink
+from ascend_ray.backends.ascend.integers import AscendIntegers
 from ascend_ray.backends.operands import Arrivals, Batch, Experts, Router, RoutingRule
 from ascend_ray.backends.portable import mixture
 from ascend_ray.parallel.mesh import Mesh
@@ -29,7 +29,7 @@ def can_use_mc2(mesh: Mesh, rule: RoutingRule) -> bool:
     return rule.experts % len(mesh.expert_group) == 0 and rule.top_k <= _MC2_MOST_CHOICES
 
 
-class AscendMixture(AscendDevice):
+class AscendMixture(AscendIntegers):
     def swiglu(self, gate_up: Tensor) -> Tensor:
         if "swiglu" not in self.fused or (self.is_310p and gate_up.shape[1] % _SWIGLU_MULTIPLE_ON_310P):
             return super().swiglu(gate_up)
@@ -76,7 +76,8 @@ class AscendMixture(AscendDevice):
     def experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
     ) -> Tensor:
-        if "experts" not in self.fused:
+        has_integers = experts.gate_up.scheme or experts.down.scheme
+        if not (self.runs_integer_experts if has_integers else "experts" in self.fused):
             upright = Experts(experts.gate_up.upright(), experts.down.upright(), experts.first, experts.total)
             return super().experts(x, ids, weights.float(), upright, addend, batch)
         first, count, total = experts.first, len(experts.down.data), experts.total
@@ -107,10 +108,8 @@ class AscendMixture(AscendDevice):
         return out if addend is None else out + addend
 
     def _grouped(self, rows: Tensor, sizes: Tensor, form: int, experts: Experts) -> Tensor:
-        groups = {"group_list": sizes, "group_list_type": form, "group_type": 0, "split_item": 2}
-        [gate_up] = self.ops.npu_grouped_matmul([rows], [experts.gate_up.data], **groups)
-        results: Tensor = self.ops.npu_grouped_matmul([self.swiglu(gate_up)], [experts.down.data], **groups)[0]
-        return results
+        activated = self.swiglu(self.grouped_product(rows, experts.gate_up, sizes, form))
+        return self.grouped_product(activated, experts.down, sizes, form)
 
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch

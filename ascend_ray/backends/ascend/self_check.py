@@ -20,9 +20,11 @@ from ascend_ray.parallel.mesh import Mesh
 
 # Of a token's error against its size. Rounding to bfloat16 gives up to about 0.01, and a wrong operator about 1.
 TOLERANCE = 0.04
+_INTEGER_TOLERANCE = 0.1  # rounding inputs to int8, or not, moves an expert's result by up to about 0.04
 _ORDER = [
     *("rms_norm", "swiglu", "rotary", "cache_write", "attention", "attention_by_sequence", "latent_attention"),
     *("indexer", "delta_rule", "route", "experts", "remote_experts", "nz_weights", "sample"),
+    *("integer_linear", "integer_experts"),
 ]
 
 
@@ -53,6 +55,7 @@ def check_operators(
             "attention": not is_310p and head_sizes.isdisjoint(MIXED_HEAD_SIZES),
             "attention_by_sequence": "attention" in fused and head_sizes <= set(MIXED_HEAD_SIZES),
             "remote_experts": "experts" not in fused,
+            "integer_experts": "experts" not in fused,
         }
         if not own or name not in offered or is_moot.get(name):
             continue
@@ -118,7 +121,7 @@ def _judge(report: OperatorReport, run: Callable[[], list[Tensor]], expected: li
         report.problem = f"it raised {type(failure).__name__}: {' '.join(str(failure).split())[:300]}"
         return
     report.error = min(max(report.error or 0, error), 1e9)
-    if error > TOLERANCE:
+    if error > (_INTEGER_TOLERANCE if report.name == "integer_experts" else TOLERANCE):
         report.problem = f"its result is off by {error:.2g} of the portable one's size"
 
 

@@ -1,7 +1,8 @@
 """Small, seeded uses of each operator at a model's shapes. They run alike on any back end, so two can be compared."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -21,6 +22,8 @@ from ascend_ray.backends.operands import (
     SamplingBatch,
     StateCache,
 )
+from ascend_ray.checkpoint.integers import quantise
+from ascend_ray.checkpoint.schemes import Scheme
 
 _EXPERTS, _CHOICES = 4, 3  # few experts of the real size are enough, and quick
 Spans = list[tuple[int, int]]  # cached and new tokens of each sequence
@@ -53,8 +56,18 @@ class Bench:
             self.backend.write_rows(matrix[index] if values.dim() == 3 else matrix, 0, rows)
         return matrix
 
-    def weights(self, *shape: int) -> Matrix:
-        matrix = self.matrix(torch.randn(shape, generator=self.chance) * shape[-1] ** -0.5)
+    def integers(self, values: Tensor, scheme: Scheme) -> Matrix:
+        rows, columns = values.shape[-2:]
+        matrix = self.backend.new_matrix(rows, columns, len(values) if values.dim() == 3 else None, scheme)
+        for index, own in enumerate(values.view(-1, rows, columns)):
+            uneven = own * (0.5 + torch.rand(rows, 1, generator=self.chance))  # so that a misplaced scale shows
+            stored = quantise(uneven, scheme, self._dtype)._replace(static_input=(3 / 64, 19))
+            self.backend.write_integers(matrix[index] if values.dim() == 3 else matrix, 0, stored)
+        return matrix
+
+    def weights(self, *shape: int, scheme: Scheme | None = None) -> Matrix:
+        values = torch.randn(shape, generator=self.chance) * shape[-1] ** -0.5
+        matrix = self.integers(values, scheme) if scheme else self.matrix(values)
         self.backend.finish_matrix(matrix)
         return matrix
 
@@ -118,6 +131,10 @@ def trials_for(need: needs.Need) -> Iterator[tuple[str, Trial]]:
             yield from ((name, partial(_experts, need, 0)) for name in ("experts", "nz_weights"))
             if need.has_remote_experts:
                 yield "remote_experts", partial(_experts, need, 9)
+            if any(need.schemes):
+                yield "integer_experts", partial(_experts, need, 9 * need.has_remote_experts, schemes=need.schemes)
+        case needs.IntegerProduct():
+            yield "integer_linear", partial(_integer_linear, need)
         case needs.Draw():
             yield "sample", partial(_sample, need)
 
@@ -136,6 +153,13 @@ def _mlp(need: needs.Mlp, bench: Bench) -> list[Tensor]:
     )
     wide = bench.random(5, 2 * need.width)
     return [bench.once(lambda: backend.swiglu(backend.linear(x, weight, None))), backend.swiglu(wide)]
+
+
+def _integer_linear(need: needs.IntegerProduct, bench: Bench) -> list[Tensor]:
+    rows = min(need.rows, 512 + need.rows % 64)
+    weight, bias = bench.weights(rows, need.columns, scheme=need.scheme), bench.random(rows)
+    linear, (one, many) = bench.backend.linear, bench.random(20, need.columns).split([1, 19])
+    return [bench.once(lambda: linear(one, weight, bias)), linear(many, weight, None)]
 
 
 def _lone_rotary(heads: int, size: int, rotary_size: int, bench: Bench) -> list[Tensor]:
@@ -201,7 +225,7 @@ def _indexer(need: needs.Index, bench: Bench) -> list[Tensor]:
 def _delta(need: needs.Delta, bench: Bench) -> list[Tensor]:
     """Some heads forget far faster than the chunk kernel's documentation allows, as the real model's do."""
     backend, cache = bench.backend, StateCache((need.heads, need.key_size, need.size))
-    for pool in backend.allocate_states([cache], 3):
+    for pool in backend.allocate_states([cache], 6):
         pool.zero_()
     constants = [x.to(backend.device) for x in (torch.zeros(need.heads), torch.logspace(1, -2, need.heads))]
     results = []
@@ -212,7 +236,12 @@ def _delta(need: needs.Delta, bench: Bench) -> list[Tensor]:
         gates = DeltaGates(strength, time_step, constants[0], constants[1])
         value = bench.random(tokens, need.heads, need.size)
         results.append(bench.run(partial(backend.delta_rule, query, key, value, gates, cache), spans))
-    return results
+
+    def chained(batch: Batch) -> Tensor:
+        return backend.delta_rule(query, key, value, gates, cache, replace(batch, chain=2))
+
+    results.append(bench.run(chained, [(8, 1), (9, 1)]))  # a token and its draft; then each goes on from its own slot
+    return [*results, bench.run(partial(backend.delta_rule, query, key, value, gates, cache), [(9, 1), (10, 1)])]
 
 
 def _route(need: needs.Mixture, bench: Bench) -> list[Tensor]:
@@ -230,11 +259,16 @@ def _route(need: needs.Mixture, bench: Bench) -> list[Tensor]:
     return [bench.run(dense, [(0, 1)] * tokens)]
 
 
-def _experts(need: needs.Mixture, remote: int, bench: Bench) -> list[Tensor]:
+def _experts(
+    need: needs.Mixture, remote: int, bench: Bench, schemes: Sequence[Scheme | None] = (None, None)
+) -> list[Tensor]:
     """With `remote` other experts, some tokens have none here, and the last step has none at all."""
     backend, hidden, first, total = bench.backend, need.hidden_size, remote // 2, _EXPERTS + remote
-    stacks = bench.weights(_EXPERTS, 2 * need.width, hidden), bench.weights(_EXPERTS, hidden, need.width)
-    experts, results = Experts(*stacks, first, total), []
+    gate_up = bench.weights(_EXPERTS, 2 * need.width, hidden, scheme=schemes[0])
+    experts, results = (
+        Experts(gate_up, bench.weights(_EXPERTS, hidden, need.width, scheme=schemes[1]), first, total),
+        [],
+    )
     for spans, among in (([(0, 19)], total), ([(0, 1)] * 2, total), ([(0, 1)], first or total)):
         ids = torch.rand(_tokens(spans), among, generator=bench.chance).topk(_CHOICES).indices.int().to(backend.device)
         x, weights = bench.random(len(ids), hidden), bench.random(*ids.shape).float()

@@ -27,6 +27,9 @@ from ascend_ray.backends.operands import (
     StateCache,
 )
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.backends.portable.integers import agreed_input
+from ascend_ray.checkpoint.integers import Integers
+from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.parallel.link import Link, Meeting
 
 # Padding that the layouts in kernels/kernels.h ask for.
@@ -72,6 +75,29 @@ class CpuBackend(PortableBackend):
 
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         self.stream.pack_rows(matrix.data, rows.to(self.dtype).contiguous(), first_row)
+
+    def new_matrix(self, rows: int, columns: int, count: int | None = None, scheme: Scheme | None = None) -> Matrix:
+        if not scheme:
+            return super().new_matrix(rows, columns, count)
+        front, padded = (count,) if count else (), _round_up(rows, _STRIP)
+        data = self._allocate((*front, padded, -(-_round_up(columns, 4) * scheme.bits // 32)), torch.int32)
+        scales = self._allocate((*front, columns // (scheme.group or columns), padded), torch.float32)
+        input_format = torch.tensor([scheme.bits, scheme.group, 16 if scheme.inputs == "float" else 8, 0.0, 0.0])
+        return Matrix(data, rows, columns, scheme=scheme, scales=scales, static_input=input_format)
+
+    def write_integers(self, matrix: Matrix, first_row: int, rows: Integers) -> None:
+        assert matrix.scheme
+        values = functional.pad(rows.values, (0, -matrix.columns % 4)).contiguous()
+        if matrix.scheme.bits == 4:
+            low, high = values.view(len(values), -1, 2, 2).unbind(2)
+            values = ((low & 15) | (high << 4)).flatten(1)
+        pairs, numbers = values.view(torch.int16), torch.arange(first_row, first_row + len(values))
+        panels = matrix.data.view(torch.int16).flatten()[: len(matrix.data) * pairs.shape[1]]
+        panels.view(-1, pairs.shape[1], _PANEL)[numbers // _PANEL, :, numbers % _PANEL] = pairs
+        matrix.scales[:, first_row : first_row + len(values)] = rows.scales.T
+        if matrix.scheme.inputs == "static" and rows.static_input:
+            scale, offset = matrix.static_input[3:].tolist()
+            matrix.static_input[3:] = torch.tensor(agreed_input((scale, offset) if scale else None, rows))
 
     def page_bytes(self, caches: Sequence[PagedCache], page_size: int) -> int:
         # An odd number of OS pages, or a sequence's pages would all compete for the same sets of the CPU's cache.
@@ -162,7 +188,10 @@ class CpuBackend(PortableBackend):
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
         out = self._buffers.take(x.shape[0], weight.rows)
-        self.stream.linear(out, x, weight.data, bias)
+        if weight.scheme:
+            self.stream.integer_linear(out, x, weight.data, weight.scales, weight.static_input, bias)
+        else:
+            self.stream.linear(out, x, weight.data, bias)
         return out
 
     def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
@@ -191,6 +220,13 @@ class CpuBackend(PortableBackend):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._like(self.stream.add, x, y)
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        sizes = [part.shape[1] for part in parts]
+        out = self._buffers.take(parts[0].shape[0], sum(sizes))
+        for place, part in zip(out.split_with_sizes(sizes, 1), parts, strict=True):
+            self.stream.scale(place, part, 1.0)
+        return out
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return self._like(self.stream.sigmoid_gate, x, gate)
@@ -255,7 +291,9 @@ class CpuBackend(PortableBackend):
     ) -> Tensor:
         out, results = self._buffers.take(*x.shape), self._buffers.take(ids.numel(), x.shape[1])
         gate_up, down = experts.gate_up, experts.down
-        self.stream.experts(out, results, x, ids, weights, gate_up.data, down.data, down.columns, experts.first, addend)
+        stacks = gate_up.data, down.data, down.columns, experts.first
+        formats = gate_up.scales, gate_up.static_input, down.scales, down.static_input
+        self.stream.experts(out, results, x, ids, weights, *stacks, addend, *formats)
         return out
 
     def _pack_tokens(self, x: Tensor, ids: Tensor, weights: Tensor, rows: int) -> Tensor:
@@ -294,5 +332,5 @@ def _pages_of(batch: Batch) -> tuple[Tensor, ...]:
     return batch.query_starts, batch.lengths, batch.page_table
 
 
-def _states_of(batch: Batch) -> tuple[Tensor, ...]:
-    return batch.query_starts, batch.lengths, batch.state_slots
+def _states_of(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
+    return batch.query_starts, batch.lengths, batch.state_slots, batch.chain

@@ -20,7 +20,9 @@ from ascend_ray.backends.operands import (
     SamplingBatch,
     StateCache,
 )
-from ascend_ray.backends.portable import attention, delta_net, latent, mixture, sampling
+from ascend_ray.backends.portable import attention, delta_net, integers, latent, mixture, sampling
+from ascend_ray.checkpoint.integers import Integers
+from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.parallel.all_to_all import TokenExchange
 from ascend_ray.parallel.gloo import GlooLink
 from ascend_ray.parallel.link import Link, Links, Meeting
@@ -41,9 +43,22 @@ class PortableBackend(Backend):
     def describe_device(self) -> str:
         return f"{self.device}, {torch.get_num_threads()} threads"
 
-    def new_matrix(self, rows: int, columns: int, count: int | None = None) -> Matrix:
-        shape = self._matrix_shape(rows, columns)
-        return Matrix(self._allocate((count, *shape) if count else shape, self.dtype), rows, columns)
+    def new_matrix(self, rows: int, columns: int, count: int | None = None, scheme: Scheme | None = None) -> Matrix:
+        front = (count,) if count else ()
+        if not scheme:
+            return Matrix(self._allocate((*front, *self._matrix_shape(rows, columns)), self.dtype), rows, columns)
+        data = self._allocate((*front, rows, -(-columns * scheme.bits // 8)), torch.int8)
+        scales = self._allocate((*front, rows, columns // (scheme.group or columns)), torch.float32)
+        return Matrix(data, rows, columns, scheme=scheme, scales=scales)
+
+    def write_integers(self, matrix: Matrix, first_row: int, rows: Integers) -> None:
+        assert matrix.scheme
+        self.bind_thread()
+        own = slice(first_row, first_row + len(rows.values))
+        matrix.data[own] = rows.values if matrix.scheme.bits == 8 else integers.pair_columns(rows.values)
+        matrix.scales[own] = rows.scales
+        if matrix.scheme.inputs == "static":
+            matrix.static_input = integers.agreed_input(matrix.static_input, rows)
 
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         matrix.data[first_row : first_row + len(rows)] = rows
@@ -110,7 +125,9 @@ class PortableBackend(Backend):
         return functional.embedding(rows, table.data).masked_fill((rows + first_id != token_ids)[:, None], 0)
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
-        return functional.linear(x, weight.data, bias)
+        if not weight.scheme:
+            return functional.linear(x, weight.data, bias)
+        return integers.multiply(x, weight) if bias is None else integers.multiply(x, weight) + bias
 
     def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
         return (x.transpose(0, 1) @ weights.data.mT).transpose(0, 1).contiguous()
@@ -134,6 +151,9 @@ class PortableBackend(Backend):
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
+
+    def concat(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
         return x * gate.sigmoid()

@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from ascend_ray.backends.operands import Experts, Router, RoutingRule
 from ascend_ray.backends.portable.attention import GATHER_ELEMENTS
+from ascend_ray.backends.portable.integers import multiply
 
 
 def route(logits: Tensor, router: Router, is_real: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -64,7 +65,7 @@ def grouped(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
     results = x.new_empty(*ids.shape, x.shape[1])
     for expert in ids[ids >= 0].unique().tolist():
         tokens, choices = torch.where(ids == expert)
-        results[tokens, choices] = swiglu(x[tokens] @ experts.gate_up.data[expert].T) @ experts.down.data[expert].T
+        results[tokens, choices] = multiply(swiglu(multiply(x[tokens], experts.gate_up[expert])), experts.down[expert])
     return results
 
 
@@ -73,6 +74,6 @@ def gathered(x: Tensor, ids: Tensor, experts: Experts) -> Tensor:
     rows = max(1, GATHER_ELEMENTS // (ids.shape[1] * experts.gate_up.data[0].numel()))
     results = []
     for tokens, chosen in zip(x.split(rows), ids.clamp(min=0).split(rows), strict=True):
-        activated = swiglu((experts.gate_up.data[chosen] @ tokens[:, None, :, None]).squeeze(-1))
-        results.append((experts.down.data[chosen] @ activated[..., None]).squeeze(-1))
+        activated = swiglu(multiply(tokens[:, None, None], experts.gate_up[chosen]))
+        results.append(multiply(activated, experts.down[chosen]).squeeze(2))
     return torch.cat(results)

@@ -87,7 +87,7 @@ def _describe(name: str, shard: CacheShard) -> Holding:
 
 def fingerprint(blueprint: Blueprint, *, has_weights: bool) -> str:
     """Of the configuration and a sample of the weights, which tells two fine-tunes of one model apart."""
-    digest = hashlib.sha256(repr(blueprint.config).encode())
+    digest = hashlib.sha256(repr((blueprint.config, blueprint.quantisation.format)).encode())
     stored = sorted(index_tensors(blueprint.folder).items()) if has_weights else []
     for name, tensor in stored[:: 1 + len(stored) // _SAMPLED_TENSORS]:
         with tensor.path.open("rb") as file:

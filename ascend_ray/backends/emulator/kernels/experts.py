@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.emulator.device import device
+from ascend_ray.backends.emulator.kernels.formats import NZ, get_npu_format
+from ascend_ray.backends.emulator.kernels.integers import half_type, npu_dynamic_quant, scale_groups, unpack
 from ascend_ray.backends.emulator.limits import (
     FLOATS,
     check,
@@ -16,7 +18,7 @@ from ascend_ray.backends.emulator.limits import (
     undefined,
     undocumented,
 )
-from ascend_ray.backends.emulator.registry import BOTH, kernel
+from ascend_ray.backends.emulator.registry import BOTH, ONLY_310P, kernel
 
 
 @kernel(BOTH)
@@ -57,6 +59,11 @@ def npu_grouped_matmul(
     x: list[Tensor],
     weight: list[Tensor],
     *,
+    scale: list[Tensor] | None = None,
+    antiquant_scale: list[Tensor] | None = None,
+    antiquant_offset: list[Tensor] | None = None,
+    per_token_scale: list[Tensor] | None = None,
+    output_dtype: int | None = None,
     group_list: Tensor | None = None,
     split_item: int | None = 0,
     group_type: int | None = None,
@@ -65,9 +72,27 @@ def npu_grouped_matmul(
     emulated_only(len(x) == len(weight) == 1 and group_type == 0, "one input and one weight, with group_type 0")
     emulated_only(group_list_type in (0, 1), "group_list_type 0 and 1")
     require(split_item in (2, 3), "split_item must be 2 or 3")
-    rows = check("x", x[0], FLOATS if device.chip == "a2" else torch.float16, (None, None))
+    rows = check("x", x[0], (torch.int8 if scale else FLOATS) if device.chip == "a2" else torch.float16, (None, None))
     require(rows.stride(1) == 1 or rows.is_contiguous(), "x must not be transposed")
-    groups, inner, width = check("weight", weight[0], rows.dtype, (None, rows.shape[1], None)).shape
+    stored = (torch.int8, torch.int32) if antiquant_scale and device.chip == "a2" else rows.dtype
+    groups, inner, width = check("weight", weight[0], stored, (None, rows.shape[1], None)).shape
+    width *= 8 if weight[0].dtype == torch.int32 else 1
+    dtype = half_type(output_dtype) if scale else rows.dtype
+    if scale:
+        check("scale", scale[0], torch.float32 if dtype == torch.float16 else dtype, (groups, width))
+        by_token = check("per_token_scale", (per_token_scale or [None])[0], torch.float32, (len(rows),))
+        rows = rows * by_token[:, None]
+    if antiquant_scale:
+        is_grouped = antiquant_scale[0].dim() == 3 and weight[0].dtype == torch.int32
+        check("antiquant_scale", antiquant_scale[0], dtype, (groups, *[None] * is_grouped, width))
+        offsets = check("antiquant_offset", (antiquant_offset or [None])[0], dtype, antiquant_scale[0].shape)
+        emulated_only(not offsets.any(), "offsets of zero")
+
+    def matrix(group: int) -> Tensor:
+        if antiquant_scale:
+            return scale_groups(unpack(weight[0][group]), antiquant_scale[0][group].view(-1, width))
+        return weight[0][group].float() * scale[0][group] if scale else weight[0][group].float()
+
     require(groups <= 1024, "there must be at most 1024 groups")
     require(max(inner, width) < 65536, "K and N must be below 65536")
     require(device.chip == "a2" or width % 16 == 0, "on the 310P, N must be a multiple of 16")
@@ -78,11 +103,28 @@ def npu_grouped_matmul(
     if bounds[-1] < len(rows):
         undocumented("a group_list that covers only some of the rows")
 
-    out = undefined(len(rows), width, dtype=rows.dtype)
+    out = undefined(len(rows), width, dtype=dtype)
     for group, (start, end) in enumerate(itertools.pairwise(bounds)):
         if start < end:
-            out[start:end] = rows[start:end].float() @ weight[0][group].float()
+            out[start:end] = rows[start:end].float() @ matrix(group)
     return [out]
+
+
+@kernel(ONLY_310P)
+def npu_quant_grouped_matmul_dequant(
+    x: Tensor, quantized_weight: Tensor, weight_scale: Tensor, group_list: Tensor
+) -> Tensor:
+    depth = check("x", x, torch.float16, (None, None)).shape[1]
+    groups, width, _ = check("quantized_weight", quantized_weight, torch.int8, (None, None, depth)).shape
+    require(get_npu_format(quantized_weight) == NZ, "quantized_weight must be in the NZ format")
+    check("weight_scale", weight_scale, torch.float32, (groups, width))
+    bounds = [0, *check("group_list", group_list, torch.int64, (groups,)).tolist()]
+    require(bounds == sorted(bounds) and bounds[-1] <= len(x), "group_list must be cumulative")
+    (rows, by_token), out = npu_dynamic_quant(x), undefined(len(x), width, dtype=x.dtype)
+    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+        sums = rows[start:end].float() @ quantized_weight[group].float().T
+        out[start:end] = sums * weight_scale[group] * by_token[start:end, None]
+    return out
 
 
 @kernel(BOTH)

@@ -1,0 +1,46 @@
+"""Products with integer weights, which are int8 [..., rows, columns], or two columns to a byte with 4 bits."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ascend_ray.backends.operands import Matrix
+from ascend_ray.checkpoint.integers import Integers, split_nibbles
+from ascend_ray.errors import UserError
+
+
+def pair_columns(values: Tensor) -> Tensor:
+    values = functional.pad(values, (0, values.shape[-1] % 2))
+    return (values[..., ::2] & 15) | (values[..., 1::2] << 4)
+
+
+def whole_values(matrix: Matrix) -> Tensor:
+    assert matrix.scheme
+    return matrix.data if matrix.scheme.bits == 8 else split_nibbles(matrix.data, -1)[..., : matrix.columns]
+
+
+def agreed_input(known: tuple[float, float] | None, rows: Integers) -> tuple[float, float] | None:
+    if known and rows.static_input and known != rows.static_input:
+        raise UserError("projections that read the same input have different static input scales")
+    return known or rows.static_input
+
+
+def round_inputs(x: Tensor, matrix: Matrix) -> Tensor:
+    """To the float32 values that int8 inputs stand for."""
+    assert matrix.scheme
+    if matrix.scheme.inputs == "float":
+        return x
+    if matrix.static_input:
+        scale, offset = matrix.static_input
+        return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
+    peaks = x.abs().amax(dim=-1, keepdim=True)
+    return (x * (torch.full_like(peaks, 127) / peaks.clamp(min=1e-30))).round() * (peaks / 127)
+
+
+def multiply(x: Tensor, matrix: Matrix) -> Tensor:
+    """[..., T, columns] by the transposed matrix, with or without a scheme."""
+    if not matrix.scheme:
+        return x @ matrix.data.mT
+    weights = whole_values(matrix).unflatten(-1, (matrix.scales.shape[-1], -1)) * matrix.scales[..., None]
+    product: Tensor = round_inputs(x.float(), matrix) @ weights.flatten(-2).mT
+    return product.to(x.dtype)

@@ -1,0 +1,87 @@
+"""EAGLE-3: a separately trained Llama layer that reads three depths of the model, and guesses among common tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.operands import Batch
+from ascend_ray.checkpoint.model_config import modernise, parse_config
+from ascend_ray.errors import UserError
+from ascend_ray.layers.attention import Attention
+from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.mlp import GatedMLP
+from ascend_ray.layers.rotary import rotary_table
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows
+from ascend_ray.models.decoder import Decoder, DraftHead, Size
+from ascend_ray.models.llama import LlamaConfig
+
+PREFIX = "draft"
+RENAMES = ((r"^(model\.)?", f"{PREFIX}."), (r"\.layers\.0\.", ".midlayer."))
+SKIPPED = rf"{PREFIX}\.(t2d|embed_tokens\.weight)"  # the inverse of d2t, and a copy of the model's
+
+
+class Eagle3Config(LlamaConfig, kw_only=True, frozen=True):
+    draft_vocab_size: Size | None = None
+    norm_before_residual: bool = False
+    eagle_aux_hidden_state_layer_ids: list[int] | None = None
+
+
+def read_eagle3_config(raw: dict[str, Any]) -> Eagle3Config:
+    """As EAGLE and SpecForge save it or, with the layer's keys one level down, as `speculators` does."""
+    nested = [raw.get(key) or {} for key in ("eagle_config", "transformer_layer_config")]
+    return parse_config(raw | nested[0] | modernise(nested[1]), Eagle3Config)
+
+
+class Eagle3Head(DraftHead):
+    def __init__(self, model: Decoder[Any], scope: Scope, own: Eagle3Config, max_model_len: int) -> None:
+        super().__init__(model)
+        size, depth, scope = self.config.hidden_size, self.config.num_hidden_layers, scope / PREFIX
+        self.taps = own.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)
+        if (own.hidden_size, own.num_hidden_layers) != (size, 1) or not all(0 <= tap < depth for tap in self.taps):
+            raise UserError(
+                f"the draft model has {own.num_hidden_layers} layer(s) of size {own.hidden_size} that read layers "
+                f"{list(self.taps)}, but it must have one, for {depth} layers of size {size}"
+            )
+        self.fuse = Linear(scope, len(self.taps) * size, [Rows.all("fc", size)])
+        layer, self.norm_before_residual = scope / "midlayer", own.norm_before_residual
+        self.token_norm, self.state_norm, self.mlp_norm = (
+            own.norm(layer / name, size) for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
+        )
+        table = rotary_table(
+            own.rotary_size, own.rope_theta, own.rope_parameters, own.max_position_embeddings, max_model_len
+        )
+        self.attention = Attention(
+            layer / "self_attn",
+            own.attention_shape,
+            table.to(model.cos_sin),
+            inputs=2 * size,
+            qkv_bias=own.attention_bias,
+            output_bias=own.attention_bias,
+        )
+        self.mlp = GatedMLP(layer / "mlp", size, own.intermediate_size, bias=own.mlp_bias)
+        self.final_norm = own.norm(scope / "norm", size)
+
+        # Small enough for every rank to hold whole, which spares each guess a collective.
+        tokens, last = own.draft_vocab_size or own.vocab_size, self.config.vocab_size - 1
+        self.head = Linear(scope, size, [Rows.all("lm_head", tokens)])
+        self.token_ids = torch.arange(tokens, dtype=torch.float32, device=self.backend.device).clamp(max=last)
+        if tokens < own.vocab_size:
+            self.token_ids = scope.tensor(
+                "d2t", tokens, convert=lambda steps: (steps.round() + torch.arange(tokens)).clamp(0, last), exact=True
+            )
+
+    def read(self, hidden: Tensor) -> Tensor:
+        return self.fuse(hidden[:, self.config.hidden_size :])
+
+    def advance(self, states: Tensor, batch: Batch) -> Tensor:
+        normalised = self.state_norm(states)
+        both = self.backend.concat([self.token_norm(self.model.embed(batch.token_ids)), normalised])
+        x, residual = self.mlp_norm.add(
+            self.attention(both, batch), normalised if self.norm_before_residual else states
+        )
+        return self.backend.add(self.mlp(x, batch), residual)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.head(self.final_norm(states)).float()

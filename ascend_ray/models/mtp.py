@@ -1,0 +1,40 @@
+"""Multi-token prediction: the draft layer that comes with Qwen3-Next, Qwen3.5 and DeepSeek V3."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ascend_ray.backends.operands import Batch
+from ascend_ray.layers.linear import Linear
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows
+from ascend_ray.models.decoder import Decoder, DecoderLayer, DraftHead, run_through
+
+
+class MtpNames(NamedTuple):
+    token_norm: str
+    state_norm: str
+    join: str
+    final_norm: str
+
+
+class MtpHead(DraftHead):
+    """It shares the model's embedding and vocabulary head. Deeper guesses run the same layer again."""
+
+    def __init__(self, model: Decoder[Any], scope: Scope, names: MtpNames, layer: DecoderLayer) -> None:
+        super().__init__(model)
+        size = self.config.hidden_size
+        self.token_norm, self.state_norm, self.final_norm = (
+            self.config.norm(scope / name, size) for name in (names.token_norm, names.state_norm, names.final_norm)
+        )
+        self.join = Linear(scope, 2 * size, [Rows.all(names.join, size)])
+        self.layer = layer
+
+    def advance(self, states: Tensor, batch: Batch) -> Tensor:
+        both = self.token_norm(self.model.embed(batch.token_ids)), self.state_norm(states)
+        return self.final_norm.add(*run_through(self.layer.phases(self.join(self.backend.concat(both)), None, batch)))[
+            0
+        ]
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.model.logits(states)

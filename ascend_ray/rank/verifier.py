@@ -1,0 +1,68 @@
+"""Runs a step with drafts. A draft is accepted only if it is the very token that a plain step would have drawn."""
+
+from typing import Any
+
+import numpy as np
+
+from ascend_ray.backends.base import NOT_FINITE
+from ascend_ray.messages import Step, StepResult
+from ascend_ray.models.decoder import Decoder
+from ascend_ray.rank.batch import Ints
+from ascend_ray.rank.drafters import NO_GUESS, Drafter, Ran
+from ascend_ray.rank.forward import Forward, Placing
+from ascend_ray.rank.sampler import Sampler
+from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.states import States
+
+
+class Verifier:
+    """Each draft is a one-token row on its sequence's pages, so the step is a decode like any other.
+
+    Rolling pages back takes nothing: what lies beyond a sequence's length is never read.
+    """
+
+    def __init__(
+        self, model: Decoder[Any], forward: Forward, sampler: Sampler, seats: Seats, states: States, drafter: Drafter
+    ) -> None:
+        self._model, self._forward, self._sampler, self._seats, self._states = model, forward, sampler, seats, states
+        self.drafter = drafter
+
+    def run(self, step: Step, seats: Ints, gang_tokens: int) -> StepResult | None:
+        """None if there is no draft, and the step should be a plain one."""
+        state, width = self._seats, 1 + step.depth
+        drafts = self.drafter.propose(seats, step.depth, gang_tokens // width)
+        if not (drafted := (drafts[:, 0] != NO_GUESS).nonzero()[0].tolist()):
+            return None
+        drafts, cached = np.maximum(drafts, 0), state.cached_len[seats]
+        state.token_ids[seats[:, None], cached[:, None] + np.arange(1, width)] = drafts
+
+        rows, ahead = seats.repeat(width), np.tile(np.arange(width, dtype=np.int32), len(seats))
+        slots = self._states.slots_for_drafts(seats, width) if self._states.pools else None
+        placing = Placing(ahead) if slots is None else Placing(ahead, slots.flatten(), width)
+        hidden, logits = self._forward.run(rows, ones := np.ones_like(rows), gang_tokens, placing=placing)
+        logits = self._model.logits(hidden[: len(rows)]) if logits is None else logits[: len(rows)]
+        tokens, scores = self._sampler.finish(
+            self._sampler.start(logits, rows, cached.repeat(width) + ahead + 1, drafts)
+        )
+
+        drawn = np.array(tokens, np.int32).reshape(-1, width)
+        kept = 1 + (drawn[:, :-1] == drafts).cumprod(axis=1, dtype=np.int32).sum(axis=1)
+        result = StepResult([], depth=step.depth, drafted=drafted)
+        for row, (seat, count) in enumerate(zip(step.seats, kept.tolist(), strict=True)):
+            own = tokens[row * width :][:count]
+            self._sampler.keep(seat, own)
+            result.token_ids.append([token for token in own if token != NOT_FINITE])
+            if own[-1] == NOT_FINITE:
+                result.not_finite.add(row)
+            if row * width in scores:
+                result.scores[row] = [scores[row * width + place] for place in range(count)]
+            state.token_ids[seat, cached[row] + count] = max(own[-1], 0)
+        state.cached_len[seats], state.length[seats] = cached + kept, cached + kept + 1
+        if slots is not None:
+            self._states.after_step(step, cached, slots, kept.tolist())
+
+        if self.drafter.follows_model:
+            last_kept = dict(zip(step.seats, (np.arange(len(seats)) * width + kept - 1).tolist(), strict=True))
+            back = (ahead - kept.repeat(width)).astype(np.int32)
+            self.drafter.follow(Ran(rows, ones, back, drawn.flatten(), hidden, last_kept, gang_tokens, False))
+        return result
