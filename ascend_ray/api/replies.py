@@ -158,6 +158,7 @@ class ChatReply(Reply):
         super().__init__(body, generation, model, tokenizer)
         self._with_logprobs = body.logprobs
         last = body.messages[-1]
+        self._is_opened = False
         self._role = "assistant" if body.add_generation_prompt else last.role
         self._opening = text_of(last.content or "") if body.echo and last.role == self._role else ""
 
@@ -176,11 +177,13 @@ class ChatReply(Reply):
 
     def chunks(self, index: int, choice: Choice) -> list[Json]:
         delta, chunks = choice.read(), []
-        if delta.is_first:
-            opening = {"role": self._role, "content": self._opening}
-            chunks.append(self._chunk({"index": index, "delta": opening, "logprobs": None, "finish_reason": None}))
+        if not self._is_opened:  # all at once: the openai client fails on a choice that appears before an earlier one
+            self._is_opened = True
+            opening = {"delta": {"role": self._role, "content": self._opening}, "logprobs": None, "finish_reason": None}
+            chunks = [self._chunk({"index": each} | opening) for each in range(len(self.generation.choices))]
             if self.body.return_token_ids:
-                chunks[0]["prompt_token_ids"] = choice.request.prompt
+                for chunk in chunks:
+                    chunk["prompt_token_ids"] = choice.request.prompt
         chunks.append(self._chunk(self._choice(index, choice, delta) | {"delta": {"content": delta.text}}))
         return chunks
 

@@ -27,6 +27,7 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "off",
     "RAY_AUTH_MODE": "token",
     "RAY_worker_niceness": "0",
+    "RAY_worker_maximum_startup_concurrency": "32",  # by default a small host gets a warning about too many workers
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",  # a frozen replica cannot drain
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # it is reloaded when any gateway is replaced, and streams are long
