@@ -1,12 +1,13 @@
 import functools
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import pytest
 
 from ascend_ray.checkpoint.source import ModelSource
-from tests.support import checkpoints
+from tests.support import checkpoints, drafts, quantised
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -35,5 +36,36 @@ def tiny(tmp_path_factory, smol):
     @functools.cache
     def build(name: str) -> Path:
         return checkpoints.save(name, tmp_path_factory.mktemp(name), tokenizer_from=smol)
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def speculating(tmp_path_factory, tiny):
+    """`speculating(name, method)` has the `folder` and `config` to run with, and the naive `logits` of a head."""
+
+    @functools.cache
+    def build(name, method):
+        target, (model_type, changes) = tmp_path_factory.mktemp(method), checkpoints.RECIPES[name]
+        if method == "mtp":
+            return drafts.Mtp(tiny(name), target, model_type, checkpoints.COMMON | changes)
+        if method == "eagle3":
+            return drafts.Eagle3(tiny(name), target)
+        return SimpleNamespace(folder=tiny(name), config={"method": "ngram"})
+
+    return build
+
+
+@pytest.fixture(scope="session")
+def even(tmp_path_factory, smol):
+    """Like `tiny`, with sizes that groups of weights divide."""
+
+    @functools.cache
+    def build(name):
+        folder, (model_type, changes) = tmp_path_factory.mktemp(name), checkpoints.RECIPES[name]
+        settings = checkpoints.COMMON | changes
+        settings |= {key: size for key, size in quantised.SIZES.items() if key in settings}
+        checkpoints.random_model(model_type, settings).save_pretrained(folder)
+        return checkpoints.add_tokenizer(folder, smol)
 
     return build

@@ -137,7 +137,7 @@ class Backend(ABC):
         """Run `function(*tensors)` at this point of the step, and at each replay if the step is being captured."""
         function(*tensors)
 
-    def graph_sizes(self, max_sequences: int) -> list[int]:
+    def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
         """The batch sizes worth capturing, in ascending order."""
         return []
 

@@ -11,17 +11,10 @@ from ascend_ray.checkpoint.tensors import StoredTensor
 from ascend_ray.errors import UserError
 
 # What a quantised module stores beside its weight. Those that are not read follow from the others.
-COMPANIONS = frozenset(
-    {
-        "weight_scale",
-        "weight_offset",
-        "weight_scale_second",
-        "weight_offset_second",
-        "weight_shape",
-        "weight_zero_point",
-    }
-    | {"input_scale", "input_offset", "input_zero_point", "deq_scale", "quant_bias", "scale_bias"}
-)
+COMPANIONS = {
+    *("weight_scale", "weight_offset", "weight_scale_second", "weight_offset_second", "weight_zero_point"),
+    *("weight_shape", "input_scale", "input_offset", "input_zero_point", "deq_scale", "quant_bias", "scale_bias"),
+}
 _CLIPS = (1.0, 0.94, 0.88, 0.82)  # with 4 bits, giving up a group's largest weight often pays
 
 
@@ -31,7 +24,7 @@ class Integers(NamedTuple):
     static_input: tuple[float, float] | None = None  # scale and offset
 
     def floats(self) -> Tensor:
-        return (self.values.unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None]).flatten(1)
+        return torch.flatten(self.values.unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None], 1)
 
 
 def quantise(weights: Tensor, scheme: Scheme, scale_dtype: torch.dtype = torch.float32) -> Integers:
@@ -53,9 +46,8 @@ def quantise(weights: Tensor, scheme: Scheme, scale_dtype: torch.dtype = torch.f
 
 def split_nibbles(packed: Tensor, dim: int) -> Tensor:
     """int8 to twice as many signed values along `dim`, the low half first."""
-    return torch.stack([(packed << 4) >> 4, packed >> 4], dim=dim % packed.dim() + 1).flatten(
-        dim % packed.dim(), dim % packed.dim() + 1
-    )
+    dim %= packed.dim()
+    return torch.stack([(packed << 4) >> 4, packed >> 4], dim=dim + 1).flatten(dim, dim + 1)
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ _WORTH_QUANTISING = re.compile(r".*\.((q|k|v|o|q_a|q_b|gate|up|down|out)_proj|kv
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
-    """Weights are signed and symmetric. Inputs stay floats, or become int8 by a scale for each token or a stored one."""
+    """Weights are signed and symmetric. Inputs stay floats, or become int8 by each token's scale or a stored one."""
 
     bits: int
     group: int = 0  # columns that share a scale; 0 for the whole row
@@ -66,7 +66,7 @@ def read_quantisation(folder: Path, config: dict[str, Any], asked: str | None) -
             found = Quantisation("fp8" if described else "")
     except UserError as error:
         raise UserError(f"{folder}: {error}; {_SUPPORTED}") from None
-    except (AttributeError, KeyError, TypeError, re.error) as error:
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise UserError(f"{folder}: cannot read how it is quantised ({type(error).__name__}: {error})") from None
     if asked == "w8a8" and found.format in ("", "fp8"):
         return our_quantisation(asked)

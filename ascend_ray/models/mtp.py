@@ -32,9 +32,8 @@ class MtpHead(DraftHead):
 
     def advance(self, states: Tensor, batch: Batch) -> Tensor:
         both = self.token_norm(self.model.embed(batch.token_ids)), self.state_norm(states)
-        return self.final_norm.add(*run_through(self.layer.phases(self.join(self.backend.concat(both)), None, batch)))[
-            0
-        ]
+        x, residual = run_through(self.layer.phases(self.join(self.backend.concat(both)), None, batch))
+        return self.final_norm.add(x, residual)[0]
 
     def logits(self, states: Tensor) -> Tensor:
         return self.model.logits(states)

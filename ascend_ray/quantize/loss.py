@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from msgspec import structs
 
@@ -28,12 +29,11 @@ def read_sample(path: str | None) -> str:
 
 def measure_loss(settings: EngineSettings, text: str) -> tuple[float, int]:
     """In nats a token, and over how many."""
-    llm = LLM(**structs.asdict(settings) | {"max_num_seqs": 2, "disable_log_stats": True})
-    ids, size = (
-        llm.get_tokenizer().encode(text, verbose=False)[:_MOST_TOKENS],
-        min(_WINDOW, (settings.max_model_len or 2**31) - 1),
-    )
-    windows = [ids[start : start + size - 1] for start in range(0, len(ids) - 1, size - 1)]
+    options: dict[str, Any] = structs.asdict(settings) | {"max_num_seqs": 2, "disable_log_stats": True}
+    llm = LLM(**options)
+    ids = llm.get_tokenizer().encode(text, verbose=False)[:_MOST_TOKENS]
+    size = min(_WINDOW, (settings.max_model_len or _WINDOW) - 1)
+    windows = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
     outputs = llm.generate(windows, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     losses = [
         -scores[token].logprob

@@ -102,7 +102,7 @@ class Blueprint:
 
     @cached_property
     def _by_declared_name(self) -> Quantisation:
-        """The tensors have the last word where they are at hand, since a description can name modules by their class."""
+        """The tensors, if at hand, have the last word, since a description can name modules by their class."""
         described, renames = self.quantisation, self.model_type.renames
         if described.format not in ("ascend", "compressed-tensors"):
             return described

@@ -49,14 +49,14 @@ class Forward:
             self._inputs = torch.zeros(shape, dtype=self._backend.activation_dtype, device=self._backend.device)
         self._finish_sending: Callable[[], object] = lambda: None
 
-    def capture_graphs(self, chains: list[int]) -> list[str]:
+    def capture_graphs(self, sizes: list[int], chains: list[int]) -> list[str]:
         """Returns a notice for the sizes that the device could not capture. Their batches take the next size."""
         limits, failures = self._limits, {}
-        sizes = self._backend.graph_sizes(limits.max_rows)
+        most_rows = min(limits.draft_rows, max(sizes, default=0))
         chained = {
             (sizes[bisect.bisect_left(sizes, rows)], chain)
             for chain in chains
-            for rows in range(chain, min(limits.draft_rows, chain * limits.max_sequences) + 1, chain)
+            for rows in range(chain, min(most_rows, chain * limits.max_sequences) + 1, chain)
         }
         # The largest first: the others then fit in its memory, and it can stand in for any that fails.
         for size, chain in [*((size, 1) for size in reversed(sizes)), *sorted(chained, reverse=True)]:

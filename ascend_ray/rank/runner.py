@@ -81,9 +81,9 @@ class Runner:
 
     def capture_graphs(self) -> list[str]:
         chains = [1 + depth for depth in self._limits.draft_depths] if self._states.pools else []
-        return self.forward.capture_graphs(chains) + [
-            each for head in self._forwards[1:] for each in head.capture_graphs([])
-        ]
+        sizes = self._model.backend.graph_sizes(self._limits.max_rows, len(self._forwards) + len(chains))
+        notices = self.forward.capture_graphs(sizes, chains)
+        return notices + [notice for head in self._forwards[1:] for notice in head.capture_graphs(sizes, [])]
 
     def use_graphs(self, sizes: list[int]) -> None:
         for forward in self._forwards:

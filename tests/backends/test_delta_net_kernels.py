@@ -1,6 +1,7 @@
 """The native recurrent kernels against the portable operators, which use the chunked form for a prefill."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -73,3 +74,25 @@ def test_a_slot_outside_the_pool_is_refused(native):
     backend, batch = native(), make_batch([(0, 1)] * 4, TABLE.repeat(2, 1)[:4], 16)
     with pytest.raises(ValueError, match="slot out of range"):
         backend.causal_conv(torch.ones(4, 2), torch.ones(2, 2), poisoned_state(backend, 1, 2), batch)
+
+
+def test_each_row_of_a_chain_leaves_the_state_that_single_steps_would(native):
+    inputs, constants = random_inputs(6, 1, 12, 2, 40), (torch.randn(2), torch.rand(2) / 50)
+    x, weight, slots = torch.randn(6, 37), torch.randn(4, 37), [1, 3, 4, 2, 5, 6]
+
+    def run(backend, steps):
+        caches, outputs, states = [StateCache((3, 37)), StateCache((2, 12, 40))], [], []
+        for pool in backend.allocate_states(caches, 7):
+            pool.copy_(torch.randn(pool.shape, generator=torch.Generator().manual_seed(0)))
+        for rows, own, chain in steps:
+            batch = replace(make_batch([(9, 1)] * len(own), TABLE.repeat(2, 1)[: len(own)], 16), chain=chain)
+            batch.state_slots[:] = torch.tensor(own)
+            *qkv, strength, time_step = (part[rows] for part in inputs)
+            mixed = backend.delta_rule(*qkv, DeltaGates(strength, time_step, *constants), caches[1], batch)
+            outputs.append(torch.cat([backend.causal_conv(x[rows], weight, caches[0], batch), mixed.flatten(1)], 1))
+            states.append(torch.cat([cache.slots[own].flatten(1) for cache in caches], 1))
+        return torch.cat(outputs), torch.cat(states)
+
+    single_steps = [(slice(row, row + 1), [1 + row // 3], 1) for row in range(6)]
+    for backend in (native(), portable):
+        assert_close(run(backend, [(slice(6), slots, 3)]), run(backend, single_steps), **CLOSE)

@@ -7,7 +7,7 @@ import pytest
 from ascend_ray import options
 from ascend_ray.cli import reference
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.config import EngineSettings, ServerSettings, Speculation
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -50,6 +50,14 @@ def test_a_vllm_command_line(notices):
     assert [notice.split()[0] for notice in notices] == [f"--{name}" for name in [*ignored, "enforce-eager"]]
 
 
+def test_vllms_spellings_of_speculation(notices):
+    given = '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2, "enforce_eager": true}'
+    assert parse("m", "--speculative_config", given).speculation == Speculation(method="mtp", num_speculative_tokens=2)
+    assert ["enforce_eager is ignored" in notice for notice in notices] == [True]
+    dotted = parse("m", "--speculative-config.model", "ngram", "--speculative-config.prompt_lookup_max", 1).speculation
+    assert (dotted.method, dotted.prompt_lookup_min, dotted.prompt_lookup_max) == ("ngram", 1, 1)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -67,6 +75,12 @@ def test_a_vllm_command_line(notices):
         (["--api-key", ""], "--api-key is empty"),
         (["--ssl-keyfile", "key.pem"], "together"),
         (["--model", "other"], "twice"),
+        (["-q", "awq"], "use one of .*w8a8"),
+        (["--speculative-config", '{"method": "medusa"}'], "the methods are ngram, mtp and eagle3"),
+        (["--speculative-config", '{"method": "eagle3"}'], "needs the `model`"),
+        (["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 0}'], ">= 1"),
+        (["--speculative-config", '{"method": "ngram", "depth": 2}'], "unknown field `depth`"),
+        (["--speculative-config", '{"method": "mtp"}', "-pp", 2], "cannot be used in a pipeline"),
         (["--config", "missing.yaml"], "cannot read missing.yaml"),
     ],
 )

@@ -12,6 +12,7 @@ from ascend_ray.cli.main import main
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.model_text import fetch_model
+from tests.support import quantised
 from tests.support.harness import Harness
 from tests.support.server import COMMAND
 
@@ -48,6 +49,28 @@ def test_weights_add_up_to_transformers_parameter_count(plan, tmp_path, model_ty
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(config).num_parameters()
     assert plan(tmp_path, "--device", "a2")["weight_bytes_per_rank"] == pytest.approx(2 * parameters, rel=1e-4)
+
+
+@pytest.mark.parametrize("device", ["a2", "cpu"])
+def test_integer_weights_take_what_their_files_do(plan, even, tmp_path, device):
+    """From the description alone. The CPU pads these small matrices, so there it must equal what is allocated."""
+    folder = quantised.modelslim(even("deepseek-v3"), tmp_path, quantised.deepseek_w4a8).folder
+    stored, allocated = quantised.all_tensors(folder), Harness(folder).info.weight_bytes
+    (folder / "model.safetensors").unlink()
+    files = sum(
+        each.nbytes // (1 + each.is_floating_point()) for name, each in stored.items() if name.endswith("weight")
+    )
+    files += sum(each.nbytes for name, each in stored.items() if name.endswith("weight_scale"))
+    planned = plan(folder, "--device", device, "--max-model-len", 128)["weight_bytes_per_rank"]
+    assert planned == (allocated if device == "cpu" else pytest.approx(files, rel=0.005))
+
+
+def test_the_80b_model_in_w8a8_with_its_draft_layer_takes_two_cards(plan, qwen3_next_80b):
+    flags = [qwen3_next_80b, "--device", "a2", "-tp", 2, "-q", "w8a8"]
+    plain, drafting = plan(*flags), plan(*flags, "--speculative-config", '{"method": "mtp"}')
+    assert drafting["fits"]
+    assert plain["weight_bytes_per_rank"] == pytest.approx(79.7e9 / 2, rel=0.02)
+    assert drafting["weight_bytes_per_rank"] == pytest.approx(plain["weight_bytes_per_rank"] * 49 / 48, rel=0.002)
 
 
 def test_the_80b_model_does_not_fit_one_card_and_what_it_proposes_does(plan, qwen3_next_80b):

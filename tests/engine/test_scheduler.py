@@ -31,7 +31,7 @@ class SimulatedRank:
 
     def __init__(self, limits, rng):
         self.limits, self.rng = limits, rng
-        self.memory, self.seats, self.pages = {}, {}, {}
+        self.memory, self.seats, self.pages, self.due = {}, {}, {}, {}
         self.states, self.snapshots = {}, {}  # a recurrent state is simulated by the tokens that went into it
 
     def slot(self, seat, position):
@@ -41,16 +41,21 @@ class SimulatedRank:
         assert sum(step.counts) <= self.limits.max_step_tokens
         assert len(set(step.seats)) == len(step.seats) <= self.limits.max_sequences
         for seating in step.seated:
-            self.seats[seating.seat], self.pages[seating.seat] = seating, []
+            self.seats[seating.seat], self.pages[seating.seat], self.due[seating.seat] = seating, [], {}
             self.states[seating.seat] = self.snapshots[seating.snapshot] if seating.snapshot else []
         for seat, pages in step.new_pages.items():
             assert all(1 <= page <= self.limits.num_pages for page in pages)
             self.pages[seat] += pages
         for seat, token in step.fed.items():
             assert self.seats[seat].token_ids[self.seats[seat].cached_len :] == [token]
+        for seat, length, snapshot in step.due_snapshots:
+            self.due[seat][length] = snapshot
+        if step.depth:
+            assert set(step.counts) == {1}
+            assert len(step.seats) * (1 + step.depth) <= self.limits.draft_rows
         result = StepResult([[] for _ in step.seats])
         for row, (seat, count) in enumerate(zip(step.seats, step.counts, strict=True)):
-            self.write(row, seat, count, result)
+            self.write(row, seat, count + step.depth, result)
         for seat in step.seats:  # as in attention, every write comes before any read
             state = self.seats[seat]
             for position in range(state.cached_len):
@@ -64,9 +69,6 @@ class SimulatedRank:
         state = self.seats[seat]
         tokens, start = state.token_ids, state.cached_len
         assert start + count <= self.limits.max_model_len
-        if self.limits.num_snapshots is not None:
-            assert self.states[seat] == tokens[:start]
-            self.states[seat] = tokens[: start + count]
         drafts = max(0, start + count - len(tokens))
         accepted = self.rng.randint(0, drafts)
         if start + count >= len(tokens):
@@ -74,6 +76,11 @@ class SimulatedRank:
                 tokens.append(next_token(tokens))
                 result.token_ids[row].append(tokens[-1])
         state.cached_len += count - (drafts - accepted)
+        if self.limits.num_snapshots is not None:
+            assert self.states[seat] == tokens[:start]
+            self.states[seat] = tokens[: state.cached_len]
+            for length in self.due[seat].keys() & range(start + 1, state.cached_len + 1):
+                self.snapshots[self.due[seat].pop(length)] = tokens[:length]
         for position in range(start, start + count):
             self.memory[self.slot(seat, position)] = tokens[: position + 1] if position < state.cached_len else "draft"
         scored = range(max(start + 1, state.scored_len), min(start + count + 1, state.prompt_len))
@@ -98,8 +105,9 @@ def simulate(seed, has_state):
     rng = random.Random(seed)
     page_size, length, seats = rng.choice([1, 4, 7]), rng.randint(8, 48), rng.randint(1, 6)
     pages = -(-length // page_size) + rng.choice([0, 2, 10, 200])
-    kind = {"num_snapshots": rng.choice([0, 1, 3, 50, 50])} if has_state else {"max_yield": rng.choice([1, 1, 4])}
-    limits = Limits(length, seats, rng.randint(seats, 30), pages, page_size, **kind)
+    tokens, max_yield = rng.randint(seats, 30), rng.choice([1, 1, 4])
+    snapshots = rng.choice([0, 1, 3, 50, 50]) if has_state else None
+    limits = Limits(length, seats, tokens, pages, page_size, max_yield, snapshots, min(tokens, 12) * (max_yield > 1))
     stages = rng.choice([1, 1, 3]) if limits.max_yield == 1 else 1
     scheduler, rank = Scheduler(limits, prefix_caching=rng.random() < 0.8, stages=stages), SimulatedRank(limits, rng)
     earlier = []
@@ -112,7 +120,7 @@ def simulate(seed, has_state):
             scheduler.add(request)
         if live and rng.random() < 0.03:
             scheduler.abort(live.pop(rng.choice(list(live))).id)
-        while len(steps) <= stages and (step := scheduler.plan()):
+        while len(steps) <= stages and (step := scheduler.plan(rng.randrange(max_yield))):
             steps.append(step)
         assert steps or not live, "work is waiting, but nothing runs"
         for update in scheduler.complete(rank.execute(steps.popleft())) if steps else []:

@@ -39,6 +39,7 @@ class Harness:
         self.runner, self.info = start_rank(Launch(settings, str(folder)))
         self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.enable_prefix_caching)
         self.preemptions = 0
+        self.choose_depth = lambda: self.info.limits.max_yield - 1
 
     def generate(self, prompts, samplings=None, overlapped=False, **sampling):
         """If `overlapped`, each step is started before the one before it is finished."""
@@ -48,7 +49,7 @@ class Harness:
             self.scheduler.add(SequenceRequest(str(number), prompt, own))
         steps, done, in_flight = deque(), deque(), 0
         while True:
-            while in_flight < 2 and (step := self.scheduler.plan()):  # planned ahead, as in the step loop
+            while in_flight < 2 and (step := self.scheduler.plan(self.choose_depth())):  # ahead, as in the step loop
                 steps.append(step)
                 in_flight += 1
             if not in_flight:
@@ -62,7 +63,7 @@ class Harness:
             in_flight -= 1
             for update in self.scheduler.complete(done.popleft()):
                 results[int(update.id)].record(update)
-        stats = self.scheduler.take_news().stats
+        self.stats = stats = self.scheduler.take_news().stats
         assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
         self.preemptions += stats.preemptions
         return results
@@ -84,10 +85,10 @@ def reference_logprobs(folder, token_ids, dtype=torch.float32):
         return reference_model(folder, dtype)(torch.tensor([token_ids])).logits[0].float().log_softmax(-1)
 
 
-def logprob_gaps(folder, result):
+def logprob_gaps(folder, result, reference=reference_logprobs):
     """Teacher-forced: transformers reads our tokens, and every log-probability that we reported is compared."""
     tokens = result.prompt + result.token_ids
-    expected = reference_logprobs(folder, tokens)
+    expected = reference(folder, tokens)
     assert len(result.scores) == len(result.token_ids)
     assert len(result.prompt_scores) in (0, len(result.prompt) - 1)
     scored = [*enumerate(result.prompt_scores, 1), *enumerate(result.scores, len(result.prompt))]

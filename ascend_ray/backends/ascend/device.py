@@ -164,7 +164,7 @@ class AscendDevice(PortableBackend):
 
     # Graphs
 
-    def graph_sizes(self, max_sequences: int) -> list[int]:
+    def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
         sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
         communicators = len(self.links.describe())
         most = _STREAMS // (1 + 2 * communicators)
@@ -172,7 +172,7 @@ class AscendDevice(PortableBackend):
             most = 2
         elif communicators and self.card.chip == "a3" and os.environ.get("HCCL_OP_EXPANSION_MODE") != "AIV":
             most = 6  # more can stall its communication
-        if len(sizes) <= most:
+        if len(sizes) <= (most := max(1, most // graphs_each)):
             return sizes
         return [sizes[(len(sizes) - 1) * (number + 1) // most] for number in range(most)]
 

@@ -62,8 +62,8 @@ class AscendIntegers(AscendDevice):
                 "antiquant_scale": [stack.scales],
                 "antiquant_offset": [stack.offsets],
             }
-        [out] = self.ops.npu_grouped_matmul([rows], [stack.data], **options)
-        return out
+        products: list[Tensor] = self.ops.npu_grouped_matmul([rows], [stack.data], **options)
+        return products[0]
 
     def _takes_int8(self, matrix: Matrix) -> bool:
         scheme = matrix.scheme

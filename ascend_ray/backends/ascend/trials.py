@@ -265,10 +265,8 @@ def _experts(
     """With `remote` other experts, some tokens have none here, and the last step has none at all."""
     backend, hidden, first, total = bench.backend, need.hidden_size, remote // 2, _EXPERTS + remote
     gate_up = bench.weights(_EXPERTS, 2 * need.width, hidden, scheme=schemes[0])
-    experts, results = (
-        Experts(gate_up, bench.weights(_EXPERTS, hidden, need.width, scheme=schemes[1]), first, total),
-        [],
-    )
+    down = bench.weights(_EXPERTS, hidden, need.width, scheme=schemes[1])
+    experts, results = Experts(gate_up, down, first, total), []
     for spans, among in (([(0, 19)], total), ([(0, 1)] * 2, total), ([(0, 1)], first or total)):
         ids = torch.rand(_tokens(spans), among, generator=bench.chance).topk(_CHOICES).indices.int().to(backend.device)
         x, weights = bench.random(len(ids), hidden), bench.random(*ids.shape).float()

@@ -157,7 +157,7 @@ class CpuBackend(PortableBackend):
     def _state_shape(self, cache: StateCache) -> tuple[int, ...]:
         return *cache.shape[:-1], _round_up(cache.shape[-1], _STATE_COLUMNS)
 
-    def graph_sizes(self, max_sequences: int) -> list[int]:
+    def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
         # A padding row costs a CPU as much as a real one, so sizes are at most an eighth apart.
         sizes = [1]
         while sizes[-1] < max_sequences:

@@ -32,7 +32,7 @@ def round_inputs(x: Tensor, matrix: Matrix) -> Tensor:
         return x
     if matrix.static_input:
         scale, offset = matrix.static_input
-        return ((x / scale + offset).round().clamp(-128, 127) - offset) * scale
+        return torch.mul((x / scale + offset).round().clamp(-128, 127) - offset, scale)
     peaks = x.abs().amax(dim=-1, keepdim=True)
     return (x * (torch.full_like(peaks, 127) / peaks.clamp(min=1e-30))).round() * (peaks / 127)
 

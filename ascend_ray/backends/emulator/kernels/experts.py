@@ -80,12 +80,16 @@ def npu_grouped_matmul(
     dtype = half_type(output_dtype) if scale else rows.dtype
     if scale:
         check("scale", scale[0], torch.float32 if dtype == torch.float16 else dtype, (groups, width))
-        by_token = check("per_token_scale", (per_token_scale or [None])[0], torch.float32, (len(rows),))
+        by_token = check(
+            "per_token_scale", per_token_scale[0] if per_token_scale else None, torch.float32, (len(rows),)
+        )
         rows = rows * by_token[:, None]
     if antiquant_scale:
         is_grouped = antiquant_scale[0].dim() == 3 and weight[0].dtype == torch.int32
         check("antiquant_scale", antiquant_scale[0], dtype, (groups, *[None] * is_grouped, width))
-        offsets = check("antiquant_offset", (antiquant_offset or [None])[0], dtype, antiquant_scale[0].shape)
+        offsets = check(
+            "antiquant_offset", antiquant_offset[0] if antiquant_offset else None, dtype, antiquant_scale[0].shape
+        )
         emulated_only(not offsets.any(), "offsets of zero")
 
     def matrix(group: int) -> Tensor:

@@ -1,0 +1,46 @@
+"""Drafts verified inside captured steps. In 16 bits a wider step can round differently, so replies are teacher-forced."""
+
+import pytest
+
+from ascend_ray.rank.forward import Forward
+from tests.ascend.conftest import RECIPES, SIZES
+from tests.ascend.test_models import PROMPTS, SCORED, SMALL, assert_close_to_transformers
+from tests.rank.test_speculation import assert_every_length_was_accepted, settings
+from tests.support import drafts
+from tests.support.group import ThreadGroup
+from tests.support.harness import Harness
+
+OPTIONS = SCORED | {"max_tokens": 25, "prompt_logprobs": None}
+
+
+@pytest.fixture
+def with_head(model, tmp_path):
+    def build(name):
+        model_type, changes = RECIPES[name]
+        if name == "qwen3":
+            return drafts.Eagle3(model(name), tmp_path, head_size=64)
+        return drafts.Mtp(model(name), tmp_path, model_type, SIZES | changes)
+
+    return build
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-next", "deepseek-v3"])
+def test_one_card(model, with_head, device, monkeypatch, name):
+    case = with_head(name)
+    engine = Harness(case.folder, device=device, enable_prefix_caching=False, **SMALL | settings(case))
+    assert engine.info.fallbacks == {}
+    drafts.tell_drafters(monkeypatch, engine.generate(PROMPTS, **OPTIONS))
+    monkeypatch.delattr(Forward, "_decode")  # a step without a graph would need it
+    results = engine.generate(PROMPTS, **OPTIONS)
+    assert_every_length_was_accepted([engine.stats])
+    assert_close_to_transformers(model(name), results, engine.info.dtype)
+
+
+def test_a_gang(model, with_head, monkeypatch):
+    case, layout = with_head("qwen3-next"), {"dp": 2, "tp": 2, "ep": True, "expert_exchange": "all-to-all"}
+    with ThreadGroup(case.folder, device="emulated-a2", **SMALL | layout | settings(case)) as group:
+        assert group.info.fallbacks == {}
+        drafts.tell_drafters(monkeypatch, group.generate(PROMPTS[:2], **OPTIONS | {"max_tokens": 12}))
+        results = group.generate(PROMPTS[:2], **OPTIONS | {"max_tokens": 12})
+    assert sum(sum(frame.stats.accepted) for frame in group.frames) > 4
+    assert_close_to_transformers(model("qwen3-next"), results, group.info.dtype)

@@ -1,0 +1,160 @@
+"""Integer checkpoints, against transformers on the floats that they stand for, with inputs rounded alike."""
+
+import json
+
+import pytest
+import torch
+
+from ascend_ray.errors import UserError
+from tests.parallel.test_layouts import GANG, SCORED, STREAM
+from tests.pools.test_transfer import pools
+from tests.support import drafts, quantised
+from tests.support.checkpoints import copy_with, with_tensors
+from tests.support.group import ThreadGroup
+from tests.support.harness import TOLERANCE, Harness, assert_parity, logprob_gaps
+
+PROMPTS = [STREAM[start : start + 1 + start % 5] for start in range(10)]
+SHORT = SCORED | {"max_tokens": 3, "prompt_logprobs": 3}
+DESCRIPTION = "quant_model_description"
+
+
+def mixed(module):
+    """Even within what is otherwise one product."""
+    if module.endswith("k_proj") or ("layers.0.mlp" in module and ".experts." not in module):
+        return "FLOAT"
+    return "W8A8" if "attn" in module else "W8A8_DYNAMIC"
+
+
+def assert_close_to_twin(twin, results):
+    """An input at a rounding boundary can fall either way and change the rest of its sequence, so a few may differ."""
+    assert sum(twin.gaps([result]).max() < TOLERANCE for result in results) >= 0.8 * len(results)
+    unrounded = [logprob_gaps(twin.floats, result).max() for result in results]
+    assert min(unrounded) > TOLERANCE, "this comparison would not notice inputs that were left as floats"
+
+
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+@pytest.mark.parametrize(
+    ("name", "kind_of", "options"),
+    [
+        ("llama-biased", lambda module: "W8A8", {}),
+        ("qwen2", lambda module: "W8A8", {"wide_scales": True}),
+        ("qwen3-next", lambda module: "W8A8_DYNAMIC", {}),
+        ("qwen3-moe", mixed, {}),
+        ("qwen3", lambda module: "W4A8_DYNAMIC", {"group": 32}),
+        ("deepseek-v3", quantised.deepseek_w4a8, {}),
+        ("deepseek-v3", quantised.deepseek_w4a8, {"group": 32}),
+    ],
+)
+def test_modelslim(even, tmp_path, name, kind_of, options, device):
+    twin = quantised.modelslim(even(name), tmp_path, kind_of, **options)
+    engine = Harness(twin.folder, device=device, quantization="ascend")
+    assert_close_to_twin(twin, engine.generate(PROMPTS, **SHORT))
+
+
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+@pytest.mark.parametrize("name", ["llama-biased", "qwen3-next", "deepseek-v3"])
+def test_compressed_tensors(even, tmp_path_factory, name, device):
+    twin = quantised.compressed(even(name), tmp_path_factory.mktemp("w8a8"), "W8A8")
+    assert_close_to_twin(twin, Harness(twin.folder, device=device).generate(PROMPTS, **SHORT))
+
+    twin = quantised.compressed(even(name), tmp_path_factory.mktemp("w4a16"), "W4A16")
+    engine = Harness(twin.folder, device=device)
+    assert engine.info.dtype == "float32, W4A16 in groups of 32"
+    assert_parity(twin.floats, engine.generate([STREAM[:50]], prompt_logprobs=3, **SCORED))
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 3, "pp": 2}, GANG | {"dbo": True}], ids=str)
+def test_groups_of_weights_are_cut_between_ranks(even, tmp_path, layout):
+    twin = quantised.compressed(even("qwen3-next"), tmp_path, "W4A16")
+    with ThreadGroup(twin.folder, **layout) as group:
+        results = [group.generate([STREAM[:60]], **SCORED)[0] for _ in range(2)]
+    assert results[1].cached_tokens == 48
+    assert_parity(twin.floats, results)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind_of", "layout"),
+    [
+        ("llama-biased", lambda module: "W8A8", {"tp": 3}),
+        ("deepseek-v3", quantised.deepseek_w4a8, {"dp": 3, "ep": True}),
+    ],
+)
+def test_modelslim_in_a_group(even, tmp_path, name, kind_of, layout):
+    """In layouts that cut no input with a scale for each token, since each rank would find a scale of its own."""
+    twin = quantised.modelslim(even(name), tmp_path, kind_of)
+    with ThreadGroup(twin.folder, **layout) as group:
+        assert_close_to_twin(twin, group.generate(PROMPTS, **SHORT))
+
+
+def test_with_speculation_through_the_pools(speculating, monkeypatch):
+    case, options = speculating("qwen3-next", "mtp"), {"max_tokens": 20, "temperature": 1.0, "logprobs": 1}
+    [plain] = Harness(case.folder, quantization="w8a8").generate([STREAM[:90]], **options)
+    drafts.tell_drafters(monkeypatch, [plain])
+    both = {"quantization": "w8a8", "speculative_config": case.config | {"num_speculative_tokens": 2}}
+    with pools(case.folder, both, both) as fleet:
+        [result] = fleet.generate([STREAM[:90]], **options)
+        assert fleet.transfers == (1, 0)
+    assert (result.token_ids, result.scores) == (plain.token_ids, plain.scores)
+
+
+def test_a_norm_with_a_bias(even, tmp_path):
+    """The bias is put in the norm and taken off again in the projections after it, which changes nothing."""
+    norm, shift = "model.layers.0.input_layernorm", torch.randn(96)
+
+    def shifted(tensors):
+        tensors[f"{norm}.bias"] = shift
+        for name in (f"model.layers.0.self_attn.{each}_proj" for each in "qkv"):
+            tensors[f"{name}.bias"] -= tensors[f"{name}.weight"] @ shift
+
+    described = {DESCRIPTION: lambda description: description.update({f"{norm}.bias": "FLOAT"})}
+    folder = with_tensors(even("qwen2"), tmp_path, shifted, **described)
+    assert_parity(even("qwen2"), Harness(folder).generate(PROMPTS[:3], **SCORED))
+
+
+def _group(**weights):
+    group = {"targets": ["Linear"], "weights": {"type": "int", "num_bits": 4, "strategy": "channel"} | weights}
+    return {"config": {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"g": group}}}}
+
+
+@pytest.mark.parametrize(
+    ("files", "asked", "message"),
+    [
+        ({DESCRIPTION: {"model.layers.0.mlp.up_proj.weight": "W4A4_FLATQUANT"}}, None, "has the scheme W4A4_FLATQUANT"),
+        ({DESCRIPTION: {"fa_quant_type": "FAKQuant"}}, None, "its cache is quantised"),
+        ({DESCRIPTION: {"group_size": "many", "a.weight": "W4A8_DYNAMIC"}}, None, "cannot read how it is quantised"),
+        ({DESCRIPTION: {}}, "w8a8", "already quantised as ascend"),
+        ({}, "ascend", "not quantised; w8a8 quantises while loading"),
+        (_group(type="float", num_bits=8), None, "weights are float8"),
+        (_group(symmetric=False), None, "asymmetric"),
+        (_group(strategy="group", group_size=32, actorder="group"), None, "actorder group"),
+        ({"config": {"quantization_config": {"quant_method": "gptq"}}}, None, "not supported, 'gptq'"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_without_the_weights(even, tmp_path, files, asked, message):
+    edits = {stem: lambda content, changes=changes: content.update(changes) for stem, changes in files.items()}
+    (copy_with(even("qwen2"), tmp_path, **edits) / "model.safetensors").unlink()
+    with pytest.raises(UserError, match=message):
+        Harness(tmp_path, quantization=asked)
+
+
+@pytest.mark.parametrize(
+    ("part", "value", "message"),
+    [
+        ("weight_scale", None, "lacks its weight_scale"),
+        ("weight_scale", torch.ones(5, 1), r"has the shape \[5, 1\], not \[160, 1\]"),
+        ("weight_offset", torch.ones(160, 1), "asymmetric weights"),
+    ],
+)
+def test_a_damaged_layer_is_named(even, tmp_path, part, value, message):
+    name = f"model.layers.1.mlp.up_proj.{part}"
+    whole = quantised.modelslim(even("qwen2"), tmp_path, lambda module: "W8A8_DYNAMIC").folder
+    damaged = with_tensors(whole, tmp_path / "x", lambda t: t.pop(name) if value is None else t.update({name: value}))
+    with pytest.raises(UserError, match=f"layers.1.mlp.up_proj.*{message}"):
+        Harness(damaged)
+
+
+def test_integers_that_nothing_describes_are_refused(even, tmp_path):
+    folder = quantised.modelslim(even("qwen2"), tmp_path, lambda module: "W8A8_DYNAMIC").folder
+    (folder / f"{DESCRIPTION}.json").write_text(json.dumps({}))
+    with pytest.raises(UserError, match="holds integers, but the checkpoint does not say how"):
+        Harness(folder)
