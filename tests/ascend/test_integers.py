@@ -9,7 +9,7 @@ from tests.ascend.test_models import PROMPTS, SCORED, SMALL
 from tests.ascend.test_self_check import missing, reversed_result
 from tests.support import quantised
 from tests.support.group import ThreadGroup
-from tests.support.harness import Harness, reference_logprobs
+from tests.support.harness import Harness, logprob_gaps
 
 CHECKPOINTS = {
     "static": lambda model, to: quantised.modelslim(model("qwen2"), to, lambda module: "W8A8"),
@@ -20,12 +20,16 @@ CHECKPOINTS = {
 
 
 def assert_close_to_twin(twin, results, info):
-    """The median error is within 2.5 times that of transformers, run in the same type with inputs rounded alike."""
+    """The median error is within 2.5 times that of transformers, run in the same type with inputs rounded alike.
+
+    Some operators take their inputs as floats, so the nearer of the rounded and the unrounded model counts.
+    """
     dtype, theirs = getattr(torch, info.dtype.split(",")[0]), []
     for tokens in (result.prompt + result.token_ids for result in results):
-        exact, rounded = reference_logprobs(twin.floats, tokens), twin.logprobs(twin.floats, tokens, dtype)
+        exact, rounded = (twin.logprobs(twin.floats, tokens, kind) for kind in (torch.float32, dtype))
         theirs.append((exact - rounded).gather(1, exact.topk(5).indices).abs().flatten())
-    assert twin.gaps(results).median() <= 2.5 * torch.cat(theirs).median()
+    unrounded = torch.cat([logprob_gaps(twin.floats, result) for result in results])
+    assert min(twin.gaps(results).median(), unrounded.median()) <= 2.5 * torch.cat(theirs).median()
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)

@@ -1,4 +1,4 @@
-"""Drafts verified inside captured steps. In 16 bits a wider step can round differently, so replies are teacher-forced."""
+"""Drafts verified inside captured steps. In 16 bits a wider step rounds differently, so replies are teacher-forced."""
 
 import pytest
 

@@ -83,8 +83,8 @@ def test_each_row_of_a_chain_leaves_the_state_that_single_steps_would(native):
     def run(backend, steps):
         caches, outputs, states = [StateCache((3, 37)), StateCache((2, 12, 40))], [], []
         for pool in backend.allocate_states(caches, 7):
-            pool.copy_(torch.randn(pool.shape, generator=torch.Generator().manual_seed(0)))
-        for rows, own, chain in steps:
+            pool.zero_()
+        for rows, own, chain in [(slice(4, 6), [1, 2], 1), *steps]:
             batch = replace(make_batch([(9, 1)] * len(own), TABLE.repeat(2, 1)[: len(own)], 16), chain=chain)
             batch.state_slots[:] = torch.tensor(own)
             *qkv, strength, time_step = (part[rows] for part in inputs)

@@ -34,11 +34,12 @@ class Twin(TorchFunctionMode):
         self.folder, self.floats, self._roundings = folder, floats, {}
 
     def round_inputs_of(self, weights, rounding):
-        self._roundings[tuple(weights[0, :16].tolist())] = rounding
+        for dtype in (torch.float32, torch.bfloat16, torch.float16):
+            self._roundings[tuple(weights[0, :16].to(dtype).tolist())] = rounding
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is functional.linear and (rounding := self._roundings.get(tuple(args[1][0, :16].tolist()))):
-            args = rounding(args[0]), *args[1:]
+            args = rounding(args[0].float()).to(args[0].dtype), *args[1:]
         return function(*args, **kwargs or {})
 
     def logprobs(self, folder, tokens, dtype=torch.float32):

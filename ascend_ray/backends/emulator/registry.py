@@ -18,6 +18,7 @@ BOTH = A2 + ONLY_310P
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _REMEMBERED_SIGNATURES = 4096
+_WITHOUT_META = {"npu_convert_weight_to_int4pack"}  # the vendor has none, and only loading uses it
 _kernels: list["_Kernel"] = []
 _libraries: dict[str, torch.library.Library] = {}  # a library takes its kernels with it when it is collected
 
@@ -67,7 +68,7 @@ class _Kernel:
                 dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
                 require(torch.bfloat16 not in dtypes, "the 310P has no bfloat16")
             result = self._function(*args, **kwargs)
-            if self.namespace == "npu" and self.keys == ("CPU",):
+            if self.namespace == "npu" and self.keys == ("CPU",) and self.name not in _WITHOUT_META:
                 self._compare_with_meta(args, kwargs, result)
         except RefusalError as error:
             raise RuntimeError(f"{self.name}: {error}") from None

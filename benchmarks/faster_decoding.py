@@ -1,0 +1,84 @@
+"""Measure speculation and integer weights against plain 16-bit decoding, over HTTP, in alternating rounds.
+
+python -m benchmarks.faster_decoding speculation
+python -m benchmarks.faster_decoding quantisation --model ibm-granite/granite-3.1-1b-a400m-instruct
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from statistics import median
+from typing import Any
+from urllib.request import Request, urlopen
+
+from ascend_ray.quantize.loss import read_sample
+from benchmarks.versus_llama_cpp import WORKLOADS, Server, Workload, serve
+
+PASSAGE = " ".join(read_sample(None).split()[:110])
+CHATS = {
+    "repeat a text": (f"Repeat this text exactly.\n\n{PASSAGE}", 0.0),
+    "edit a text": (f"Correct the spelling in this text.\n\n{PASSAGE.replace(' the ', ' teh ')}", 0.0),
+    "write freely": ("Write a long story about a fox.", 1.0),
+}
+Measure = Callable[[Server], float]
+
+
+def chat_rate(question: str, temperature: float, choices: int, server: Server) -> float:
+    """The prompt is cached after the first time, so this is the rate of decoding."""
+    body: dict[str, Any] = {"messages": [{"role": "user", "content": question}], "temperature": temperature}
+    body |= {"seed": 0, "n": choices, "max_tokens": 128}
+    url, start = f"http://127.0.0.1:{server.port}/v1/chat/completions", time.perf_counter()
+    with urlopen(Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})) as reply:
+        return float(json.load(reply)["usage"]["completion_tokens"] / (time.perf_counter() - start))
+
+
+def load_rate(work: Workload, server: Server) -> float:
+    return server.rate(work)
+
+
+def compare(variants: dict[str, list[str]], measures: dict[str, Measure], rounds: int) -> None:
+    """Each ratio is the median of the rounds' own, against the first variant."""
+    with ExitStack() as stack:
+        servers = [(name, stack.enter_context(serve(*arguments))) for name, arguments in variants.items()]
+        for title, measure in measures.items():
+            rates = defaultdict(list)
+            for index in range(rounds):
+                for name, server in reversed(servers) if index % 2 else servers:
+                    rates[name].append(measure(server))
+            for name, own in rates.items():
+                ratios = sorted(ours / plain for ours, plain in zip(own, rates[servers[0][0]], strict=True))
+                spread = f"{median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+                print(f"{title:<28}{name:<8}{median(own):8.1f} tokens/s  {spread}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("subject", choices=["speculation", "quantisation"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
+    args = parser.parse_args()
+    variants, measures = {"plain": [args.model]}, dict[str, Measure]()
+    with tempfile.TemporaryDirectory() as folder:
+        if args.subject == "speculation":
+            variants["ngram"] = [args.model, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 5}']
+            measures |= {title: partial(chat_rate, *chat, 1) for title, chat in CHATS.items()}
+            measures["write freely, 16 at once"] = partial(chat_rate, *CHATS["write freely"], 16)
+        else:
+            for scheme in ("w8a8", "w4a8"):
+                variants[scheme] = [output := f"{folder}/{scheme}"]
+                command = ["quantize", args.model, "--scheme", scheme, "--output", output]
+                subprocess.run([sys.executable, "-m", "ascend_ray.cli", *command], check=True)
+            measures["decode"] = partial(load_rate, Workload(requests=1, input_len=4, output_len=128))
+            measures["prefill"] = partial(load_rate, WORKLOADS["prefill"])
+        compare(variants, measures, args.rounds)
+
+
+if __name__ == "__main__":
+    main()
