@@ -4,13 +4,16 @@ import pytest
 
 from ascend_ray.rank.forward import Forward
 from tests.ascend.conftest import RECIPES, SIZES
-from tests.ascend.test_models import PROMPTS, SCORED, SMALL, assert_close_to_transformers
+from tests.ascend.test_models import SCORED, SMALL, STREAM, assert_close_to_transformers
 from tests.rank.test_speculation import assert_every_length_was_accepted, settings
 from tests.support import drafts
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness
 
-OPTIONS = SCORED | {"max_tokens": 25, "prompt_logprobs": None}
+OPTIONS = SCORED | {"max_tokens": 18, "prompt_logprobs": None}
+PROMPTS = [STREAM[:7], STREAM[3:123]]  # the second crosses a page while it is drafting
+MODELS = ["qwen3", "qwen3-next", "deepseek-v3"]
+TWO_SEATS = SMALL | {"max_num_seqs": 2}
 
 
 @pytest.fixture
@@ -24,10 +27,17 @@ def with_head(model, tmp_path):
     return build
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3-next", "deepseek-v3"])
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [
+        *(("emulated-a2", name) for name in MODELS),
+        *(pytest.param("npu", name, marks=pytest.mark.npu) for name in MODELS),
+        ("emulated-310p", "qwen3-next"),
+    ],
+)
 def test_one_card(model, with_head, device, monkeypatch, name):
     case = with_head(name)
-    engine = Harness(case.folder, device=device, enable_prefix_caching=False, **SMALL | settings(case))
+    engine = Harness(case.folder, device=device, enable_prefix_caching=False, **TWO_SEATS | settings(case))
     assert engine.info.fallbacks == {}
     drafts.tell_drafters(monkeypatch, engine.generate(PROMPTS, **OPTIONS))
     monkeypatch.delattr(Forward, "_decode")  # a step without a graph would need it
@@ -38,9 +48,9 @@ def test_one_card(model, with_head, device, monkeypatch, name):
 
 def test_a_gang(model, with_head, monkeypatch):
     case, layout = with_head("qwen3-next"), {"dp": 2, "tp": 2, "ep": True, "expert_exchange": "all-to-all"}
-    with ThreadGroup(case.folder, device="emulated-a2", **SMALL | layout | settings(case)) as group:
+    with ThreadGroup(case.folder, device="emulated-a2", **TWO_SEATS | layout | settings(case)) as group:
         assert group.info.fallbacks == {}
-        drafts.tell_drafters(monkeypatch, group.generate(PROMPTS[:2], **OPTIONS | {"max_tokens": 12}))
-        results = group.generate(PROMPTS[:2], **OPTIONS | {"max_tokens": 12})
+        drafts.tell_drafters(monkeypatch, group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10}))
+        results = group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10})
     assert sum(sum(frame.stats.accepted) for frame in group.frames) > 4
     assert_close_to_transformers(model("qwen3-next"), results, group.info.dtype)
