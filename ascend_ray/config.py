@@ -148,6 +148,8 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         bool, _help("Log each request's id, token counts and times, in the gateway and the engine. Never its text.")
     ] = False
     log_format: Annotated[Literal["text", "json"], _help("`json` prints one object on each line.")] = "text"
+    profile: Annotated[str | None, _help("A folder where each rank writes a trace of its first steps.")] = None
+    profile_steps: Annotated[Annotated[int, Meta(ge=1, le=2000)], _help("How many steps --profile records.")] = 32
 
     @property
     def speculation(self) -> Speculation | None:

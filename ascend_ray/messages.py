@@ -260,6 +260,8 @@ class EngineStats(Struct, array_like=True):
     drafts: int = 0
     draft_tokens: int = 0
     accepted: list[int] = []  # by place in the draft
+    step_seconds: float = 0.0
+    host_seconds: float = 0.0
 
 
 class Frame(Struct, tag=True, omit_defaults=True):
@@ -347,3 +349,4 @@ class StepResult(Struct):
     not_finite: set[int] = set()
     depth: int = 0  # of the drafts that were verified
     drafted: list[int] = []  # the rows that had one
+    device_seconds: float = 0.0  # that the rank has spent in kernels, or waiting for its card, since its last result

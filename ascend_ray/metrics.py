@@ -132,6 +132,8 @@ class EngineMetrics:
         self._prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self._prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the prefix cache.")
         self._step_tokens = histogram("iteration_tokens_total", "Tokens in a step.")
+        self._step_time = counter("ascend_ray:step_seconds", "Time that steps have taken.")
+        self._host_time = counter("ascend_ray:step_host_seconds", "Of that, neither in kernels nor waiting for a card.")
 
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of the sequences that have started.")
         self.generation_tokens = counter("generation_tokens", "Tokens generated.")
@@ -185,6 +187,9 @@ class EngineMetrics:
             self._prefix_hits.inc(stats.prefix_hits)
         if stats.step_tokens:
             self._step_tokens.observe(stats.step_tokens)
+        if stats.step_seconds:
+            self._step_time.inc(stats.step_seconds)
+            self._host_time.inc(stats.host_seconds)
         if stats.drafts:
             self._drafts.inc(stats.drafts)
             self._draft_tokens.inc(stats.draft_tokens)

@@ -77,6 +77,7 @@ _IGNORED_SPECULATION = {
 }
 
 _NEEDS = {
+    "profile_steps": "profile",
     "enable_dbo": "enable_expert_parallel",
     "expert_exchange": "enable_expert_parallel",
     "dbo_decode_token_threshold": "enable_dbo",

@@ -2,8 +2,10 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/shared_ptr.h>
 
+#include <chrono>
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "kernels.h"
@@ -58,19 +60,49 @@ struct CommandList {
   std::vector<std::function<void()>> commands;
 };
 
-struct Stream {
-  explicit Stream(int threads) : pool(std::make_shared<ThreadPool>(threads)) {}
+// Runs kernels, and keeps the time that they take. Only one thread may do so while it traces.
+struct Device {
+  struct Span { const char* name; int64_t start, end; Index rows, columns; };
+  explicit Device(int threads) : pool(threads) {}
 
-  std::shared_ptr<ThreadPool> pool;
+  static int64_t now() { return std::chrono::steady_clock::now().time_since_epoch() / std::chrono::nanoseconds(1); }
+
+  template <class Kernel, class... Args>
+  void run(const char* name, Kernel kernel, const Tensor& first, const Args&... rest) {
+    const int64_t start = now();
+    kernel(pool, first, rest...);
+    const int64_t end = now();
+    busy_ns.fetch_add(end - start, std::memory_order_relaxed);
+    if (is_tracing) spans.push_back({name, start, end, first.shape[0], first.shape[1]});
+  }
+
+  ThreadPool pool;
+  std::atomic<int64_t> busy_ns{0};
+  bool is_tracing = false;
+  std::vector<Span> spans;
+};
+
+struct Stream {
+  explicit Stream(int threads) : device(std::make_shared<Device>(threads)) {}
+
+  nb::list stop_trace() {
+    nb::list all;
+    device->is_tracing = false;
+    for (const auto& s : std::exchange(device->spans, {})) all.append(nb::make_tuple(s.name, s.start, s.end, s.rows, s.columns));
+    return all;
+  }
+
+  std::shared_ptr<Device> device;
   std::shared_ptr<CommandList> recording;
 };
 
 template <class... Args>
 void bind_kernel(nb::class_<Stream>& stream, const char* name, void (*kernel)(ThreadPool&, Args...)) {
-  const auto launch = [kernel](Stream& self, Args... args) {
-    if (self.recording) return self.recording->commands.push_back([=, pool = self.pool] { kernel(*pool, args...); });
+  const auto launch = [name, kernel](Stream& self, Args... args) {
+    const auto command = [=, device = self.device] { device->run(name, kernel, args...); };
+    if (self.recording) return self.recording->commands.push_back(command);
     nb::gil_scoped_release unlocked;
-    kernel(*self.pool, args...);
+    command();
   };
   stream.def(name, launch, ((void)sizeof(Args), nb::arg().none())...);
 }
@@ -125,5 +157,7 @@ DEFINE_MODULE(KERNEL_MODULE, module) {
 
   nb::class_<Stream> stream(module, "Stream");
   stream.def(nb::init<int>()).def_rw("recording", &Stream::recording, nb::for_setter(nb::arg().none()));
+  stream.def("take_busy_seconds", [](Stream& self) { return self.device->busy_ns.exchange(0) * 1e-9; });
+  stream.def("start_trace", [](Stream& self) { self.device->is_tracing = true; }).def("stop_trace", &Stream::stop_trace);
   for_each_kernel([&](const char* name, auto kernel) { bind_kernel(stream, name, kernel); });
 }

@@ -28,6 +28,7 @@ from ascend_ray.backends.operands import (
     Staging,
     StateCache,
 )
+from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.parallel.link import Link, Links, Meeting, Pair
@@ -61,6 +62,13 @@ class Backend(ABC):
 
     def bind_thread(self) -> None:  # noqa: B027 (only some devices care)
         """Called by each thread before it uses the device."""
+
+    def take_device_seconds(self) -> float:
+        """The time spent in native kernels since this was last called."""
+        return 0.0
+
+    def start_trace(self) -> Trace:
+        return TorchTrace(torch.profiler, "CPU")
 
     # Memory
 

@@ -41,6 +41,7 @@ class Quantisation:
     modules: dict[str, Scheme | None] = field(default_factory=dict)
     patterns: list[tuple[re.Pattern[str], Scheme | None]] = field(default_factory=list)  # the first that matches
     biased_norms: set[str] = field(default_factory=set)  # ModelSlim can shift a layer's inputs, in the norm before it
+    is_rotated: bool = False  # its hidden states are in another basis than the original's
 
     def scheme(self, module: str) -> Scheme | None:
         if module in self.modules:
@@ -87,9 +88,10 @@ def _read_modelslim(description: dict[str, Any]) -> Quantisation:
         "FLOAT": None,
         "W8A8": Scheme(8, 0, "static", True),
         "W8A8_DYNAMIC": Scheme(8),
+        "W8A8_MIX": Scheme(8),  # which also stores a static form
         "W8A16": Scheme(8, 0, "float"),
     }
-    found = Quantisation("ascend")
+    found = Quantisation("ascend", is_rotated=bool((description.get("optional") or {}).get("quarot")))
     for name, kind in description.items():
         module = name.rpartition(".")[0]
         if name.endswith(("norm.weight", "norm.bias")):
@@ -108,8 +110,10 @@ def _read_modelslim(description: dict[str, Any]) -> Quantisation:
 
 def _read_compressed_tensors(described: dict[str, Any]) -> Quantisation:
     for key in ("kv_cache_scheme", "sparsity_config", "transform_config"):
-        if described.get(key):
+        if described.get(key) and described[key].get("format") != "dense":
             raise UserError(f"it has a {key}")
+    if described.get("format") == "marlin-24":
+        raise UserError("its weights are packed as marlin-24")
     found, by_class = Quantisation("compressed-tensors"), []
     rules: list[tuple[Any, Scheme | None]] = [(described.get("ignore") or [], None)]
     rules += [(group["targets"], _read_group(group)) for group in described["config_groups"].values()]

@@ -33,9 +33,9 @@ class DraftDepth:
             return best
         return depths[0] if self._steps_since_draft * _PROBING_SHARE >= surcharge else 0
 
-    def record(self, results: list[StepResult], seconds: float) -> None:
-        """Of a step in which every row was a decode."""
-        sequences, depth = max(len(each.token_ids) for each in results), max(each.depth for each in results)
+    def record(self, results: list[StepResult], depth: int, seconds: float) -> None:
+        """Of a step in which every row was a decode. Looking for a draft in vain can cost time too."""
+        sequences = max(len(each.token_ids) for each in results)
         plain = self._plain_seconds.get(sequences, seconds)
         if not depth:
             # A step that was held up says little, so it can raise the estimate only so far.

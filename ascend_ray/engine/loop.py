@@ -39,6 +39,7 @@ class _Flight(NamedTuple):
     members: list[int]  # that have work in the step
     planned_at: float
     is_decode: bool
+    depth: int
 
 
 _Event = _Command | Outcome | Moved | Exception
@@ -133,19 +134,19 @@ class EngineLoop:
             depth = min((step.depth for step in steps if step.seats), default=0)
             for step in steps:
                 step.depth = depth
-        self._in_flight.append(
-            _Flight([member for member, step in enumerate(own) if step], time.monotonic(), is_decode)
-        )
+        members = [member for member, step in enumerate(own) if step]
+        self._in_flight.append(_Flight(members, time.monotonic(), is_decode, depth))
         return steps
 
     def _complete(self, outcome: Outcome, updates: list[list[Update]]) -> None:
         flight = self._in_flight.popleft()
         for member in flight.members:
             updates[member] += self._schedulers[member].complete(outcome.results[member])
+        seconds = max(1e-6, outcome.time - max(flight.planned_at, self.last_step_time))
+        for member in flight.members:
+            self._schedulers[member].count_time(seconds, outcome.results[member].device_seconds)
         if self._depth and flight.is_decode:
-            self._depth.record(
-                list(outcome.results.values()), outcome.time - max(flight.planned_at, self.last_step_time)
-            )
+            self._depth.record(list(outcome.results.values()), flight.depth, seconds)
         self.last_step_time = outcome.time
 
     def _wait(self) -> _Event | None:

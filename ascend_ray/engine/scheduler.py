@@ -169,6 +169,10 @@ class Scheduler:
                 self._finish(sequence)
         return updates
 
+    def count_time(self, seconds: float, device_seconds: float) -> None:
+        self._news.stats.step_seconds += seconds
+        self._news.stats.host_seconds += max(0.0, seconds - device_seconds)
+
     def _count_drafts(self, result: StepResult) -> None:
         stats = self._news.stats
         stats.drafts += len(result.drafted)

@@ -98,8 +98,10 @@ class DraftHead(ABC):
     taps: Sequence[int] = ()  # the model's layers whose inputs it reads
     token_ids: Tensor | None = None  # float32: what its columns stand for, if it has a vocabulary of its own
 
-    def __init__(self, model: "Decoder[Any]") -> None:
-        self.model, self.backend, self.config = model, model.backend, model.config
+    def __init__(self, model: "Decoder[Any]", embedding: str | None = None, head: str | None = None) -> None:
+        """The names are of tables that a checkpoint may hold for it. If they differ, they replace the model's."""
+        self.vocabulary, self.backend, self.config = model.vocabulary, model.backend, model.config
+        self.stored_embedding, self.stored_head = embedding, head
 
     def read(self, hidden: Tensor) -> Tensor:
         """The states that it starts from, given the model's output."""
@@ -149,6 +151,7 @@ class Decoder(ABC, Generic[Config]):
     def skipped_tensors(self) -> list[str]:
         """Patterns for tensors that checkpoints may hold and the model does not read."""
         patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or already applied
+        patterns.append(r".*norm\.module\.(weight|bias)")  # copies that ModelSlim used to leave
         # DeepSeek's draft layer, and what is left over when an override shortens the model.
         later_layers = range(self.config.num_hidden_layers, self.config.num_hidden_layers + 256)
         return [*patterns, rf"model\.layers\.({'|'.join(map(str, later_layers))})\..*"]

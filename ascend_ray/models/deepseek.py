@@ -141,9 +141,8 @@ class Deepseek(Decoder[Config]):
         if not isinstance(self.config, DeepseekV3Config):
             return super().build_mtp_head(scope)
         own = scope / "model.layers" / (index := self.config.num_hidden_layers)
-        return MtpHead(
-            self, own, MtpNames("enorm", "hnorm", "eh_proj", "shared_head.norm"), self.build_layer(own, index)
-        )
+        names = MtpNames("enorm", "hnorm", "eh_proj", "shared_head.norm", ("embed_tokens", "shared_head.head"))
+        return MtpHead(self, own, names, self.build_layer(own, index))
 
     def build_indexer(self, scope: Scope) -> Indexer | None:
         return None

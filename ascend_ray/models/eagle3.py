@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch
@@ -19,7 +20,7 @@ from ascend_ray.models.llama import LlamaConfig
 
 PREFIX = "draft"
 RENAMES = ((r"^(model\.)?", f"{PREFIX}."), (r"\.layers\.0\.", ".midlayer."))
-SKIPPED = rf"{PREFIX}\.(t2d|embed_tokens\.weight)"  # the inverse of d2t, and a copy of the model's
+SKIPPED = rf"{PREFIX}\.(t2d|embed_tokens\.weight)"  # the inverse of d2t, and what is mostly the model's own
 
 
 class Eagle3Config(LlamaConfig, kw_only=True, frozen=True):
@@ -30,13 +31,16 @@ class Eagle3Config(LlamaConfig, kw_only=True, frozen=True):
 
 def read_eagle3_config(raw: dict[str, Any]) -> Eagle3Config:
     """As EAGLE and SpecForge save it or, with the layer's keys one level down, as `speculators` does."""
-    nested = [raw.get(key) or {} for key in ("eagle_config", "transformer_layer_config")]
-    return parse_config(raw | nested[0] | modernise(nested[1]), Eagle3Config)
+    layer, key = modernise(raw.get("transformer_layer_config") or {}), "eagle_aux_hidden_state_layer_ids"
+    config = parse_config(raw | (raw.get("eagle_config") or {}) | layer, Eagle3Config)
+    if (outputs := config.eagle_aux_hidden_state_layer_ids) and key not in raw:  # those name the layers before
+        return structs.replace(config, eagle_aux_hidden_state_layer_ids=[each + 1 for each in outputs])
+    return config
 
 
 class Eagle3Head(DraftHead):
     def __init__(self, model: Decoder[Any], scope: Scope, own: Eagle3Config, max_model_len: int) -> None:
-        super().__init__(model)
+        super().__init__(model, embedding=f"{PREFIX}.embed_tokens")
         size, depth, scope = self.config.hidden_size, self.config.num_hidden_layers, scope / PREFIX
         self.taps = own.eagle_aux_hidden_state_layer_ids or (2, depth // 2, depth - 3)
         if (own.hidden_size, own.num_hidden_layers) != (size, 1) or not all(0 <= tap < depth for tap in self.taps):
@@ -77,7 +81,7 @@ class Eagle3Head(DraftHead):
 
     def advance(self, states: Tensor, batch: Batch) -> Tensor:
         normalised = self.state_norm(states)
-        both = self.backend.concat([self.token_norm(self.model.embed(batch.token_ids)), normalised])
+        both = self.backend.concat([self.token_norm(self.vocabulary.embed(batch.token_ids)), normalised])
         x, residual = self.mlp_norm.add(
             self.attention(both, batch), normalised if self.norm_before_residual else states
         )

@@ -16,13 +16,14 @@ class MtpNames(NamedTuple):
     state_norm: str
     join: str
     final_norm: str
+    tables: tuple[str, ...] = ()  # its copies of the embedding and the vocabulary head
 
 
 class MtpHead(DraftHead):
-    """It shares the model's embedding and vocabulary head. Deeper guesses run the same layer again."""
+    """Deeper guesses run the same layer again."""
 
     def __init__(self, model: Decoder[Any], scope: Scope, names: MtpNames, layer: DecoderLayer) -> None:
-        super().__init__(model)
+        super().__init__(model, *(scope.prefix + name for name in names.tables))
         size = self.config.hidden_size
         self.token_norm, self.state_norm, self.final_norm = (
             self.config.norm(scope / name, size) for name in (names.token_norm, names.state_norm, names.final_norm)
@@ -31,9 +32,9 @@ class MtpHead(DraftHead):
         self.layer = layer
 
     def advance(self, states: Tensor, batch: Batch) -> Tensor:
-        both = self.token_norm(self.model.embed(batch.token_ids)), self.state_norm(states)
+        both = self.token_norm(self.vocabulary.embed(batch.token_ids)), self.state_norm(states)
         x, residual = run_through(self.layer.phases(self.join(self.backend.concat(both)), None, batch))
         return self.final_norm.add(x, residual)[0]
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.model.logits(states)
+        return self.vocabulary.logits(states)

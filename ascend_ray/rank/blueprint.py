@@ -17,10 +17,11 @@ from ascend_ray.checkpoint.source import PICKLED_WEIGHTS, ModelSource
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import UserError
+from ascend_ray.layers.linear import Vocabulary
 from ascend_ray.layers.scope import Declarations, Scope
 from ascend_ray.layers.shares import TooManyRanksError
 from ascend_ray.models import eagle3, find_architecture
-from ascend_ray.models.decoder import Decoder, DecoderConfig
+from ascend_ray.models.decoder import Decoder, DecoderConfig, DraftHead
 from ascend_ray.models.eagle3 import Eagle3Config, Eagle3Head, read_eagle3_config
 from ascend_ray.parallel.mesh import Mesh
 
@@ -67,17 +68,36 @@ class Blueprint:
         try:
             model = self.model_type(scope, self.config, max_model_len)
             before = scope.declared.weight_bytes - scope.declared.unread_bytes
-            if self.has_mtp:
-                model.draft_head = model.build_mtp_head(scope)
-            elif self.eagle3:
-                model.draft_head = Eagle3Head(
-                    model, replace(scope, quantisation=Quantisation()), self.eagle3[1], max_model_len
-                )
+            model.draft_head = self._build_draft_head(model, scope, max_model_len)
             scope.declared.unread_bytes = scope.declared.weight_bytes - before  # a plan's floor is that of plain steps
             return model, scope.declared
         except TooManyRanksError as error:
             limit = self._tightest_limit(backend, mesh, error)
         raise UserError(f"--tensor-parallel-size {mesh.tensor_size} is impossible: {limit}; 1 to {limit.most} work")
+
+    def _build_draft_head(self, model: Decoder[Any], scope: Scope, max_model_len: int) -> DraftHead | None:
+        if not (self.has_mtp or self.eagle3):
+            return None
+        plain = replace(scope, quantisation=Quantisation())
+        if self.eagle3 and self.quantisation.is_rotated:
+            raise UserError("eagle3 cannot read a model that QuaRot has rotated; use ngram, or another checkpoint")
+        head = Eagle3Head(model, plain, self.eagle3[1], max_model_len) if self.eagle3 else model.build_mtp_head(scope)
+        if self._differs(head.stored_embedding, "model.embed_tokens") or self._differs(head.stored_head, "lm_head"):
+            names: dict[str, Any] = {"embedding": head.stored_embedding, "head": head.stored_head}
+            head.vocabulary = Vocabulary(plain, self.config.vocab_size, self.config.hidden_size, **names)
+        return head
+
+    def _differs(self, table: str | None, original: str) -> bool:
+        """Judged by a few rows. Without the weights, a draft head's table is taken to be a copy."""
+        try:
+            stored = self.stored_tensors() if table else {}
+        except UserError:
+            return False
+        ours, theirs = stored.get(f"{table}.weight"), stored.get(f"{original}.weight")
+        if not (ours and theirs and ours.shape == theirs.shape):
+            return False
+        rows = range(ours.shape[0] // 2, min(ours.shape[0], ours.shape[0] // 2 + 16))
+        return not torch.allclose(ours.read(rows, None).float(), theirs.read(rows, None).float(), 0.01, 1e-6)
 
     def _tightest_limit(self, outline: Backend, mesh: Mesh, limit: TooManyRanksError) -> TooManyRanksError:
         smaller = Scope(outline, replace(mesh, members=1, stages=1, tensor_size=limit.most, rank=0))
@@ -113,4 +133,4 @@ class Blueprint:
             modules = {rename(name, renames): scheme for name, scheme in described.modules.items()}
             return replace(described, modules=modules, biased_norms=norms)
         modules = {name.removesuffix(".weight"): entry.scheme for name, entry in integers}
-        return Quantisation(described.format, modules, biased_norms=norms)
+        return replace(described, modules=modules, patterns=[], biased_norms=norms)

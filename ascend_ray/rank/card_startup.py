@@ -71,6 +71,7 @@ class CardStartup(RankStartup):
             card.runtime.reset_peak_memory_stats()
             resting = card.runtime.memory_allocated()
             runner.execute(step)
+            runner.rehearse_widest_draw()
             card.runtime.synchronize()
             workspace = card.runtime.max_memory_allocated() - resting
             del runner

@@ -1,5 +1,6 @@
 """Starts a rank for its device, and feeds it steps."""
 
+import time
 from collections.abc import Callable
 
 from ascend_ray.backends.ascend.card import is_ascend
@@ -38,9 +39,15 @@ def run_steps(
     while True:
         step = None
         while step is None and runner.is_busy:
-            step = take(_POLL_S)
+            start, step = time.monotonic(), take(_POLL_S)
+            runner.count_wait(time.monotonic() - start)
         if step is None:
             runner.flush()
             step = take(None)
-        if step is not None:
+        if step is None:
+            continue
+        if runner.profile and runner.profile.steps_left and (step.seats or step.gang_tokens):
+            with runner.profile.around(step):
+                runner.submit(step, deliver)
+        else:
             runner.submit(step, deliver)

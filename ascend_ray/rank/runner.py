@@ -17,6 +17,7 @@ from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.drafters import Drafter, HeadDrafter, NgramDrafter, Ran
 from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.profile import Profile
 from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
 from ascend_ray.rank.seats import Seats
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
@@ -70,6 +71,7 @@ class Runner:
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences, limits.max_rows)
         self._scoring: dict[int, _PromptScoring] = {}
         self.courier: Courier | None = None
+        self.profile: Profile | None = None
         self._forwards = [self.forward]
         self.verifier: Verifier | None = None
         if speculation := settings.speculation:
@@ -103,6 +105,13 @@ class Runner:
             self.execute(Step([0], [1], [], {}, gang_tokens=1 + depth, depth=depth))
         if self._expert_load is not None:
             self._expert_load.zero_()
+
+    def rehearse_widest_draw(self) -> None:
+        """With drafts, a step can sample more rows than there are seats. Call when seat 0 has been taken."""
+        if (rows := self._limits.draft_rows) > self._limits.max_sequences:
+            backend, seats = self._model.backend, np.zeros(rows, np.int32)
+            hidden = torch.ones(rows, self._model.config.hidden_size).to(backend.device, backend.activation_dtype)
+            self._sampler.finish(self._sampler.start(self._model.logits(hidden), seats, seats))
 
     def replayed_and_eager(self) -> tuple[Tensor, Tensor]:
         """The hidden state of the same decode step, by its graph and without."""
@@ -188,8 +197,7 @@ class Runner:
         if self._scoring and self._samples:
             self._score_prompts(step, hidden, result)
         state.cached_len[seats] = cached = state.cached_len[seats] + counts
-        if self.courier:
-            self.courier.after_step(step.seats, cached.tolist())
+        lengths = cached.tolist() if self.courier else []
         [rows], draw = (cached == state.length[seats]).nonzero(), None  # the rest are in mid-prompt
         if len(rows) and self._samples:
             if logits is None or len(rows) < len(seats):
@@ -201,12 +209,19 @@ class Runner:
         if self.verifier and self.verifier.drafter.follows_model:
             self._collect()
             self.verifier.drafter.follow(self._describe(step, counts, hidden, *gang))
+        if self.courier:  # only now, since a draft head writes into the same pages
+            self.courier.after_step(step.seats, lengths)
 
     def flush(self) -> None:
         if self._unfinished:
             self._collect()
             (result, deliver, *_), self._unfinished = self._unfinished, None
+            result.device_seconds = self._model.backend.take_device_seconds() + self._sampler.waited_seconds
+            self._sampler.waited_seconds = 0.0
             deliver(result)
+
+    def count_wait(self, seconds: float) -> None:
+        self._sampler.waited_seconds += seconds
 
     def _describe(self, step: Step, counts: Ints, hidden: Tensor, gang_tokens: int, gang_prefills: bool) -> Ran:
         seats = np.array(step.seats, np.int32)

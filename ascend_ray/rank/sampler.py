@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import time
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class Sampler:
         self._staging = backend.staging((_SEAT_FIELDS + 1) * max(max_sequences, max_rows))
         self._by_row = self._staging.host.reshape(_SEAT_FIELDS + 1, -1)
         self._params: tuple[bytes, SamplingBatch] | None = None  # of the latest batch, by its seats
+        self.waited_seconds = 0.0  # for a card's tokens
         self._edits: dict[int, LogitEdits] = {}
         self._alternatives: dict[int, int] = {}  # for the seats that want log-probabilities
 
@@ -77,7 +79,9 @@ class Sampler:
 
     def finish(self, draw: Draw) -> tuple[list[int], dict[int, TokenScore]]:
         """Return a token or NOT_FINITE for each row, and the scores that were asked for."""
-        token_ids, (edits, alternatives, unedited) = draw.readback.values(), draw[-3:]
+        start, token_ids = time.monotonic(), draw.readback.values()
+        self.waited_seconds += time.monotonic() - start
+        edits, alternatives, unedited = draw[-3:]
         for row, edit in edits:
             edit.record(max(token_ids[row], 0))
         if unedited is None:

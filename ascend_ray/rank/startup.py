@@ -17,6 +17,7 @@ from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import padding_pages
 from ascend_ray.rank.blueprint import Blueprint
 from ascend_ray.rank.budget import Budget, budget_for_host, describe_cuts
+from ascend_ray.rank.profile import Profile
 from ascend_ray.rank.runner import Runner
 from ascend_ray.rank.transfer.caches import Caches, fingerprint
 from ascend_ray.rank.transfer.courier import Courier
@@ -36,6 +37,8 @@ class RankStartup:
         self.blueprint = Blueprint.read(Path(launch.folder), launch.settings)
         self.backend, self.budget = self._open_device(isa)
         self._require_fit()
+        folder, steps = self._settings.profile, self._settings.profile_steps
+        self._profile = Profile(self.backend, folder, steps, mesh.rank) if folder else None
 
     def check_operators(self) -> None:
         """Fill `fallbacks`."""
@@ -70,6 +73,8 @@ class RankStartup:
         with self._stopwatch.phase("warm-up"):
             self.runner.warm_up()
             self._check_graphs()
+        self.backend.take_device_seconds()  # start-up's do not count
+        self.runner.profile = self._profile
         self.runner.courier = courier = self._new_courier(holdings)
         return EngineInfo(
             doors=[courier.door] if courier and courier.door else [],

@@ -40,6 +40,7 @@ def assert_close_to_twin(twin, results):
         ("qwen2", lambda module: "W8A8", {"wide_scales": True}),
         ("qwen3-next", lambda module: "W8A8_DYNAMIC", {}),
         ("qwen3-moe", mixed, {}),
+        ("qwen2", lambda module: "W8A8_MIX", {}),
         ("qwen3", lambda module: "W4A8_DYNAMIC", {"group": 32}),
         ("deepseek-v3", quantised.deepseek_w4a8, {}),
         ("deepseek-v3", quantised.deepseek_w4a8, {"group": 32}),
@@ -102,7 +103,7 @@ def test_a_norm_with_a_bias(even, tmp_path):
     norm, shift = "model.layers.0.input_layernorm", torch.randn(96)
 
     def shifted(tensors):
-        tensors[f"{norm}.bias"] = shift
+        tensors[f"{norm}.bias"], tensors[f"{norm}.module.bias"] = shift, shift.clone()
         for name in (f"model.layers.0.self_attn.{each}_proj" for each in "qkv"):
             tensors[f"{name}.bias"] -= tensors[f"{name}.weight"] @ shift
 

@@ -21,7 +21,7 @@ def speed_up(choose, record, phases, sequences):
                 [0] * next((n + 1 for n in range(depth) if rng.random() > chance), depth + 1) for _ in range(sequences)
             ]
             taken = (1 + surcharge * depth) * rng.uniform(0.85, 1.15)
-            record([StepResult(rows, depth=depth, drafted=list(range(sequences)) * (depth > 0))], taken)
+            record([StepResult(rows)], depth, taken)
             tokens, seconds = tokens + sum(map(len, rows)) / sequences, seconds + taken
     return tokens / seconds
 

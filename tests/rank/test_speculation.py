@@ -12,6 +12,7 @@ from ascend_ray.messages import Sampling
 from tests.parallel.test_layouts import GANG, STREAM
 from tests.pools.test_transfer import pools
 from tests.support import drafts
+from tests.support.checkpoints import copy_with
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness, assert_parity, reference_logprobs
 
@@ -68,8 +69,8 @@ def test_a_heads_logits_are_those_of_a_naive_version(speculating, tiny, monkeypa
     assert_head_is_right(speculating(name, method), tiny(name), monkeypatch)
 
 
-def test_eagle3_from_a_pickle_that_names_no_layers(tiny, tmp_path, monkeypatch):
-    case = drafts.Eagle3(tiny("qwen3-moe"), tmp_path, taps=None, pickled=True)
+def test_eagle3_from_a_pickle_that_names_no_layers_and_has_its_own_embedding(tiny, tmp_path, monkeypatch):
+    case = drafts.Eagle3(tiny("qwen3-moe"), tmp_path, taps=None, pickled=True, own_embedding=True)
     assert_head_is_right(case, case.folder, monkeypatch)
 
 
@@ -207,3 +208,6 @@ def test_a_draft_model_for_another_model_is_refused(tiny, tmp_path):
     case = drafts.Eagle3(tiny("qwen3-moe"), tmp_path, taps=None)
     with pytest.raises(UserError, match=r"read layers \[2, 1, -1\], but it must have one, for 2 layers"):
         Harness(tiny("qwen3"), **settings(case))
+    rotated = {"quant_model_description": lambda description: description.update(optional={"quarot": {"a": "b"}})}
+    with pytest.raises(UserError, match="QuaRot has rotated"):
+        Harness(copy_with(case.folder, tmp_path / "rotated", **rotated), **settings(case))

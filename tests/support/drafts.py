@@ -24,13 +24,16 @@ def rms(x, gain):
 class NaiveHead:
     """Every guess is computed from nothing, with no cache."""
 
+    embedding = head = None  # unless it has its own, it uses the model's
+
     @torch.no_grad()
     def logits(self, tokens, guesses):
         """For the place after `tokens`, and after each of `guesses`."""
         output = self.model(torch.tensor([tokens[:-1]]), output_hidden_states=True)
         states, following, rows = self.read([each[0] for each in output.hidden_states]), tokens[1:], []
+        table = self.model.get_input_embeddings().weight if self.embedding is None else self.embedding
         for guess in [*guesses, 0]:
-            last = self.advance(self.model.get_input_embeddings()(torch.tensor(following)), states)[-1:]
+            last = self.advance(table[following], states)[-1:]
             rows.append(self.project(last))
             states, following = torch.cat([states, last]), [*following, guess]
         return torch.cat(rows)
@@ -53,6 +56,10 @@ class Mtp(NaiveHead):
         values = [*(gain - int(is_qwen) for gain in self.gains), self.join, stored["model.norm.weight"]]
         added = {f"{name}.weight": value for name, value in zip(names, values, strict=True)}
         added |= {layer + name.split(".", 3)[3]: each for name, each in stored.items() if ".layers.0." in name}
+        if not is_qwen:  # V3 with plain copies of the model's tables, and V3.2 with a head that a quantiser has changed
+            self.head = self.model.lm_head.weight.data * (1 if model_type == "deepseek_v3" else self.gains[0])
+            added[f"{later}shared_head.head.weight"] = self.head
+            added[f"{later}embed_tokens.weight"] = self.model.get_input_embeddings().weight.data.clone()
         self.folder = checkpoints.with_tensors(source, target, lambda tensors: tensors.update(added))
         self.config = {"method": "mtp"}
 
@@ -64,13 +71,13 @@ class Mtp(NaiveHead):
         return self.inner.model(inputs_embeds=joined[None]).last_hidden_state[0]
 
     def project(self, states):
-        return self.model.lm_head(states)
+        return self.model.lm_head(states) if self.head is None else states @ self.head.T
 
 
 class Eagle3(NaiveHead):
     HEADS, KEY_HEADS, WIDTH, TOKENS = 4, 2, 96, 320
 
-    def __init__(self, source, target, head_size=18, taps=(0, 1, 1), pickled=False):
+    def __init__(self, source, target, head_size=18, taps=(0, 1, 1), pickled=False, own_embedding=False):
         """With `taps` of None, the checkpoint leaves them to the convention."""
         torch.manual_seed(1)
         self.folder, self.model, self.head_size = source, reference_model(source), head_size
@@ -94,6 +101,8 @@ class Eagle3(NaiveHead):
         stored = {f"{name}.weight": each for name, each in tensors.items()}
         stored["d2t"] = self.token_ids - torch.arange(self.TOKENS)
         stored["t2d"] = torch.isin(torch.arange(config.vocab_size), self.token_ids)
+        if own_embedding:
+            self.embedding = stored["embed_tokens.weight"] = torch.randn(config.vocab_size, size)
         target.mkdir(exist_ok=True)
         if pickled:
             torch.save(stored, target / "pytorch_model.bin")
@@ -103,7 +112,7 @@ class Eagle3(NaiveHead):
         own |= {"hidden_size": size, "intermediate_size": self.WIDTH, "head_dim": head_size, "rms_norm_eps": 1e-6}
         own |= {"num_attention_heads": self.HEADS, "num_key_value_heads": self.KEY_HEADS, "rope_theta": 700.0}
         own |= {"vocab_size": config.vocab_size, "draft_vocab_size": self.TOKENS, "max_position_embeddings": 64}
-        own |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": taps}} if taps else {}
+        own |= {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in taps]}} if taps else {}
         (target / "config.json").write_text(json.dumps(own))
         self.config = {"method": "eagle3", "model": str(target)}
 

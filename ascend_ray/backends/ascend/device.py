@@ -18,6 +18,7 @@ from ascend_ray.backends.base import Graph
 from ascend_ray.backends.needs import Heads, Need
 from ascend_ray.backends.operands import Batch, Matrix, PagedCache, Readback, RowCache, Staging, StateCache
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 from ascend_ray.parallel.link import Link, Meeting, Pair
@@ -61,6 +62,9 @@ class AscendDevice(PortableBackend):
     def bind_thread(self) -> None:
         if self.device.type == "npu":
             self.card.runtime.set_device(self.device)
+
+    def start_trace(self) -> Trace:
+        return super().start_trace() if self.card.is_emulated else TorchTrace(self.card.ops.profiler, "CPU", "NPU")
 
     def constant(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         """One that is first made inside a graph has no value outside it, and so is not kept."""

@@ -33,10 +33,8 @@ class AscendIntegers(AscendDevice):
         if self._takes_int8(weight):
             if weight.static_input:
                 inverse, offset, scale = weight.static_input
-                rounded, scales = (
-                    self.ops.npu_quantize(x, inverse, offset, torch.qint8, -1, False),
-                    scale.repeat(len(x)),
-                )
+                rounded = self.ops.npu_quantize(x, inverse, offset, torch.qint8, -1, False)
+                scales = scale.repeat(len(x))
             else:
                 rounded, scales = self.ops.npu_dynamic_quant(x)
             options = {"pertoken_scale": scales, "bias": weight.offsets, "output_dtype": x.dtype}
@@ -76,10 +74,9 @@ class AscendIntegers(AscendDevice):
         if matrix.static_input:
             scale, offset = matrix.static_input
             matrix.offsets = (-int(offset) * matrix.data.sum(dim=1)).int()
-            inverse, shift = (
-                torch.full((matrix.columns,), each, device=self.device) for each in (1 / scale, float(offset))
-            )
-            matrix.static_input = inverse, shift, torch.full((1,), scale, device=self.device)
+            inverse, shift = (torch.full((matrix.columns,), each).to(self.dtype) for each in (1 / scale, offset))
+            undone = 1 / inverse[:1].float()  # the operator wants the input's type, which has rounded the inverse
+            matrix.static_input = tuple(each.to(self.device) for each in (inverse, shift, undone))
         matrix.data, matrix.scales = matrix.data.T, matrix.scales.flatten()
 
     def _lay_out_stack(self, stack: Matrix) -> None:

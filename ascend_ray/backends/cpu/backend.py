@@ -14,6 +14,7 @@ from ascend_ray.backends.base import Graph
 from ascend_ray.backends.cpu.graph import CpuGraph
 from ascend_ray.backends.cpu.link import SharedMemoryLink, share_memory
 from ascend_ray.backends.cpu.memory import Arena, BufferPool, without_lease
+from ascend_ray.backends.cpu.trace import KernelTrace
 from ascend_ray.backends.operands import (
     Batch,
     DeltaGates,
@@ -72,6 +73,12 @@ class CpuBackend(PortableBackend):
 
     def describe_device(self) -> str:
         return self._description
+
+    def take_device_seconds(self) -> float:
+        return float(self.stream.take_busy_seconds())
+
+    def start_trace(self) -> KernelTrace:
+        return KernelTrace(self.stream)
 
     def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
         self.stream.pack_rows(matrix.data, rows.to(self.dtype).contiguous(), first_row)

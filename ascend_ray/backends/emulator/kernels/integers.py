@@ -22,7 +22,7 @@ def npu_quantize(
     input: Tensor, scales: Tensor, zero_points: Tensor | None, dtype: int, axis: int = 1, div_mode: bool = True
 ) -> Tensor:
     emulated_only(not div_mode and axis == -1, "div_mode=False along the last axis")
-    check("scales", scales, FLOATS, check("input", input, FLOATS, (None, None)).shape[1:])
+    check("scales", scales, input.dtype, check("input", input, FLOATS, (None, None)).shape[1:])
     offsets = 0 if zero_points is None else check("zero_points", zero_points, scales.dtype, scales.shape).float()
     return (input.float() * scales.float() + offsets).round().clamp(-128, 127).to(torch.int8)
 
