@@ -9,7 +9,6 @@ namespace ascend_ray {
 namespace {
 
 constexpr Index kPairBytes = 2 * kPanel;  // two steps of depth for each row of a panel; four with 4-bit weights
-constexpr Index kFetchDistance = 512;
 
 ALWAYS_INLINE Vec round_to_even(Vec x) {
   const Vec rounder = splat(0x1.8p23f);
@@ -47,15 +46,21 @@ float round_by_peak(int16_t* target, const float* x, Index size, float top) {
 template <int Rows, int WeightBits>
 __attribute__((noinline)) void multiply_tile(const Product& product, Index row, Index column) {
   constexpr int kPanels = tile_panels(Rows), kVecs = kPanels * kPanelVecs, kStep = WeightBits == 8 ? 2 : 4;
+  constexpr int kPairs = WeightBits == 8 && Rows > 4 ? 1 : 2;  // at a time; a tall tile has no registers to spare
   const Integers& format = *product.integers;
   const Index depth = round_up(product.depth, 4), panel_bytes = depth / kStep * kPairBytes, stride = product.x_stride;
   const int8_t* bytes = static_cast<const int8_t*>(product.weights) + column / kPanel * panel_bytes;
   const float *inputs = product.x + row * stride, *input_scales = inputs + depth / 2;  // a float holds a pair
+  const PanelFetch<Rows> fetch(bytes, panel_bytes);
+  const float* scales = product.scales + column;
+  const Index span = format.span, group = format.group, scale_stride = format.padded_rows;
   Vec totals[Rows][kVecs] = {};
 
-  for (Index start = 0; start < depth; start += format.span(), ++input_scales) {
+  for (Index start = 0, group_end = group; start < depth; start += span, ++input_scales) {
+    if (group && start == group_end) group_end += group, scales += scale_stride;
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) __builtin_prefetch(scales + kStrip + panel * kPanel, 0, 2);
     Ints sums[Rows][kVecs] = {};
-    const auto add_pair = [&](const float* pair, auto weights_of) INLINE_LAMBDA {
+    const auto add_pair = [&](const float* pair, const int8_t* bytes, auto weights_of) INLINE_LAMBDA {
       Shorts weights[kVecs];
       UNROLL for (int vec = 0; vec < kVecs; ++vec) {
         weights[vec] = weights_of(widen_bytes(bytes + vec / kPanelVecs * panel_bytes + vec % kPanelVecs * 2 * kLanes));
@@ -65,17 +70,18 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
         UNROLL for (int vec = 0; vec < kVecs; ++vec) sums[r][vec] = multiply_pairs(both, weights[vec], sums[r][vec]);
       }
     };
-    const float* const end = inputs + std::min(start + format.span(), depth) / 2;
-    for (const float* pair = inputs + start / 2; pair < end; pair += kStep / 2, bytes += kPairBytes) {
-      UNROLL for (int panel = 0; panel < kPanels; ++panel) __builtin_prefetch(bytes + panel * panel_bytes + kFetchDistance);
+    const float* const end = inputs + std::min(start + span, depth) / 2;
+    for (const float* pair = inputs + start / 2; pair < end; pair += kPairs, bytes += kPairs * 2 / kStep * kPairBytes) {
+      fetch.ahead_of(bytes);
       if constexpr (WeightBits == 8) {
-        add_pair(pair, [](Shorts whole) INLINE_LAMBDA { return whole; });
+        UNROLL for (int i = 0; i < kPairs; ++i) {
+          add_pair(pair + i, bytes + i * kPairBytes, [](Shorts whole) INLINE_LAMBDA { return whole; });
+        }
       } else {
-        add_pair(pair, [](Shorts both) INLINE_LAMBDA { return (both << 12) >> 12; });
-        add_pair(pair + 1, [](Shorts both) INLINE_LAMBDA { return both >> 4; });
+        add_pair(pair, bytes, [](Shorts both) INLINE_LAMBDA { return (both << 12) >> 12; });
+        add_pair(pair + 1, bytes, [](Shorts both) INLINE_LAMBDA { return both >> 4; });
       }
     }
-    const float* scales = product.scales + (format.group ? start / format.group : 0) * format.padded_rows + column;
     UNROLL for (int r = 0; r < Rows; ++r) {
       UNROLL for (int vec = 0; vec < kVecs; ++vec) {
         const Vec scale = load(scales + vec * kLanes) * input_scales[r * stride];
@@ -104,6 +110,7 @@ Integers::Integers(Arg packed, Arg scales, Arg format, Index rows, Index depth) 
               packed.data && packed.dtype == DType::i32 && scales.data && scales.dtype == DType::f32 && last >= 1 &&
               scales.dims == packed.dims,
           "the integer format does not match");
+  span = std::gcd(group, kLongestSpan);
   padded_rows = packed.shape[last - 1];
   require(padded_rows % kStrip == 0 && rows <= padded_rows &&
               packed.shape[last] == ceil_div(round_up(depth, 4) * bits, 32) &&
@@ -115,11 +122,11 @@ Integers::Integers(Arg packed, Arg scales, Arg format, Index rows, Index depth) 
 void Integers::prepare(float* target, const float* x, Index depth) const {
   int16_t* const values = reinterpret_cast<int16_t*>(target);
   float* const scales = target + round_up(depth, 4) / 2;
-  const Index spans = ceil_div(depth, span());
+  const Index spans = ceil_div(depth, span);
   std::memset(values + depth, 0, (round_up(depth, 4) - depth) * sizeof(int16_t));
   if (input_bits != 8) {
-    for (Index i = 0, start = 0; i < spans; ++i, start += span()) {
-      scales[i] = round_by_peak(values + start, x + start, std::min(span(), depth - start), 32767);
+    for (Index i = 0, start = 0; i < spans; ++i, start += span) {
+      scales[i] = round_by_peak(values + start, x + start, std::min(span, depth - start), 32767);
     }
   } else if (input_scale == 0) {
     std::fill_n(scales, spans, round_by_peak(values, x, depth, 127));

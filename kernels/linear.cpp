@@ -7,7 +7,6 @@ namespace {
 
 constexpr Index kAny = Tensor::kAny;
 constexpr Index kCacheLine = 64;
-constexpr Index kFetchDistance = 512;  // bytes ahead in each panel
 
 // A panel holds 16 rows of the weight matrix, two steps of depth at a time. bfloat16 keeps a row's two values in
 // one 32-bit word, which a shift or a mask widens; other types keep the two steps one after the other.
@@ -52,6 +51,7 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
   const T* pair = weights.panel(column);
   Lookahead ahead = lookahead;
   constexpr int kPanels = tile_panels(Rows), kLines = 2 * kPanel * sizeof(T) / kCacheLine;
+  const PanelFetch<Rows> fetch(pair, panel_size * sizeof(T));
   Tile<Rows, kPanels> tile;
   tile.clear();
   const auto even = [&](int panel, int lane) INLINE_LAMBDA {
@@ -60,13 +60,11 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
   const auto odd = [&](int panel, int lane) INLINE_LAMBDA {
     return Packed<T>::template load_step<1>(pair + panel * panel_size, lane);
   };
+#pragma GCC unroll 2
   for (const float* end = input + (depth & ~1); input < end; input += 2, pair += 2 * kPanel) {
     __builtin_prefetch(ahead.next, 0, 2);
     ahead.next += ahead.step;
-    UNROLL for (int line = 0; line < kPanels * kLines; ++line) {
-      const char* panel = reinterpret_cast<const char*>(pair + line / kLines * panel_size);
-      __builtin_prefetch(panel + kFetchDistance + line % kLines * kCacheLine);
-    }
+    UNROLL for (int line = 0; line < kLines; ++line) fetch.ahead_of(pair + line * kCacheLine / sizeof(T));
     tile.add(input, x_stride, even);
     tile.add(input + 1, x_stride, odd);
   }

@@ -13,18 +13,34 @@ constexpr Index kBlockRows = 96;                   // their inputs and a strip f
 // A row size in floats at which a tile's rows do not compete for the same sets of the cache.
 constexpr Index odd_cache_lines(Index floats) { return (ceil_div(floats, kPanel) | 1) * kPanel; }
 
+// Prefetches each of a tile's panels. A low tile is bound by memory, so near its end each panel goes on to the one
+// that the next tile has in its place.
+template <int Rows, int Panels = tile_panels(Rows)>
+struct PanelFetch {
+  static constexpr Index kDistance = 512;
+  const char* turn;
+  Index panel_bytes;
+
+  PanelFetch(const void* first, Index bytes)
+      : turn(static_cast<const char*>(first) + bytes - kDistance), panel_bytes(bytes) {}
+
+  ALWAYS_INLINE void ahead_of(const void* place) const {
+    const char* const here = static_cast<const char*>(place);
+    const char* const target = here + kDistance + (Rows > 2 || here < turn ? 0 : (Panels - 1) * panel_bytes);
+    UNROLL for (int panel = 0; panel < Panels; ++panel) __builtin_prefetch(target + panel * panel_bytes);
+  }
+};
+
 // How a matrix of integers is stored and fed. kernels.h describes the three tensors.
 struct Integers {
   static constexpr Index kLongestSpan = 256;  // 256 * 2^7 * 2^15 fits a 32-bit sum
-  Index bits, group, input_bits, padded_rows;
+  Index bits, group, span, input_bits, padded_rows;
   float input_scale, input_offset;
 
   Integers(const Tensor& packed, const Tensor& scales, const Tensor& format, Index rows, Index depth);
 
-  Index span() const { return std::gcd(group, kLongestSpan); }
-
   // A prepared row has its values as int16, and then a scale for each span. Its size is in floats.
-  Index prepared_size(Index depth) const { return round_up(depth, 4) / 2 + ceil_div(depth, span()); }
+  Index prepared_size(Index depth) const { return round_up(depth, 4) / 2 + ceil_div(depth, span); }
   void prepare(float* target, const float* x, Index depth) const;
 };
 
