@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: run setup test test-slow test-emulator test-deploy lint docs clean
+.PHONY: run setup test test-slow test-emulator test-deploy lint docs bench clean
 
 run: setup
 	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
@@ -43,6 +43,15 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m ascend_ray.cli.reference > docs/options.md
+
+# Builds the peers in build/bench, and measures for about half an hour. Nothing else should run meanwhile.
+bench: setup
+	$(BIN)/pip install matplotlib
+	benchmarks/prepare_peers.sh $(BIN)/python build/bench
+	$(BIN)/python -m benchmarks.scorecard build/bench --chart docs/performance.svg
+	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.faster_decoding speculation
+	$(BIN)/python -m benchmarks.faster_decoding quantisation
 
 clean:
 	rm -rf $(VENV) build dist

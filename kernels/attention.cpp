@@ -13,7 +13,10 @@ namespace {
 constexpr Index kAny = Tensor::kAny;
 constexpr Index kChunk = 128;  // keys between two rescalings of the running softmax
 constexpr Index kChunkPanels = kChunk / kPanel;
+// Keys whose softmax starts afresh. Segments are merged in order, so it changes no bit whether one thread does them all.
+constexpr Index kSegment = 4 * kChunk;
 constexpr Index kRowsPerTask = 48;
+constexpr Index kTasksPerThread = 8;  // with fewer, threads share the segments of a long sequence
 
 void require_caches(Arg keys, Arg values, Index head_size) {
   const Index width = round_up(head_size, kPanel);
@@ -49,21 +52,30 @@ struct Rows {
   Index head_size, width;
   float *queries, *outputs;  // [rows][width]
   float *peaks, *totals;     // of the running softmax
+
+  static Index floats(Index height, Index width) { return round_up(2 * height * (width + 1), kPanel); }
+  Rows(float* memory, Index height, Index head_size, Index width)
+      : head_size(head_size), width(width), queries(memory), outputs(queries + height * width),
+        peaks(outputs + height * width), totals(peaks + height) {}
 };
 
 // Pages are scattered and short, which defeats the hardware prefetcher, so each product fetches the next one's panels.
-template <int Height, class T>
+ALWAYS_INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
+
+template <int Height, bool Fetch, class T>
 ALWAYS_INLINE void score(float (*scores)[kChunk], const Rows& rows, Index row, const Chunk<T>& chunk, Index count) {
   constexpr int kPanels = tile_panels(Height);
   for (Index first = 0; first * kPanel < count; first += kPanels) {
     Tile<Height, kPanels> tile;
     tile.clear();
-    for (Index d = 0; d < rows.head_size; ++d) {
+    const auto add = [&](Index d, bool starts_line) INLINE_LAMBDA {
       tile.add(rows.queries + row * rows.width + d, rows.width, [&](int panel, int lane) INLINE_LAMBDA {
-        if (lane == 0 && row == 0) __builtin_prefetch(chunk.values[first + panel] + d * kPanel);
+        if (Fetch && lane == 0 && starts_line) fetch(chunk.values[first + panel] + d * kPanel);
         return load(chunk.keys[first + panel] + d * kPanel + lane);
       });
-    }
+    };
+    for (Index d = 1; d < rows.head_size; d += 2) add(d - 1, true), add(d, sizeof(T) == 4);
+    if (rows.head_size & 1) add(rows.head_size - 1, false);
     tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(&scores[r][first * kPanel + c], sum); });
   }
 }
@@ -86,7 +98,7 @@ ALWAYS_INLINE float update_softmax(float* scores, Index visible, Index count, fl
   return shrink;
 }
 
-template <int Height, int Panels, class T>
+template <int Height, int Panels, bool Fetch, class T>
 ALWAYS_INLINE void mix_values(const float (*weights)[kChunk], const float* shrinks, const Rows& rows, Index row,
                               Index column, const Chunk<T>& chunk, const Chunk<T>& next, Index count) {
   const Index width = rows.width;
@@ -97,7 +109,7 @@ ALWAYS_INLINE void mix_values(const float (*weights)[kChunk], const float* shrin
     const Index offset = token % kPanel * width + column;
     const T *value = chunk.values[token / kPanel] + offset, *later_key = next.keys[token / kPanel] + offset;
     tile.add(&weights[0][token], kChunk, [&](int panel, int lane) INLINE_LAMBDA {
-      if (lane == 0 && row == 0) __builtin_prefetch(later_key + panel * kPanel);
+      if (Fetch && lane == 0 && panel * kPanel * sizeof(T) % 64 == 0) fetch(later_key + panel * kPanel);
       return load(value + panel * kPanel + lane);
     });
   }
@@ -105,14 +117,14 @@ ALWAYS_INLINE void mix_values(const float (*weights)[kChunk], const float* shrin
 }
 
 // Row r sees the first `first_visible + r / group` tokens of the chunk.
-template <int Height, class T>
+template <int Height, bool Fetch, class T>
 __attribute__((noinline)) void attend_tile(const Rows rows, Index row, Index group, Index first_visible,
                                            const Chunk<T>& chunk, const Chunk<T>& next) {
   const Index count = std::min(kChunk, first_visible + (row + Height - 1) / group);
   if (count <= 0) return;
   alignas(64) float scores[Height][kChunk];
   float shrinks[Height];
-  score<Height>(scores, rows, row, chunk, count);
+  score<Height, Fetch>(scores, rows, row, chunk, count);
   for (int r = 0; r < Height; ++r) {
     const Index visible = first_visible + (row + r) / group;
     shrinks[r] = update_softmax(scores[r], visible, count, rows.peaks[row + r], rows.totals[row + r]);
@@ -120,54 +132,110 @@ __attribute__((noinline)) void attend_tile(const Rows rows, Index row, Index gro
   constexpr int kPanels = tile_panels(Height);
   Index column = 0;
   for (; column + kPanels * kPanel <= rows.width; column += kPanels * kPanel) {
-    mix_values<Height, kPanels>(scores, shrinks, rows, row, column, chunk, next, count);
+    mix_values<Height, kPanels, Fetch>(scores, shrinks, rows, row, column, chunk, next, count);
   }
   for (; column < rows.width; column += kPanel) {
-    mix_values<Height, 1>(scores, shrinks, rows, row, column, chunk, next, count);
+    mix_values<Height, 1, Fetch>(scores, shrinks, rows, row, column, chunk, next, count);
   }
 }
 
-// Consecutive query tokens of one sequence. `length` counts the sequence up to the last of them.
+// Consecutive query tokens of one sequence, for one key head. `length` counts the sequence up to the last of them.
 struct QueryBlock {
   const int32_t* pages;
-  Index first_token, tokens, length;
+  Index first_token, tokens, length, head;
+
+  Index segments() const { return ceil_div(length, kSegment); }
 };
 
 template <class T>
-void attend(Arg out, Arg query, Arg key_cache, Arg value_cache, const QueryBlock& block, Index head, float scale) {
-  const Index group = query.shape[1] / key_cache.shape[1], height = block.tokens * group;
-  const Index size = query.shape[2], width = key_cache.shape[3];
-  float* const memory = scratch(2 * height * (width + 1));
-  float* const statistics = memory + 2 * height * width;
-  const Rows rows{size, width, memory, memory + height * width, statistics, statistics + height};
-  const auto row_of = [&](Arg tensor, Index row) {
-    return tensor.at(block.first_token + row / group, head * group + row % group);
-  };
+struct Attention {
+  Arg out, query, key_cache, value_cache;
+  float scale;
+  Index group = query.shape[1] / key_cache.shape[1], size = query.shape[2], width = key_cache.shape[3];
 
-  for (Index row = 0; row < height; ++row) {
-    const float* source = row_of(query, row);
-    for (Index d = 0; d < size; ++d) rows.queries[row * width + d] = source[d] * scale;
+  Index floats(const QueryBlock& block) const { return Rows::floats(block.tokens * group, width); }
+  Rows rows_at(float* memory, const QueryBlock& block) const { return {memory, block.tokens * group, size, width}; }
+  float* row_of(Arg tensor, const QueryBlock& block, Index row) const {
+    return tensor.at(block.first_token + row / group, block.head * group + row % group);
   }
-  std::fill_n(rows.outputs, height * width, 0.f);
-  std::fill_n(rows.peaks, height, -INFINITY);
-  std::fill_n(rows.totals, height, 0.f);
 
-  Chunk<T> chunk(key_cache, value_cache, block.pages, head, 0, block.length);
-  for (Index start = 0; start < block.length; start += kChunk) {
-    const Chunk<T> next(key_cache, value_cache, block.pages, head, start + kChunk, block.length);
-    const Index first_visible = block.length - block.tokens + 1 - start;
-    for_each_row_tile(height, [&](Index row, auto tile_rows) {
-      attend_tile<decltype(tile_rows)::value>(rows, row, group, first_visible, chunk, next);
+  Rows attend(float* memory, const QueryBlock& block, Index segment) const {
+    const Index height = block.tokens * group, first = segment * kSegment;
+    const Rows rows = rows_at(memory, block);
+    for (Index row = 0; row < height; ++row) {
+      const float* source = row_of(query, block, row);
+      for (Index d = 0; d < size; ++d) rows.queries[row * width + d] = source[d] * scale;
+    }
+    std::fill_n(rows.outputs, height * width, 0.f);
+    std::fill_n(rows.peaks, height, -INFINITY);
+    std::fill_n(rows.totals, height, 0.f);
+
+    Chunk<T> chunk(key_cache, value_cache, block.pages, block.head, first, block.length);
+    for (Index start = first; start < std::min(first + kSegment, block.length); start += kChunk) {
+      const Chunk<T> next(key_cache, value_cache, block.pages, block.head, start + kChunk, block.length);
+      const Index first_visible = block.length - block.tokens + 1 - start;
+      for_each_row_tile(height, [&](Index row, auto tile_rows) {
+        constexpr int kHeight = decltype(tile_rows)::value;
+        const auto tile = row ? attend_tile<kHeight, false, T> : attend_tile<kHeight, true, T>;
+        tile(rows, row, group, first_visible, chunk, next);
+      });
+      chunk = next;
+    }
+    return rows;
+  }
+
+  // `rows_of(segment)` is asked for each in turn.
+  template <class RowsOf>
+  void merge(const QueryBlock& block, RowsOf&& rows_of) const {
+    const Index height = block.tokens * group;
+    const Rows all = rows_of(0);
+    for (Index segment = 1; segment < block.segments(); ++segment) {
+      const Rows part = rows_of(segment);
+      const Index blind_tokens = std::max<Index>(0, segment * kSegment - (block.length - block.tokens));
+      for (Index row = blind_tokens * group; row < height; ++row) add_row(all, part, row);
+    }
+    for (Index row = 0; row < height; ++row) {
+      float* const target = row_of(out, block, row);
+      const float inverse = 1 / all.totals[row];
+      for (Index d = 0; d < size; ++d) target[d] = all.outputs[row * width + d] * inverse;
+    }
+  }
+
+  __attribute__((noinline)) void add_row(const Rows& all, const Rows& part, Index row) const {
+    const float peak = std::max(all.peaks[row], part.peaks[row]);
+    const Vec older = exp(splat(all.peaks[row] - peak)), newer = exp(splat(part.peaks[row] - peak));
+    for (Index i = row * width; i < (row + 1) * width; i += kLanes) {
+      store(all.outputs + i, multiply_add(load(all.outputs + i), older, load(part.outputs + i) * newer));
+    }
+    all.totals[row] = multiply_add(splat(all.totals[row]), older, part.totals[row] * newer)[0];
+    all.peaks[row] = peak;
+  }
+
+  void run_whole_blocks(ThreadPool& pool, const std::vector<QueryBlock>& blocks) const {
+    pool.for_each(blocks.size(), [&](Index task) {
+      const QueryBlock& block = blocks[task];
+      float* const memory = scratch(2 * floats(block));
+      merge(block, [&](Index segment) { return attend(memory + (segment > 0) * floats(block), block, segment); });
     });
-    chunk = next;
   }
 
-  for (Index row = 0; row < height; ++row) {
-    float* const target = row_of(out, row);
-    const float inverse = 1 / rows.totals[row];
-    for (Index d = 0; d < size; ++d) target[d] = rows.outputs[row * width + d] * inverse;
+  void run_segments(ThreadPool& pool, const std::vector<QueryBlock>& blocks) const {
+    Index segments = 0, stride = 0;
+    for (const QueryBlock& block : blocks) {
+      segments = std::max(segments, block.segments()), stride = std::max(stride, floats(block));
+    }
+    if (segments <= 1) return run_whole_blocks(pool, blocks);
+    const Index count = blocks.size();
+    float* const memory = scratch(segments * count * stride);
+    pool.for_each(segments * count, [&](Index task) {
+      const QueryBlock& block = blocks[task % count];
+      if (task / count < block.segments()) attend(memory + task * stride, block, task / count);
+    });
+    pool.for_each(count, [&](Index i) {
+      merge(blocks[i], [&](Index segment) { return rows_at(memory + (segment * count + i) * stride, blocks[i]); });
+    });
   }
-}
+};
 
 }  // namespace
 
@@ -219,14 +287,16 @@ void attention(ThreadPool& pool, Arg out, Arg query, Arg key_cache, Arg value_ca
   for (size_t i = 0; i < sequences.size(); ++i) {
     for (Index first = sequences[i].begin; first < sequences[i].end; first += tokens_per_block) {
       const Index last = std::min(sequences[i].end, first + tokens_per_block);
-      blocks.push_back({page_table.at<int32_t>(i), first, last - first, sequences[i].position(last)});
+      for (Index head = 0; head < key_heads; ++head) {
+        blocks.push_back({page_table.at<int32_t>(i), first, last - first, sequences[i].position(last), head});
+      }
     }
   }
 
   with_float_type(key_cache.dtype, [&](auto type) {
-    pool.for_each(blocks.size() * key_heads, [&](Index task) {
-      attend<decltype(type)>(out, query, key_cache, value_cache, blocks[task / key_heads], task % key_heads, scale);
-    });
+    const Attention<decltype(type)> all{out, query, key_cache, value_cache, scale};
+    const bool is_few = Index(blocks.size()) < kTasksPerThread * pool.size();
+    is_few ? all.run_segments(pool, blocks) : all.run_whole_blocks(pool, blocks);
   });
 }
 

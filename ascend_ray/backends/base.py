@@ -52,6 +52,7 @@ class Backend(ABC):
     default_step_tokens: int
     links: Links
     most_draft_rows = 64  # in a step; beyond this, a row costs too much for a guess to pay
+    largest_graph_at_start: int | None = None  # larger ones are captured when they are first needed
     cache_share = 1.0  # of the spare memory
     is_asynchronous = False  # operators return before they have run, so reading a result stalls the device
     folds_shared_experts = False  # `route` and `experts` take a rule with shared experts

@@ -41,6 +41,7 @@ class Forward:
         self._limits, self._settings = limits, settings
         self._lanes = [BatchBuffers(self._backend, limits) for _ in range(LANES if overlaps else 1)]
         self._graphs: dict[tuple[int, int], _Replay] = {}  # by size and chain
+        self._postponed: set[tuple[int, int]] = set()
         self.graph_sizes: list[int] = []
         self._is_head = isinstance(model, DraftHead)
         self._inputs = None
@@ -58,16 +59,24 @@ class Forward:
             for chain in chains
             for rows in range(chain, min(most_rows, chain * limits.max_sequences) + 1, chain)
         }
+        wanted = [*((size, 1) for size in reversed(sizes)), *sorted(chained, reverse=True)]
+        # Capturing may run collectives, so only a rank that is alone can put it off.
+        most = self._backend.largest_graph_at_start if not self._backend.links.describe() else None
+        self._postponed = {key for key in wanted if most and key[0] > most}
         # The largest first: the others then fit in its memory, and it can stand in for any that fails.
-        for size, chain in [*((size, 1) for size in reversed(sizes)), *sorted(chained, reverse=True)]:
-            self._fill(_NOBODY, _NOBODY, size, is_decode=True, for_graph=True)
+        for size, chain in (key for key in wanted if key not in self._postponed):
             try:
-                self._graphs[size, chain] = self._backend.capture(partial(self._decode, size, chain)).replay
+                self._capture(size, chain)
             except RuntimeError as error:
                 failures[size] = " ".join(str(error).split())[:300]
-        self.graph_sizes = sorted(size for size, chain in self._graphs if chain == 1)
+        self.graph_sizes = sorted(size for size, chain in (*self._graphs, *self._postponed) if chain == 1)
         failed = ", ".join(map(str, sorted(failures)))
         return [f"no graph for batches of {failed}: {failures[max(failures)]}"] if failures else []
+
+    def _capture(self, size: int, chain: int) -> None:
+        self._postponed.discard((size, chain))
+        self._fill(_NOBODY, _NOBODY, size, is_decode=True, for_graph=True)
+        self._graphs[size, chain] = self._backend.capture(partial(self._decode, size, chain)).replay
 
     def distrust_graphs(self) -> None:
         """Run their steps eagerly, but at the same padded sizes, which other ranks' graphs expect."""
@@ -102,6 +111,8 @@ class Forward:
         bucket = bisect.bisect_left(self.graph_sizes, size)
         if for_graph := is_decode and bucket < len(self.graph_sizes):
             size = self.graph_sizes[bucket]
+            if (size, placing.chain) in self._postponed:
+                self._capture(size, placing.chain)
         shapes = self._fill(seats, counts, size, is_decode, for_graph, placing)
         if fed is not None:
             for buffers, part in zip(self._lanes, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):

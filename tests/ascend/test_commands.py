@@ -21,7 +21,7 @@ def test_the_80b_models_decode_step_stays_within_its_launch_budget(tmp_path):
     plan = json.loads(done.stdout)
     by_operator = plan["decode_launches_by_operator"]
     assert plan["decode_host_syncs"] == 0
-    assert plan["decode_launches"] == sum(by_operator.values()) <= 1800
+    assert plan["decode_launches"] == sum(by_operator.values()) <= 1600
     expected = {"hccl_all_reduce": 97, "npu_grouped_matmul": 96, "npu_recurrent_gated_delta_rule": 36}
     assert expected.items() <= by_operator.items()
 

@@ -41,7 +41,7 @@ def reversed_result(operator):
         ("qwen3", "npu_fused_infer_attention_score", True, {"attention", "attention_by_sequence"}),
         ("qwen3-next", "npu_recurrent_gated_delta_rule", False, {"delta_rule"}),
         ("qwen3-next", "npu_chunk_gated_delta_rule", True, {"delta_rule"}),
-        ("qwen3-next", "npu_moe_gating_top_k_softmax", False, {"route"}),
+        ("qwen3-next", "npu_moe_gating_top_k_softmax_v2", False, {"route"}),
         ("qwen3-next", "npu_moe_token_unpermute", False, {"experts"}),
         ("deepseek-v3.2", "npu_sparse_flash_attention", False, {"latent_attention"}),
         ("deepseek-v3.2", "npu_lightning_indexer", True, {"indexer"}),

@@ -167,19 +167,22 @@ def test_the_cache_rounds_as_torch_does(native, dtype):
     assert_close(cache.values.flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
-def test_attention_does_not_depend_on_chunking(native):
-    backend, table = native(), torch.arange(20).int()[None]
-    qkv, cos_sin = torch.randn(300, 5, 24).split([3, 1, 1], dim=1), torch.randn(300, 24)
+def test_long_attention_is_right_and_does_not_depend_on_chunking(native):
+    """Long enough for three segments, which threads share when a step has few rows."""
+    length, table = 1100, torch.arange(70).int()[None]
+    qkv, cos_sin = torch.randn(length, 5, 25).split([3, 1, 1], dim=1), torch.randn(length, 24)
 
-    def run(cuts):
-        cache, outputs = poisoned_cache(backend, 1, 24, 20, 16), []
-        for start, stop in itertools.pairwise([0, *cuts, 300]):
+    def run(backend, cuts):
+        cache, outputs = poisoned_cache(backend, 1, 25, 70, 16), []
+        for start, stop in itertools.pairwise([0, *cuts, length]):
             batch = make_batch([(start, stop - start)], table, 16)
             query = backend.rotary_and_cache(*(part[start:stop] for part in qkv), cos_sin, cache, batch)
             outputs.append(backend.attention(query, cache, batch, 0.2))
         return torch.cat(outputs)
 
-    assert torch.equal(run([]), run([1, 2, 77, 128, 129, 250, 299]))
+    whole = run(native(), [])
+    assert_close(whole, run(portable, []), **CLOSE)
+    assert torch.equal(whole, run(native(), [1, 2, 77, 128, 129, 505, 520, 1023, 1024, 1025, 1099]))
 
 
 def sampling_batch(rows):

@@ -57,7 +57,7 @@ class AscendBackend(AscendAttention, AscendMixture):
         # A root mean square, scaled by a constant, is the length.
         ones = self.constant(("ones", size), lambda: torch.ones(size, dtype=self.dtype, device=device))
         shrink = self.constant(("shrink", size), lambda: ones * size**-0.5)
-        unit = [self.rms_norm(x, shrink, _L2_EPS / size) for x in (query, key)]
+        unit = self.rms_norm(torch.stack([query, key]), shrink, _L2_EPS / size).unbind()
         zero = self.constant("zero", lambda: torch.zeros(1, device=device))
         log_decay = torch.addcmul(
             zero, functional.softplus(gates.time_step + gates.time_bias), gates.decay_rate, value=-1

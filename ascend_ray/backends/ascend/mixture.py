@@ -52,6 +52,9 @@ class AscendMixture(AscendIntegers):
     def _choose(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
         rule = router.rule
         is_plain, is_fused = rule.groups == 1 and not rule.sigmoid, "route" in self.fused and router.gains is None
+        if is_fused and is_plain and rule.renormalise and not self.is_310p:
+            weights, ids, _ = self.ops.npu_moe_gating_top_k_softmax_v2(logits.contiguous(), k=rule.top_k, renorm=1)
+            return ids, weights if rule.scale == 1 else weights * rule.scale
         if is_fused and is_plain and not (self.is_310p and len(logits) > _MOST_GATED_ON_310P):
             weights, ids, _ = self.ops.npu_moe_gating_top_k_softmax(logits.contiguous(), None, rule.top_k)
             if rule.renormalise:

@@ -59,6 +59,7 @@ def _round_up(value: int, multiple: int) -> int:
 class CpuBackend(PortableBackend):
     name = "cpu"
     page_size_multiple = _PANEL
+    largest_graph_at_start = 4  # recording one takes about as long as a step of a larger batch
 
     def __init__(self, dtype: torch.dtype, threads: int, isa: str, device: str = "cpu") -> None:
         super().__init__(dtype, device)

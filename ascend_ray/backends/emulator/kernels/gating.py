@@ -23,6 +23,15 @@ def npu_moe_gating_top_k_softmax(
 
 
 @kernel(A2)
+def npu_moe_gating_top_k_softmax_v2(x: Tensor, *, k: int = 1, renorm: int | None = 0) -> tuple[Tensor, Tensor, Tensor]:
+    emulated_only(renorm == 1, "renorm 1, which takes the softmax after the top k")
+    logits = check("x", x, FLOATS, (None, None), contiguous=True).float()
+    require(0 < k <= min(logits.shape[1], 1024), "k must be between 1 and the number of experts, 1024 at most")
+    chosen = _best(logits, k)
+    return logits.gather(1, chosen).softmax(-1).to(x.dtype), chosen.int(), torch.empty(0, dtype=torch.float32)
+
+
+@kernel(A2)
 def npu_moe_gating_top_k(
     x: Tensor,
     k: int,

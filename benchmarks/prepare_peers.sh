@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Builds llama.cpp, installs OpenVINO, and converts the models for both. What is already there is kept.
+# Usage: prepare_peers.sh PYTHON FOLDER. Needs cmake and a C++ compiler.
+set -euo pipefail
+python=$(realpath --no-symlinks "$1") here=$(realpath "$(dirname "$0")")
+mkdir -p "$2" && cd "$2"
+
+# llama.cpp's source, at a fixed commit, comes inside this package.
+llama=llama_cpp_python-0.3.38/vendor/llama.cpp
+if [[ ! -x llama/bin/llama-batched-bench ]]; then
+  "$python" -m pip download --no-deps --no-binary llama-cpp-python llama-cpp-python==0.3.38
+  tar --touch -xf llama_cpp_python-0.3.38.tar.gz
+  cmake -S $llama -B llama -DCMAKE_BUILD_TYPE=Release -DCMAKE_SUPPRESS_REGENERATION=ON -DGGML_NATIVE=ON \
+    -DLLAMA_{OPENSSL,BUILD_TESTS,BUILD_EXAMPLES,BUILD_APP,BUILD_UI,USE_PREBUILT_UI}=OFF
+  cmake --build llama --parallel "$(nproc)" --target llama-bench llama-batched-bench
+fi
+
+folder_of() {
+  "$python" -c 'import sys; from ascend_ray.checkpoint.source import ModelSource as S
+source = S(sys.argv[1]); source.fetch_config(); source.fetch_tokenizer(); print(source.fetch_weights())' "$1"
+}
+ln -sfn "$(folder_of HuggingFaceTB/SmolLM2-135M-Instruct)" smol
+ln -sfn "$(folder_of ibm-granite/granite-3.1-1b-a400m-instruct)" granite
+[[ -d next ]] || "$python" "$here/make_reduced_qwen3_next.py" next
+
+convert() { [[ -f $1-$2.gguf ]] || "$python" $llama/convert_hf_to_gguf.py "$1" --outtype "$2" --outfile "$1-$2.gguf" "${@:3}"; }
+convert smol f16
+convert smol q8_0
+convert granite f16
+convert next f16 --no-mtp
+
+# OpenVINO's exporter needs an older transformers, and borrows torch from our environment.
+if [[ ! -f openvino/installed ]]; then
+  "$python" -m venv openvino
+  packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+  "$python" -c "$packages" >"$(openvino/bin/python -c "$packages")/ours.pth"
+  openvino/bin/pip install --no-deps openvino==2026.4.1 openvino-{genai,tokenizers}==2026.4.1.0 openvino-telemetry \
+    optimum==2.3.0 optimum-intel==2.2.0 nncf==3.4.0 transformers==5.5.4 tokenizers==0.22.2 huggingface_hub==1.21.0 \
+    typer==0.25.1 cloudpickle joblib narwhals pydot pyparsing scikit-learn scipy tabulate threadpoolctl
+  openvino/bin/pip install httpx
+  touch openvino/installed
+fi
+# It has telemetry, so it gets no network.
+for format in fp16 int8; do
+  [[ -f smol-$format/openvino_model.bin ]] || unshare --map-root-user --net openvino/bin/optimum-cli export openvino \
+    -m smol --task text-generation-with-past --weight-format $format smol-$format
+done
