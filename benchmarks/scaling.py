@@ -32,7 +32,7 @@ class Engine:
     def decode_seconds(self, context: int, steps: int, **sampling: Any) -> float:
         prompt = random.choices(range(1000), k=context)
         self.scheduler.add(SequenceRequest("only", prompt, Sampling(max_tokens=1 + steps, **sampling)))
-        times = []
+        times: list[float] = []
         while True:
             start = time.perf_counter()
             if not (step := self.scheduler.plan()):

@@ -70,7 +70,7 @@ def measure(subject: Subject, folder: Path, rounds: int, limits: Limits) -> Iter
     plan = subprocess.check_output([sys.executable, "-m", "ascend_ray.cli", "plan", *arguments, "--json"])
     ceiling = limits.bytes_per_second / json.loads(plan)["read_bytes_per_token"]
     with ExitStack() as stack:
-        runners = {OURS: stack.enter_context(serve(*arguments)).rate}
+        runners: dict[str, Runner] = {OURS: stack.enter_context(serve(*arguments)).rate}
         runners |= LlamaCpp(folder / "llama/bin", [folder / subject.gguf]).runners
         if subject.openvino:
             runners["OpenVINO"] = stack.enter_context(openvino(folder, subject.openvino))

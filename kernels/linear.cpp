@@ -125,7 +125,10 @@ void pack_rows(ThreadPool&, Arg packed, Arg rows, Index first_row) {
       const T* source = rows.at<T>(row);
       T* const panel = Packed<T>(packed).panel(first_row + row);
       const Index lane = (first_row + row) % kPanel;
-      for (Index k = 0; k < depth; ++k) panel[Packed<T>::offset(lane, k)] = source[k];
+      const Index paired = Packed<T>::kPaired ? depth & ~1 : 0;
+#pragma GCC unroll 8
+      for (Index k = 0; k < paired; k += 2) std::memcpy(panel + k * kPanel + 2 * lane, source + k, 2 * sizeof(T));
+      for (Index k = paired; k < depth; ++k) panel[Packed<T>::offset(lane, k)] = source[k];
     }
   });
 }

@@ -1,11 +1,13 @@
 """Fills a model's declared weights from a checkpoint, in small pieces and in parallel."""
 
+import ctypes
 import math
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +19,8 @@ from ascend_ray.checkpoint.integers import IntegerEntry, Integers, StaticBias, q
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 
-_PIECE_ELEMENTS = 1 << 20
-_THREADS = 8
+_PIECE_ELEMENTS = 1 << 19
+_THREADS = min(8, 2 * (os.cpu_count() or 1))  # half of them wait for the disk
 
 Tracker = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]  # like console.progress
 
@@ -100,6 +102,8 @@ def _fill(weights: Sequence[Weight], read: Callable[[Weight, range], torch.Tenso
     with track("Loading weights", len(pieces)) as advance, ThreadPoolExecutor(_THREADS) as threads:
         for _ in threads.map(fill_piece, pieces):
             advance(1)
+    with suppress(AttributeError):  # glibc would keep the pieces' memory
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _some_of(names: list[str]) -> str:

@@ -34,7 +34,8 @@ class MtpHead(DraftHead):
     def advance(self, states: Tensor, batch: Batch) -> Tensor:
         both = self.token_norm(self.vocabulary.embed(batch.token_ids)), self.state_norm(states)
         x, residual = run_through(self.layer.phases(self.join(self.backend.concat(both)), None, batch))
-        return self.final_norm.add(x, residual)[0]
+        normalised: Tensor = self.final_norm.add(x, residual)[0]
+        return normalised
 
     def logits(self, states: Tensor) -> Tensor:
         return self.vocabulary.logits(states)

@@ -63,3 +63,15 @@ def test_a_group_of_ray_actors_serves(model, device):
         assert (first["choices"], first["usage"]["completion_tokens"]) == (second["choices"], 20)
         assert server.metric("ascend_ray:operator_fallbacks") == 0
         assert ("EMULATION" in server.log) == (device != "npu")
+
+
+def test_the_vendors_profiler_takes_the_calls_that_a_trace_makes():
+    import inspect
+
+    from ascend_ray.backends import emulator
+
+    profiler = emulator.install("a2").profiler
+    activities = [profiler.ProfilerActivity.CPU, profiler.ProfilerActivity.NPU]
+    inspect.signature(profiler.profile).bind(activities=activities, record_shapes=True)
+    for method, arguments in (("start", []), ("stop", []), ("export_chrome_trace", ["trace.json"])):
+        inspect.signature(getattr(profiler.profile, method)).bind(None, *arguments)

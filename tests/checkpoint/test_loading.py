@@ -66,7 +66,7 @@ def test_known_leftovers_are_skipped(tiny, tmp_path):
         (lambda t: t.pop("model.layers.1.mlp.up_proj.weight"), "lacks the tensor model.layers.1.mlp.up_proj.weight"),
         (lambda t: t.update({"model.norm.weight": torch.ones(3)}), r"model.norm.weight has the shape \[3\].*\[72\]"),
         (lambda t: t.update({"model.norm.bias": torch.ones(72)}), "model.norm.bias, for which .* no place"),
-        (lambda t: t.update({"model.norm.weight": torch.ones(72).char()}), "model.norm.weight .* unsupported type I8"),
+        (lambda t: t.update({"model.norm.weight": torch.ones(72).char()}), "model.norm.weight holds integers"),
     ],
 )
 def test_a_wrong_tensor_is_named(tiny, tmp_path, edit, message):

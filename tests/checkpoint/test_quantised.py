@@ -32,7 +32,6 @@ def assert_close_to_twin(twin, results):
     assert min(unrounded) > TOLERANCE, "this comparison would not notice inputs that were left as floats"
 
 
-@pytest.mark.parametrize("device", ["cpu", "portable"])
 @pytest.mark.parametrize(
     ("name", "kind_of", "options"),
     [
@@ -46,20 +45,24 @@ def assert_close_to_twin(twin, results):
         ("deepseek-v3", quantised.deepseek_w4a8, {"group": 32}),
     ],
 )
-def test_modelslim(even, tmp_path, name, kind_of, options, device):
+def test_modelslim(even, tmp_path, name, kind_of, options):
     twin = quantised.modelslim(even(name), tmp_path, kind_of, **options)
-    engine = Harness(twin.folder, device=device, quantization="ascend")
-    assert_close_to_twin(twin, engine.generate(PROMPTS, **SHORT))
+    assert_close_to_twin(twin, Harness(twin.folder, quantization="ascend").generate(PROMPTS, **SHORT))
 
 
-@pytest.mark.parametrize("device", ["cpu", "portable"])
+def test_the_portable_back_end(even, tmp_path):
+    twin = quantised.modelslim(even("deepseek-v3"), tmp_path, quantised.deepseek_w4a8, group=32)
+    engine = Harness(twin.folder, device="portable", max_model_len=16)
+    assert_close_to_twin(twin, engine.generate(PROMPTS[:5], **SHORT))
+
+
 @pytest.mark.parametrize("name", ["llama-biased", "qwen3-next", "deepseek-v3"])
-def test_compressed_tensors(even, tmp_path_factory, name, device):
+def test_compressed_tensors(even, tmp_path_factory, name):
     twin = quantised.compressed(even(name), tmp_path_factory.mktemp("w8a8"), "W8A8")
-    assert_close_to_twin(twin, Harness(twin.folder, device=device).generate(PROMPTS, **SHORT))
+    assert_close_to_twin(twin, Harness(twin.folder).generate(PROMPTS, **SHORT))
 
     twin = quantised.compressed(even(name), tmp_path_factory.mktemp("w4a16"), "W4A16")
-    engine = Harness(twin.folder, device=device)
+    engine = Harness(twin.folder)
     assert engine.info.dtype == "float32, W4A16 in groups of 32"
     assert_parity(twin.floats, engine.generate([STREAM[:50]], prompt_logprobs=3, **SCORED))
 

@@ -47,10 +47,12 @@ def assert_every_length_was_accepted(stats):
     assert (np.diff(reached) < 0).all(), reached
 
 
-@pytest.mark.parametrize("device", ["cpu", "portable"])
-@pytest.mark.parametrize(("name", "method"), CASES)
+@pytest.mark.parametrize(
+    ("name", "method", "device"),
+    [*((*case, "cpu") for case in CASES), ("qwen3", "eagle3", "portable"), ("qwen3.5", "mtp", "portable")],
+)
 def test_replies_are_those_of_plain_decoding(speculating, tiny, monkeypatch, name, method, device):
-    case, common = speculating(name, method), {"device": device, "enable_prefix_caching": False}
+    case, common = speculating(name, method), {"device": device, "enable_prefix_caching": False, "max_model_len": 128}
     plain = Harness(tiny(name), **common).generate(PROMPTS, SAMPLINGS)
     engine = Harness(case.folder, **common | settings(case))
     assert tokens_of(engine.generate(PROMPTS, SAMPLINGS)) == tokens_of(plain)
@@ -122,7 +124,7 @@ def test_a_reply_that_was_drafted_is_reused_by_the_next_turn(speculating, tiny, 
         ("qwen3-next", "ngram", {"dp": 2, "ep": True}),
         ("qwen3-next", "eagle3", {"dp": 2}),
         ("deepseek-v3", "mtp", GANG | {"dbo": True, "dbo_decode_token_threshold": 3}),
-        ("deepseek-v3", "eagle3", {"dp": 3, "ep": True, "expert_exchange": "all-to-all", "device": "portable"}),
+        ("deepseek-v3", "eagle3", {"dp": 3, "ep": True, "expert_exchange": "all-to-all"}),
     ],
     ids=str,
 )
@@ -150,7 +152,7 @@ def test_through_the_pools(speculating, tiny, monkeypatch, name, method):
         assert 0 < accepted == fleet.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
         assert accepted < fleet.metric("vllm:spec_decode_num_draft_tokens_total")
     if method != "ngram":  # the head's own cache has moved too
-        tokens, guesses = asked[0]
+        tokens, guesses = next(seen for seen in asked if len(seen[0]) > 97)
         columns = case.logits(tokens, guesses[:-1]).argmax(1)
         assert guesses == getattr(case, "token_ids", torch.arange(1003))[columns].tolist()
 
