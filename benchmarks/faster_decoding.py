@@ -1,6 +1,7 @@
 """Measure speculation and integer weights against plain 16-bit decoding, over HTTP, in alternating rounds.
 
 python -m benchmarks.faster_decoding speculation
+python -m benchmarks.faster_decoding useless-head
 python -m benchmarks.faster_decoding quantisation --model ibm-granite/granite-3.1-1b-a400m-instruct
 """
 
@@ -14,10 +15,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 from urllib.request import Request, urlopen
 
+from ascend_ray.checkpoint.model_config import read_config
+from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.quantize.loss import read_sample
 from benchmarks.versus_llama_cpp import WORKLOADS, Server, Workload, serve
 
@@ -27,6 +31,7 @@ CHATS = {
     "edit a text": (f"Correct the spelling in this text.\n\n{PASSAGE.replace(' the ', ' teh ')}", 0.0),
     "write freely": ("Write a long story about a fox.", 1.0),
 }
+DECODE = Workload(requests=1, input_len=4, output_len=128)
 Measure = Callable[[Server], float]
 
 
@@ -60,7 +65,7 @@ def compare(variants: dict[str, list[str]], measures: dict[str, Measure], rounds
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("subject", choices=["speculation", "quantisation"])
+    parser.add_argument("subject", choices=["speculation", "useless-head", "quantisation"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
     args = parser.parse_args()
@@ -70,12 +75,20 @@ def main() -> None:
             variants["ngram"] = [args.model, "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 5}']
             measures |= {title: partial(chat_rate, *chat, 1) for title, chat in CHATS.items()}
             measures["write freely, 16 at once"] = partial(chat_rate, *CHATS["write freely"], 16)
+        elif args.subject == "useless-head":  # random weights, so its guesses are wrong
+            config = read_config(ModelSource(args.model).fetch_config())
+            Path(folder, "config.json").write_text(
+                json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": 32000})
+            )
+            variants["plain"] += ["--load-format", "dummy"]
+            variants["eagle3"] = [*variants["plain"], "--speculative-config", json.dumps({"model": folder})]
+            measures["decode"] = partial(load_rate, DECODE)
         else:
             for scheme in ("w8a8", "w4a8"):
                 variants[scheme] = [output := f"{folder}/{scheme}"]
                 command = ["quantize", args.model, "--scheme", scheme, "--output", output]
                 subprocess.run([sys.executable, "-m", "ascend_ray.cli", *command], check=True)
-            measures["decode"] = partial(load_rate, Workload(requests=1, input_len=4, output_len=128))
+            measures["decode"] = partial(load_rate, DECODE)
             measures["prefill"] = partial(load_rate, WORKLOADS["prefill"])
         compare(variants, measures, args.rounds)
 

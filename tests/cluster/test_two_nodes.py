@@ -92,7 +92,7 @@ def test_one_model_across_both_nodes_outlives_a_dead_and_a_frozen_rank(folders):
 
         for number, symptom in ((signal.SIGKILL, "has died"), (signal.SIGSTOP, "did not answer within 8 s")):
             ranks = places(server.log.rpartition("Ranks:")[2])
-            with undisturbed_stream(server, {"prompt": [5, 6, 7], "max_tokens": 200}):
+            with undisturbed_stream(server, {"prompt": [5, 6, 7]}):
                 ranks[3][2].send_signal(number)
                 wait_until(lambda: server.status("/health") == 503)
                 culprit = f"rank 3 (node {ranks[3][0]}, NPU {ranks[3][1]}, pid {ranks[3][2].pid})"
@@ -100,7 +100,7 @@ def test_one_model_across_both_nodes_outlives_a_dead_and_a_frozen_rank(folders):
             wait_until(lambda ranks=ranks: not any(is_alive(process) for *_, process in ranks))
 
         assert "asked for 2 NPUs" in server.refused("/scale_elastic_ep", {"new_data_parallel_size": 3})
-        with undisturbed_stream(server, {"prompt": [5, 6, 7], "max_tokens": 200, "temperature": 0}):
+        with undisturbed_stream(server, {"prompt": [5, 6, 7], "temperature": 0}):
             server.post("/scale_elastic_ep", {"new_data_parallel_size": 1})  # in place, since no NPU is spare
         assert [len(each["ranks"]) for each in server.replicas(state="ready")] == [2]
         assert server.metric("ascend_ray:requests_resumed_total") == 3

@@ -1,6 +1,7 @@
 """`ascend-ray serve` as a user would start it."""
 
 import contextlib
+import itertools
 import json
 import signal
 import socket
@@ -177,12 +178,18 @@ def streamed_tokens(body):
 
 @contextlib.contextmanager
 def undisturbed_stream(server, body):
-    """The block runs in mid-stream. Afterwards the reply must be the one that a second, quiet run gives."""
+    """The block runs in mid-stream. Afterwards the reply must go on as that of a second, quiet run does.
+
+    The reply is far too long to end during the block, and is read to a little past where it had got by then.
+    """
     body = {"stream": True, "return_token_ids": True, "ignore_eos": True, "seed": 7, "temperature": 1} | body
-    with server.open("/v1/completions", body) as response:
+    before, tokens = server.metric("vllm:generation_tokens_total"), []
+    with server.open("/v1/completions", body | {"max_tokens": 6000}) as response:
         first = response.readline()
         yield
-        tokens = streamed_tokens(first + response.read())
-    assert len(tokens) == body["max_tokens"]
-    with server.open("/v1/completions", body | {"cache_salt": "unseen"}) as response:
+        wanted = server.metric("vllm:generation_tokens_total") - before + 64
+        for line in itertools.takewhile(lambda _: len(tokens) < wanted, itertools.chain([first], response)):
+            tokens += streamed_tokens(line + b"\ndata: [DONE]\n\n") if line.strip() else []
+    assert len(tokens) >= wanted
+    with server.open("/v1/completions", body | {"max_tokens": len(tokens), "cache_salt": "unseen"}) as response:
         assert streamed_tokens(response.read()) == tokens
