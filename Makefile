@@ -46,7 +46,7 @@ docs: setup
 
 # Builds the peers in build/bench, and measures for about half an hour. Nothing else should run meanwhile.
 bench: setup
-	$(BIN)/pip install matplotlib
+	$(BIN)/pip install matplotlib sentence-transformers
 	benchmarks/prepare_peers.sh $(BIN)/python build/bench
 	$(BIN)/python -m benchmarks.scorecard build/bench --chart docs/performance.svg
 	$(BIN)/python -m benchmarks.scaling
@@ -54,6 +54,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.faster_decoding useless-head
 	$(BIN)/python -m benchmarks.faster_decoding quantisation
 	$(BIN)/python -m benchmarks.faster_decoding quantisation --rounds 3 --model build/bench/granite
+	$(BIN)/python -m benchmarks.api_costs grammars
+	$(BIN)/python -m benchmarks.api_costs embeddings
 
 clean:
 	rm -rf $(VENV) build dist

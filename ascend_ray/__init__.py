@@ -4,13 +4,31 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascend_ray.llm import LLM, CompletionOutput, Logprob, RequestOutput, SamplingParams
+    from ascend_ray.llm import (
+        LLM,
+        CompletionOutput,
+        Logprob,
+        PoolingParams,
+        PoolingRequestOutput,
+        RequestOutput,
+        SamplingParams,
+        StructuredOutputsParams,
+    )
 
 # Or `import torch` would load torch_npu itself, and end in a traceback wherever CANN is missing.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 __version__ = "0.1.0"
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -27,6 +27,14 @@ class Speculation(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fiel
     adaptive: bool = True
 
 
+class PoolerConfig(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The keys of --pooler-config."""
+
+    pooling_type: Literal["CLS", "LAST", "MEAN", "MAX"] | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None  # its older name
+
+
 class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     """What `LLM(...)` and `ascend-ray serve` have in common."""
 
@@ -48,6 +56,29 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         dict[str, Any] | None, _help("Sampling defaults that replace those in generation_config.json.")
     ] = None
     chat_template: Annotated[str | None, _help("A Jinja chat template, or the path of a file that holds one.")] = None
+    tool_call_parser: Annotated[
+        str | None, _help("The format of the model's tool calls. By default it is told from the chat template.")
+    ] = None
+    enable_auto_tool_choice: Annotated[
+        bool, _help("Refuse to start unless that format is known. Calls are parsed without this too.")
+    ] = False
+    reasoning_parser: Annotated[
+        str | None, _help("Split reasoning from content, in this format: `qwen3`, `deepseek_r1` or `pangu`.")
+    ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], _help("What the model is served for. `auto` reads the checkpoint.")
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"], _help("Serve a model that generates text as one that pools.")
+    ] = "auto"
+    task: Annotated[
+        Literal["auto", "generate", "embed", "embedding", "classify", "score", "transcription"],
+        _help("The older form of those two."),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any] | None,
+        _help('Replaces the checkpoint\'s pooling: `{"pooling_type": "MEAN", "use_activation": false}`.'),
+    ] = None
 
     device: Annotated[
         Literal["auto", "npu", "cpu", "portable", "emulated-a2", "emulated-310p"],

@@ -19,3 +19,7 @@ class EngineError(RuntimeError):
 
 class OverloadedError(EngineError):
     """The queue is full, and the request may be sent again later."""
+
+
+class GenerationError(EngineError):
+    """A request was accepted, and then failed."""

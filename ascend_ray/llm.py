@@ -1,6 +1,7 @@
 """The offline interface, shaped like vLLM's."""
 
 import asyncio
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
@@ -9,48 +10,46 @@ from typing import Any, TypeVar
 
 from ascend_ray import options
 from ascend_ray.config import EngineSettings
-from ascend_ray.console import Stopwatch, configure_logging, progress
+from ascend_ray.console import Stopwatch, configure_logging, log, progress
 from ascend_ray.errors import RequestError
+from ascend_ray.gateway.gateway import Extras
 from ascend_ray.gateway.generation import Choice
+from ascend_ray.gateway.grammars import demand_of
 from ascend_ray.gateway.local_engine import LocalEngine
-from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.params import SamplingParams, StructuredOutputsParams
+from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Vector
 from ascend_ray.gateway.summary import log_summary
 from ascend_ray.messages import TokenScore
+from ascend_ray.outputs import (
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    Logprob,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
 from ascend_ray.topology import offline_model
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+]
 
 Result = TypeVar("Result")
 Prompt = str | dict[str, Any] | list[int]
 
 
-@dataclass
-class Logprob:
-    logprob: float
-    rank: int
-    decoded_token: str
-
-
-@dataclass
-class CompletionOutput:
-    index: int
-    text: str
-    token_ids: list[int]
-    cumulative_logprob: float | None
-    logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None
-    stop_reason: str | int | None
-
-
-@dataclass
-class RequestOutput:
-    request_id: str
-    prompt: str | None
-    prompt_token_ids: list[int]
-    prompt_logprobs: list[dict[int, Logprob] | None] | None
-    outputs: list[CompletionOutput]
-    num_cached_tokens: int
-    finished: bool = True
+@dataclass(kw_only=True)
+class PoolingParams:
+    dimensions: int | None = None
+    use_activation: bool | None = None  # false gives embeddings that are not normalised, or logits
 
 
 class LLM:
@@ -63,6 +62,8 @@ class LLM:
         configure_logging()
         stopwatch = Stopwatch()
         checked = options.resolve(EngineSettings, {"model": model, "disable_log_stats": True} | settings)
+        if checked.tool_call_parser or checked.enable_auto_tool_choice:
+            log.warning("The tool options are ignored: LLM returns calls as text")
         self._engine = LocalEngine(offline_model(checked))
         self._loop = asyncio.new_event_loop()
         # On a thread, so that this also works where a loop is already running, as in a notebook.
@@ -74,7 +75,7 @@ class LLM:
         except BaseException:
             close()
             raise
-        self._requests = 0
+        self._ids = map(str, itertools.count())
 
     def generate(
         self,
@@ -84,9 +85,8 @@ class LLM:
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
-        is_single = isinstance(prompts, str | dict) or (len(prompts) > 0 and isinstance(prompts[0], int))
-        listed: list[Any] = [prompts] if is_single else list(prompts)
-        return self._run([self._read_prompt(prompt) for prompt in listed], sampling_params, use_tqdm)
+        self._gateway.require("generate")
+        return self._run([self._read_prompt(prompt) for prompt in _listed(prompts)], sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -102,6 +102,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each in a list."""
         conversations: list[Any] = list(messages) if messages and isinstance(messages[0], list) else [messages]
+        self._gateway.require("generate")
         model_text = self._gateway.text
         texts = [
             model_text.template.render(
@@ -115,7 +116,60 @@ class LLM:
             for conversation in conversations
         ]
         prompts = [(text, model_text.tokenizer.encode(text, add_special_tokens=False)) for text in texts]
-        return self._run(prompts, sampling_params, use_tqdm)
+        return self._run(prompts, sampling_params, use_tqdm, is_chat=True)
+
+    def embed(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """A vector for each prompt. One that is too long is refused, unless `truncate_prompt_tokens` is given."""
+        self._gateway.require("embed")
+        inputs = [self._read_input(prompt) for prompt in _listed(prompts)]
+        pooled = self._pool(
+            lambda pooler: pooler.pool(inputs), len(inputs), truncate_prompt_tokens, pooling_params, use_tqdm
+        )
+        return self._pooled_outputs(pooled, lambda values: EmbeddingOutput(values.tolist()))
+
+    def classify(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        """Each label's probability, for each prompt."""
+        self._gateway.require("classify")
+        inputs = [self._read_input(prompt) for prompt in _listed(prompts)]
+        pooled = self._pool(
+            lambda pooler: pooler.pool(inputs), len(inputs), truncate_prompt_tokens, pooling_params, use_tqdm
+        )
+        return self._pooled_outputs(pooled, lambda values: ClassificationOutput(values.tolist()))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        /,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        pooling_params: PoolingParams | None = None,
+        use_tqdm: bool = True,
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """How well each document answers the one query, or its own."""
+        self._gateway.require("embed", "classify")
+        left, right = _listed(queries), _listed(documents)
+        if not all(isinstance(text, str) for text in left + right):
+            raise RequestError("queries and documents must be strings")
+        count = len(right) + len(left) * (self._gateway.text.task.kind == "embed")
+        pooled = self._pool(
+            lambda pooler: pooler.score(left, right), count, truncate_prompt_tokens, pooling_params, use_tqdm
+        )
+        return self._pooled_outputs(pooled, lambda values: ScoringOutput(float(values[0])))
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, from transformers."""
@@ -137,11 +191,34 @@ class LLM:
         found = f"the keys {list(prompt)}" if isinstance(prompt, dict) else type(prompt).__name__
         raise RequestError(f'a prompt is a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {found}')
 
+    def _read_input(self, prompt: Prompt) -> Input:
+        if isinstance(prompt, dict) and prompt.keys() == {"prompt"}:
+            prompt = prompt["prompt"]
+        return prompt if isinstance(prompt, str) else self._read_prompt(prompt)[1]
+
+    def _pool(
+        self,
+        run: Callable[[Pooler], Coroutine[Any, Any, list[Pooled]]],
+        count: int,
+        truncate: int | None,
+        params: PoolingParams | None,
+        show_progress: bool,
+    ) -> list[Pooled]:
+        chosen = PoolingOptions(truncate=truncate, **vars(params or PoolingParams()))
+        with progress("Reading", count, show=bool(show_progress)) as advance:
+            return self._wait(run(Pooler(self._gateway, chosen, advance))) if count else []
+
+    def _pooled_outputs(
+        self, pooled: list[Pooled], output: Callable[[Vector], Result]
+    ) -> list[PoolingRequestOutput[Result]]:
+        return [PoolingRequestOutput(next(self._ids), each.token_ids, output(each.values)) for each in pooled]
+
     def _run(
         self,
         prompts: Sequence[tuple[str | None, list[int]]],
         given: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
+        is_chat: bool = False,
     ) -> list[RequestOutput]:
         given = self.get_default_sampling_params() if given is None else given
         params = [given] * len(prompts) if isinstance(given, SamplingParams) else list(given)
@@ -150,16 +227,25 @@ class LLM:
         if not prompts:
             return []
         with progress("Generating", sum(own.n for own in params), show=bool(show_progress)) as advance:
-            choices = iter(self._wait(self._generate([ids for _, ids in prompts], params, advance)))
+            choices = iter(self._wait(self._generate(prompts, params, advance, is_chat)))
         return [
             self._request_output(text, [next(choices) for _ in range(own.n)])
             for (text, _), own in zip(prompts, params, strict=True)
         ]
 
     async def _generate(
-        self, prompts: list[list[int]], params: list[SamplingParams], advance: Callable[[int], None]
+        self,
+        prompts: Sequence[tuple[str | None, list[int]]],
+        params: list[SamplingParams],
+        advance: Callable[[int], None],
+        is_chat: bool,
     ) -> list[Choice]:
-        generation = self._gateway.start(prompts, params)
+        gateway, extras = self._gateway, []
+        reasoning = gateway.text.reasoning if is_chat else None
+        for (text, _), own in zip(prompts, params, strict=True):
+            demand = own.structured_outputs and demand_of(own.structured_outputs, "structured_outputs")
+            extras.append(Extras(await gateway.grammars.build(demand, reasoning, text or "") if demand else ""))
+        generation = gateway.start([ids for _, ids in prompts], params, extras)
         try:
             async for changed in generation.changes():
                 advance(sum(choice.finish_reason is not None for choice in changed.values()))
@@ -193,8 +279,7 @@ class LLM:
         prompt_ids, prompt_logprobs = first.request.prompt, None
         if first.params.prompt_logprobs is not None:
             prompt_logprobs = [None, *self._logprobs(prompt_ids[1:], first.prompt_scores)]
-        self._requests += 1
-        return RequestOutput(str(self._requests - 1), text, prompt_ids, prompt_logprobs, outputs, first.cached_tokens)
+        return RequestOutput(next(self._ids), text, prompt_ids, prompt_logprobs, outputs, first.cached_tokens)
 
     def _logprobs(self, token_ids: list[int], scores: list[TokenScore]) -> list[dict[int, Logprob]]:
         label = self._gateway.text.tokenizer.token_label
@@ -202,6 +287,11 @@ class LLM:
             {token: Logprob(logprob, rank, label(token)) for token, logprob, rank in score.ranked(chosen)}
             for chosen, score in zip(token_ids, scores, strict=True)
         ]
+
+
+def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:
+    is_single = isinstance(prompts, str | dict) or (len(prompts) > 0 and isinstance(prompts[0], int))
+    return [prompts] if is_single else list(prompts)
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:

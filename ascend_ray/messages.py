@@ -10,6 +10,7 @@ from ascend_ray.errors import EngineError, UserError
 
 FinishReason = Literal["stop", "length", "error"]
 Role = Literal["both", "prefill", "decode"]
+Pooling = Literal["first", "last", "mean", "max", "all"]
 
 
 class Endpoint(Struct, frozen=True):
@@ -38,6 +39,8 @@ class Sampling(Struct, kw_only=True, frozen=True):
     stop_token_ids: frozenset[int] = frozenset()  # includes the end-of-sequence tokens
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    pooling: Pooling | None = None  # nothing is drawn, and these of the prompt's hidden states are the answer
+    label_tokens: tuple[int, ...] = ()  # or rather their logits for these tokens
 
 
 class TokenScore(Struct, array_like=True):
@@ -52,6 +55,26 @@ class TokenScore(Struct, array_like=True):
         """(id, log-probability, rank) of the scored `token`, then of the other likeliest ones."""
         top = zip(self.top_ids, self.top_logprobs, range(1, len(self.top_ids) + 1), strict=True)
         return [(token, self.logprob, self.rank), *(entry for entry in top if entry[0] != token)]
+
+
+class TokenTable(Struct):
+    """What a grammar must know of a tokenizer."""
+
+    tokens: list[bytes]
+    special_ids: list[int]  # which match no text
+    eos_ids: list[int]
+
+
+class GrammarOrders(Struct):
+    table: TokenTable | None = None  # with the first
+    compile: dict[str, str] = {}  # by ticket
+    forget: list[str] = []
+
+
+class Compiled(Struct, tag=True):
+    """One rank has this grammar ready."""
+
+    ticket: str
 
 
 # Between the pools
@@ -106,6 +129,8 @@ class SequenceRequest(Struct, omit_defaults=True):
     member: int = 0
     may_import: bool = False  # a prefill replica can be asked for the cache
     export: Transfer | None = None  # only compute the cache, and send it
+    grammar: str = ""  # in llguidance's JSON form, already checked
+    audio: bytes = b""  # float32 [mel bins, frames]
 
 
 class Subscribe(Struct, tag=True):
@@ -117,6 +142,7 @@ class Subscribe(Struct, tag=True):
 
 class Submit(Struct, tag=True):
     sequences: list[SequenceRequest]
+    table: TokenTable | None = None  # along with a gateway's first grammar
 
 
 class Abort(Struct, tag=True):
@@ -177,6 +203,7 @@ class Limits(Struct, frozen=True):
     max_yield: int = 1  # most tokens that one step can give a sequence
     num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
     draft_rows: int = 0  # the most tokens in a step that verifies drafts
+    whole_prompts: bool = False  # a prompt is neither cut into chunks nor shared with others
 
     @property
     def max_rows(self) -> int:
@@ -243,6 +270,7 @@ class Update(Struct, array_like=True):
     prompt_scores: list[TokenScore] | None = None  # the next of prompt tokens 1, 2, ...
     admission: Admission | None = None  # on the first update only
     finish_reason: FinishReason | None = None
+    pooled: bytes | None = None  # float32
 
 
 class EngineStats(Struct, array_like=True):
@@ -307,6 +335,8 @@ News = EngineInfo | Frame | Notice | Failure
 
 # Engine to rank, and back
 
+Report = Moved | Compiled  # what a rank says between steps
+
 
 class Seating(Struct):
     """A sequence takes a seat. From then on the rank keeps its tokens, its true length and its pages."""
@@ -320,6 +350,8 @@ class Seating(Struct):
     choice: int
     snapshot: int | None = None  # holds the recurrent state after `cached_len` tokens
     transfer: Transfer | None = None
+    grammar: str = ""  # its ticket
+    audio: bytes = b""
 
 
 class Step(Struct, tag=True):
@@ -336,6 +368,7 @@ class Step(Struct, tag=True):
     depth: int = 0  # every row is a decode, with pages for this many drafts
     due_snapshots: list[tuple[int, int, int]] = []  # seat, length and slot: copy the state once it is that long
     closed: list[str] = []  # tickets whose pages and seat must not be touched from this step on
+    grammars: GrammarOrders | None = None
 
     @classmethod
     def empty(cls) -> "Step":
@@ -346,6 +379,7 @@ class StepResult(Struct):
     token_ids: list[list[int]]  # for each row, 0 to max_yield tokens
     scores: dict[int, list[TokenScore]] = {}  # this and the rest: by row
     prompt_scores: dict[int, list[TokenScore]] = {}
+    pooled: dict[int, bytes] = {}
     not_finite: set[int] = set()
     depth: int = 0  # of the drafts that were verified
     drafted: list[int] = []  # the rows that had one

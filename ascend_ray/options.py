@@ -39,9 +39,11 @@ IGNORED = {
     "enable_chunked_prefill": "prefill is always chunked",
     "enable_elastic_ep": "any expert-parallel group can be resized",
     "enable_prompt_tokens_details": "usage always reports cached tokens",
+    "guided_decoding_backend": "grammars are always llguidance's",
     "max_num_queued_reqs": "the queue is bounded by --max-waiting-requests",
     "max_num_queued_tokens": "the queue is bounded by --max-waiting-requests",
     "max_seq_len_to_capture": _GRAPHS,
+    "structured_outputs_config": "grammars are always llguidance's; see also --reasoning-parser",
     "swap_space": "preempted requests are recomputed, not swapped",
     "uvicorn_log_level": _NO_REQUEST_LOG,
 }
@@ -55,17 +57,14 @@ class Unsupported(NamedTuple):
 # vLLM's options for features that we lack.
 UNSUPPORTED = {
     "cpu_offload_gb": Unsupported("weights cannot be offloaded", (0,)),
-    "enable_auto_tool_choice": Unsupported("tool calls are not parsed"),
     "headless": Unsupported(_ONE_COMMAND),
     "nnodes": Unsupported(_ONE_COMMAND, (1,)),
     "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
     "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
     "kv_transfer_config": Unsupported("one command runs both pools; use --prefill-replicas and --decode-replicas"),
     "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
-    "reasoning_parser": Unsupported("reasoning is not split from content"),
     "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
     "tokenizer_mode": Unsupported("the tokenizer is always the one transformers chooses", ("auto",)),
-    "tool_call_parser": Unsupported("tool calls are not parsed"),
 }
 
 _IGNORED_SPECULATION = {

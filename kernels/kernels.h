@@ -25,6 +25,7 @@ void integer_linear(ThreadPool&, Arg out, Arg x, Arg packed, Arg scales, Arg for
 void rms_norm(ThreadPool&, Arg out, Arg x, Arg weight, float eps);
 void add_rms_norm(ThreadPool&, Arg out, Arg sum, Arg x, Arg residual, Arg weight, float eps);
 void swiglu(ThreadPool&, Arg out, Arg gate_up);
+void gelu(ThreadPool&, Arg out, Arg x);
 void gated_rms_norm(ThreadPool&, Arg out, Arg x, Arg gate, Arg weight, float eps);
 void layer_norm(ThreadPool&, Arg out, Arg x, Arg weight, Arg bias, float eps);
 void scale(ThreadPool&, Arg out, Arg x, float factor);
@@ -37,6 +38,7 @@ void rotary_and_cache(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg c
                       Arg cache_slots, Arg key_cache, Arg value_cache);
 void attention(ThreadPool&, Arg out, Arg query, Arg key_cache, Arg value_cache, Arg query_starts, Arg lengths,
                Arg page_table, float scale);
+void full_attention(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg query_starts, Arg lengths, float scale);
 
 // A cache of rows has the shape [pages, page size, row size rounded up to 16].
 void cache_rows(ThreadPool&, Arg cache, Arg rows, Index first_column, Arg cache_slots);
@@ -81,6 +83,7 @@ void for_each_kernel(Visit&& visit) {
   visit("rms_norm", rms_norm);
   visit("add_rms_norm", add_rms_norm);
   visit("swiglu", swiglu);
+  visit("gelu", gelu);
   visit("gated_rms_norm", gated_rms_norm);
   visit("layer_norm", layer_norm);
   visit("scale", scale);
@@ -89,6 +92,7 @@ void for_each_kernel(Visit&& visit) {
   visit("rotary", rotary);
   visit("rotary_and_cache", rotary_and_cache);
   visit("attention", attention);
+  visit("full_attention", full_attention);
   visit("cache_rows", cache_rows);
   visit("latent_attention", latent_attention);
   visit("select_tokens", select_tokens);

@@ -13,6 +13,15 @@ void normalise(float* out, const float* x, const float* weight, Index size, floa
   for (Index i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
 }
 
+// The normal distribution's tail is Abramowitz and Stegun's 7.1.26, which is right to about 1e-7.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  const Vec t = 1.f / multiply_add(maximum(x, -x), splat(0.231641888f), splat(1));
+  Vec series = splat(1.061405429f);
+  for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = multiply_add(series, t, splat(term));
+  const Vec tail = 0.5f * series * t * exp(-0.5f * x * x);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
 }  // namespace
 
 void rms_norm(ThreadPool& pool, Arg out, Arg x, Arg weight, float eps) {
@@ -43,6 +52,16 @@ void swiglu(ThreadPool& pool, Arg out, Arg gate_up) {
   require(out.is(DType::f32, {kAny, kAny}) && gate_up.is(DType::f32, {tokens, 2 * size}),
           "swiglu: mismatched arguments");
   pool.for_each_row(tokens, 2 * size, [&](Index token) { swiglu_row(out.at(token), gate_up.at(token), size); });
+}
+
+void gelu(ThreadPool& pool, Arg out, Arg x) {
+  const Index tokens = x.shape[0], size = x.shape[1];
+  require(x.is(DType::f32, {kAny, kAny}) && out.is(DType::f32, {tokens, size}), "gelu: mismatched arguments");
+  pool.for_each_row(tokens, size, [&](Index token) {
+    const float* source = x.at(token);
+    float* const target = out.at(token);
+    for (Index i = 0; i < size; i += kLanes) store(target + i, gelu(load(source + i, size - i)), size - i);
+  });
 }
 
 void gated_rms_norm(ThreadPool& pool, Arg out, Arg x, Arg gate, Arg weight, float eps) {

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 
-from ascend_ray.checkpoint.source import ModelSource
 from tests.support import checkpoints, drafts, quantised
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
@@ -23,10 +22,7 @@ def pytest_addoption(parser):
 @pytest.fixture(scope="session")
 def smol() -> Path:
     """The folder of a real, trained model."""
-    source = ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct")
-    source.fetch_config()
-    source.fetch_tokenizer()
-    return source.fetch_weights()
+    return checkpoints.download("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 @pytest.fixture(scope="session")

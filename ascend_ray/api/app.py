@@ -8,13 +8,16 @@ from fastapi import FastAPI, Response
 
 from ascend_ray import __version__
 from ascend_ray.api import schemas
-from ascend_ray.api.errors import install_handlers, json_response
+from ascend_ray.api.errors import install_handlers, json_response, parse_body
 from ascend_ray.api.guards import BoundedRoute, RequireApiKey
 from ascend_ray.api.operator_routes import add_operator_routes
+from ascend_ray.api.pooling_routes import QUERY_NAMES, PoolingRequest, PoolingRoutes, RerankRequest, ScoreRequest
 from ascend_ray.api.replies import ChatReply, CompletionReply
 from ascend_ray.api.request_ids import RequestIds
 from ascend_ray.api.requests import Readers
-from ascend_ray.api.streaming import ReplyResponse
+from ascend_ray.api.responses.routes import add_response_routes
+from ascend_ray.api.speech_routes import add_speech_routes
+from ascend_ray.api.streaming import deliver
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.service import Service
 
@@ -27,25 +30,44 @@ def build_app(service: Service, key_digests: Sequence[bytes], *, is_under_serve:
         app.add_middleware(RequireApiKey, key_digests=key_digests)
     app.add_middleware(RequestIds, echo=not is_under_serve)
     readers = Readers(service.gateways)
-    _add_generation_routes(app, readers)
+    _add_generation_routes(app, readers, PoolingRoutes(app, readers))
+    add_response_routes(app, service, readers)
+    add_speech_routes(app, readers)
     _add_model_routes(app, readers)
     add_operator_routes(app, service, readers)
     return app
 
 
-def _add_generation_routes(app: FastAPI, readers: Readers) -> None:
+def _add_generation_routes(app: FastAPI, readers: Readers, pooling: PoolingRoutes) -> None:
     @app.post("/v1/completions")
     async def create_completion(body: schemas.CompletionRequest) -> Response:
         gateway = (reader := readers.of(body)).gateway
         generation, prompt_texts = await reader.start_completion(body)
         reply = CompletionReply(body, generation, gateway.model.names[0], gateway.text.tokenizer, prompt_texts)
-        return ReplyResponse(gateway, reply)
+        return deliver(gateway, reply)
 
     @app.post("/v1/chat/completions")
     async def create_chat_completion(body: schemas.ChatRequest) -> Response:
         gateway = (reader := readers.of(body)).gateway
-        reply = ChatReply(body, await reader.start_chat(body), gateway.model.names[0], gateway.text.tokenizer)
-        return ReplyResponse(gateway, reply)
+        generation, form = await reader.start_chat(body)
+        return deliver(gateway, ChatReply(body, generation, form, gateway.model.names[0], gateway.text.tokenizer))
+
+    @app.post("/invocations")
+    async def invocations(body: schemas.ModelBody) -> Response:
+        """For SageMaker: the body of a chat, completion, embedding, classification, score or rerank request."""
+        fields, kind = body.model_dump(), readers.find(body.model).gateway.text.task.kind
+        if "query" in fields:
+            return await pooling.rerank(parse_body(RerankRequest, fields))
+        if fields.keys() & QUERY_NAMES:
+            return await pooling.score(parse_body(ScoreRequest, fields))
+        if "prompt" in fields:
+            return await create_completion(parse_body(schemas.CompletionRequest, fields))
+        if "messages" in fields and kind == "generate":
+            return await create_chat_completion(parse_body(schemas.ChatRequest, fields))
+        if not fields.keys() & {"input", "messages"}:
+            raise RequestError("the body needs messages, prompt, input, query or text_1, to tell what it asks for")
+        route = pooling.pool if "task" in fields else pooling.classify if kind == "classify" else pooling.embed
+        return await route(parse_body(PoolingRequest, fields))
 
 
 def _add_model_routes(app: FastAPI, readers: Readers) -> None:

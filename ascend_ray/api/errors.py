@@ -1,19 +1,22 @@
 """Every failure leaves as an OpenAI `error` object."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
-from ascend_ray.errors import EngineError, OverloadedError, RequestError
+from ascend_ray.errors import EngineError, GenerationError, OverloadedError, RequestError
+
+Body = TypeVar("Body", bound=BaseModel)
 
 _RETRY_AFTER_S = 2
 _TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
 
 
-class UnknownModelError(RequestError):
+class NotFoundError(RequestError):
     pass
 
 
@@ -30,15 +33,27 @@ def error_response(status: int, message: str, param: str | None = None, headers:
     return json_response(error_body(status, message.encode(errors="replace").decode(), param), status, headers)
 
 
+def parse_body(schema: type[Body], fields: dict[str, Any]) -> Body:
+    """Fails as the body of a route would."""
+    try:
+        return schema.model_validate(fields)
+    except ValidationError as error:
+        raise RequestValidationError([each | {"loc": ("body", *each["loc"])} for each in error.errors()]) from None
+
+
 def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(RequestError)
     async def bad_request(request: Request, error: RequestError) -> Response:
-        return error_response(404 if isinstance(error, UnknownModelError) else 400, str(error), error.param)
+        return error_response(404 if isinstance(error, NotFoundError) else 400, str(error), error.param)
 
     @app.exception_handler(RequestValidationError)
     async def bad_body(request: Request, error: RequestValidationError) -> Response:
         problem = max(error.errors()[:64], key=lambda entry: len(entry["loc"]))  # of a union, the closest member
-        path = [str(step)[:40] for step in problem["loc"][1:] if "[" not in str(step) and step not in ("str", "int")]
+        path = [
+            str(step)[:40]
+            for step in problem["loc"][1:]
+            if "[" not in str(step).removesuffix("[]") and step not in ("str", "int")
+        ]
         if not path:
             return error_response(400, "the body must be a JSON object, sent with Content-Type: application/json")
         return error_response(400, f"{'.'.join(path)}: {problem['msg']}", path[0])
@@ -50,7 +65,7 @@ def install_handlers(app: FastAPI) -> None:
     @app.exception_handler(EngineError)
     async def engine_failed(request: Request, error: EngineError) -> Response:
         headers = {"Retry-After": str(_RETRY_AFTER_S)} if isinstance(error, OverloadedError) else None
-        return error_response(503, str(error), headers=headers)
+        return error_response(500 if isinstance(error, GenerationError) else 503, str(error), headers=headers)
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:

@@ -2,7 +2,7 @@
 
 import hashlib
 import hmac
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
 import msgspec
@@ -53,18 +53,15 @@ class BoundedRoute(APIRoute):
 
 
 class _BoundedRequest(Request):
-    async def body(self) -> bytes:
-        if not hasattr(self, "_body"):
-            too_large = HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-            if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+    async def stream(self) -> AsyncGenerator[bytes, None]:
+        """Whole bodies and forms are both read from here."""
+        too_large, size = HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB"), 0
+        if int(self.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            raise too_large
+        async for piece in super().stream():
+            if (size := size + len(piece)) > MAX_BODY_BYTES:
                 raise too_large
-            received = bytearray()
-            async for piece in self.stream():
-                received += piece
-                if len(received) > MAX_BODY_BYTES:
-                    raise too_large
-            self._body = bytes(received)
-        return self._body
+            yield piece
 
     async def json(self) -> Any:
         body = (await self.body()).removeprefix(b"\xef\xbb\xbf")

@@ -1,11 +1,13 @@
 """The JSON of completions and chat completions. A whole reply is built from the same pieces as a stream."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any
 
 from ascend_ray.api import schemas
+from ascend_ray.api.demands import ChatForm
 from ascend_ray.gateway.chat_template import text_of
 from ascend_ray.gateway.generation import Choice, Delta, Generation
 from ascend_ray.gateway.text_stream import Characters
@@ -13,6 +15,10 @@ from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.messages import TokenScore
 
 Json = dict[str, Any]
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 class Reply(ABC):
@@ -154,8 +160,13 @@ class ChatReply(Reply):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, body: schemas.ChatRequest, generation: Generation, model: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, body: schemas.ChatRequest, generation: Generation, form: ChatForm, model: str, tokenizer: Tokenizer
+    ) -> None:
         super().__init__(body, generation, model, tokenizer)
+        self._parsers = [form.new_parser() for _ in generation.choices]
+        self._is_named = isinstance(body.tool_choice, dict)
+        self._may_call_again = body.parallel_tool_calls
         self._with_logprobs = body.logprobs
         last = body.messages[-1]
         self._is_opened = False
@@ -166,7 +177,14 @@ class ChatReply(Reply):
         choices = []
         for index, choice in enumerate(self.generation.choices):
             delta = choice.read()
-            message = {"role": self._role, "content": self._opening + delta.text, "refusal": None}
+            message: Json = {"role": self._role, "content": "", "refusal": None} | self._message(
+                index, choice, delta.text
+            )
+            message["content"] = self._opening + message["content"]
+            if not message["content"] and message.keys() & {"tool_calls", "reasoning"}:
+                message["content"] = None
+            for call in message.get("tool_calls", ()):
+                del call["index"]
             choices.append(self._choice(index, choice, delta) | {"message": message})
         reply, first = self._whole(choices), self.generation.choices[0]
         if self.body.return_token_ids:
@@ -184,11 +202,34 @@ class ChatReply(Reply):
             if self.body.return_token_ids:
                 for chunk in chunks:
                     chunk["prompt_token_ids"] = choice.request.prompt
-        chunks.append(self._chunk(self._choice(index, choice, delta) | {"delta": {"content": delta.text}}))
-        return chunks
+        message = self._message(index, choice, delta.text)
+        return [*chunks, self._chunk(self._choice(index, choice, delta) | {"delta": message})]
+
+    def _message(self, index: int, choice: Choice, text: str) -> Json:
+        """What `text` adds to the message."""
+        if not (parser := self._parsers[index]):
+            return {"content": text}
+        message: Json = {}
+        calls: dict[int, Json] = {}
+        number = parser.calls - 1 if self._may_call_again else min(0, parser.calls - 1)
+        for kind, piece in parser.feed(text, choice.finish_reason is not None):
+            if kind == "call":
+                number += 1
+                calls[number] = {"index": number, "id": new_call_id(), "type": "function"}
+                calls[number]["function"] = {"name": piece, "arguments": ""}
+            elif kind == "arguments":
+                call = calls.setdefault(number, {"index": number, "function": {"arguments": ""}})
+                call["function"]["arguments"] += piece
+            else:
+                message[kind] = message.get(kind, "") + piece
+        if "reasoning" in message:
+            message["reasoning_content"] = message["reasoning"]  # DeepSeek's name for it, and vLLM's earlier one
+        return message | ({"tool_calls": [*calls.values()]} if calls else {})
 
     def _choice(self, index: int, choice: Choice, delta: Delta) -> Json:
         entry = self._entry(index, choice, delta)
+        if choice.finish_reason == "stop" and (parser := self._parsers[index]) and parser.calls and not self._is_named:
+            entry["finish_reason"] = "tool_calls"
         if self._with_logprobs:
             content = [
                 self._scored(token, score.logprob)

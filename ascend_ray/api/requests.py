@@ -3,15 +3,17 @@
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.errors import UnknownModelError
+from ascend_ray.api.demands import ChatForm, read_demand
+from ascend_ray.api.errors import NotFoundError
 from ascend_ray.api.request_ids import current_request_id
 from ascend_ray.console import log
 from ascend_ray.errors import RequestError
-from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.gateway import Extras, Gateway
 from ascend_ray.gateway.generation import Generation
 from ascend_ray.gateway.params import SamplingParams
 
 MAX_SEQUENCES = 2048  # prompts times n
+_MAX_GRAMMAR_CHARACTERS = 32 << 20  # over all of them, since each carries its own
 _MAX_WARNINGS = 256
 
 
@@ -25,7 +27,7 @@ class Readers:
     def find(self, name: str | None) -> "RequestReader":
         if name and name not in self.by_name:
             served = ", ".join(self.by_name)
-            raise UnknownModelError(f"The model {name[:200]!r} does not exist; this server has {served}.", "model")
+            raise NotFoundError(f"The model {name[:200]!r} does not exist; this server has {served}.", "model")
         return self.by_name[name or next(iter(self.by_name))]
 
     def of(self, body: schemas.ModelBody) -> "RequestReader":
@@ -43,13 +45,13 @@ class RequestReader:
         unsupported = schemas.GenerationRequest.unsupported
         for name, value in (body.model_extra or {}).items():
             if name not in unsupported:
-                self._warn_once(f"Ignoring the request field {name[:64]!r}, which is not supported")
+                self.warn_once(f"Ignoring the request field {name[:64]!r}, which is not supported")
             elif value not in unsupported[name] and not (name == "best_of" and value == getattr(body, "n", 1)):
                 raise RequestError(f"{name} is not supported", name)
 
     async def start_completion(self, body: schemas.CompletionRequest) -> tuple[Generation, list[str | None]]:
         """Also returns each prompt's text, where the tokens are exactly that text's."""
-        self.gateway.router.require_room()  # before any work is spent on it
+        self.gateway.require("generate")
         prompt = body.prompt
         prompts: list[Any] = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
         scores_prompt = body.echo and body.prompt_logprobs is None
@@ -58,21 +60,24 @@ class RequestReader:
             raise RequestError(f"the number of prompts times n may be at most {MAX_SEQUENCES}", "prompt")
         token_ids = [await self.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts]
         texts = [p if isinstance(p, str) and body.truncate_prompt_tokens is None else None for p in prompts]
-        return self._start(body, token_ids, params), texts
+        grammar = await self.gateway.grammars.build(demand, None, "") if (demand := read_demand(body)) else ""
+        return self._start(body, token_ids, params, Extras(grammar)), texts
 
-    async def start_chat(self, body: schemas.ChatRequest) -> Generation:
-        self.gateway.router.require_room()
-        if body.tool_choice not in ("auto", "none"):
-            raise RequestError("tool_choice may only be 'auto' or 'none': a call cannot be forced", "tool_choice")
-        if body.tools and body.tool_choice == "auto":
-            self._warn_once("Tools reach the chat template, but the model's calls are returned as text")
+    async def start_chat(self, body: schemas.ChatRequest) -> tuple[Generation, ChatForm]:
+        self.gateway.require("generate")
+        form = ChatForm(self.gateway, body)
+        if body.tools and body.tool_choice == "auto" and not self.gateway.text.tool_format:
+            self.warn_once("The model's tool calls are returned as text; name their format with --tool-call-parser")
+        if effort := body.reasoning_effort:
+            implied = {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
+            body.chat_template_kwargs = implied | body.chat_template_kwargs
         if body.top_logprobs and not body.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         params = self._params(body, None, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
-        prompt = await self.encode(await self.render(body.messages, body), body.add_special_tokens)
-        return self._start(body, [prompt], params)
+        prompt = await self.encode(text := await self.render(body.messages, body), body.add_special_tokens)
+        return self._start(body, [prompt], params, await form.extras(text)), form
 
     async def render(self, messages: list[schemas.Message], body: schemas.ChatFields) -> str:
         return await self.gateway.text.render(
@@ -102,7 +107,11 @@ class RequestReader:
         fields: dict[str, Any] = defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
         return SamplingParams(**fields)
 
-    def _start(self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams) -> Generation:
+    def _start(
+        self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams, extras: Extras
+    ) -> Generation:
+        if len(extras.grammar) * len(prompts) * params.n > _MAX_GRAMMAR_CHARACTERS:
+            raise RequestError("the grammar is too large for so many prompts and choices; send fewer at once", "n")
         rules = self.gateway.rules
         reply_tokens = 1 if body.max_tokens is None else body.max_tokens
         if (kept := body.truncate_prompt_tokens) is not None:
@@ -111,10 +120,14 @@ class RequestReader:
         for prompt in prompts:
             rules.check_length(len(prompt), reply_tokens)  # a default may shrink to fit, but not what was asked for
         return self.gateway.start(
-            prompts, [params] * len(prompts), cache_salt=body.cache_salt, request_id=current_request_id.get()
+            prompts,
+            [params] * len(prompts),
+            [extras] * len(prompts),
+            cache_salt=body.cache_salt,
+            request_id=current_request_id.get(),
         )
 
-    def _warn_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(message)
             log.warning("%s", message)

@@ -50,7 +50,40 @@ class SamplingFields(Body):
     prompt_logprobs: int | None = None
 
 
-class GenerationRequest(SamplingFields, ModelBody):
+class JsonSchemaFormat(Body):
+    """The schema is always enforced, with or without `strict`."""
+
+    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = Field(True, description="It is always so, unless there is a whitespace_pattern.")
+
+
+class GrammarFields(Body):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+
+class GenerationRequest(GrammarFields, SamplingFields, ModelBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False
@@ -66,12 +99,7 @@ class GenerationRequest(SamplingFields, ModelBody):
 
     # Fields that would change the answer, so they cannot be ignored, with the values that change nothing.
     unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
-        "response_format": ({"type": "text"},),
-        "structured_outputs": (),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
+        "structural_tag": (),
         "best_of": (1,),
         "use_beam_search": (False,),
         "allowed_token_ids": (),
@@ -115,6 +143,9 @@ class ChatRequest(ChatFields, GenerationRequest):
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0)] = 0
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    reasoning_effort: str | None = Field(None, description="Reaches the chat template; `none` turns thinking off.")
     add_special_tokens: bool = False
 
 

@@ -1,14 +1,15 @@
 """Delivers a reply, whole or as server-sent events, and stops the work if the client leaves."""
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from typing import Any
 
 import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ascend_ray.api.errors import error_body, error_response, json_response
+from ascend_ray.api.errors import error_body, json_response
 from ascend_ray.api.replies import Reply
 from ascend_ray.errors import EngineError
 from ascend_ray.gateway.gateway import Gateway
@@ -18,51 +19,68 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
-_DONE = b"data: [DONE]\n\n"
+DONE = b"data: [DONE]\n\n"
+Events = AsyncGenerator[bytes, None]
 
 
-class ReplyResponse(Response):
-    def __init__(self, gateway: Gateway, reply: Reply) -> None:
+class Attended(Response):
+    """Work that gives a response or a stream, and is cancelled when nobody waits for it any more."""
+
+    def __init__(
+        self, work: Callable[[], Coroutine[Any, Any, Response | Events]], end: Callable[[], Any] | None = None
+    ) -> None:
+        """`end` is called whatever happens."""
         super().__init__()
-        self._gateway = gateway
-        self._reply = reply
+        self._work, self._end = work, end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch_client(receive))
+        watcher, work = (
+            asyncio.create_task(_disconnection(receive)),
+            asyncio.create_task(self._answer(scope, receive, send)),
+        )
         try:
-            if self._reply.body.stream:
-                await self._stream(send)
-            else:
-                await (await self._whole())(scope, receive, send)
+            await asyncio.wait([watcher, work], return_when=asyncio.FIRST_COMPLETED)
+            if work.done():
+                work.result()
         finally:
             watcher.cancel()
-            self._gateway.cancel(self._reply.generation)
+            work.cancel()
+            if self._end:
+                self._end()
 
-    async def _watch_client(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._gateway.cancel(self._reply.generation)
-        self._reply.generation.fail(EngineError("the client has disconnected"))
-
-    async def _whole(self) -> Response:
-        try:
-            await self._reply.generation.finish()
-        except EngineError as error:
-            return error_response(500, str(error))
-        return json_response(self._reply.whole())
-
-    async def _stream(self, send: Send) -> None:
-        reply = self._reply
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if isinstance(answer := await self._work(), Response):
+            return await answer(scope, receive, send)
         await send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
-        try:
-            async for changed in reply.generation.changes():
-                events = _events(chunk for index, choice in changed.items() for chunk in reply.chunks(index, choice))
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            closing = reply.closing_chunks()
-        except EngineError as error:
-            closing = [error_body(500, str(error))]
-        await send({"type": "http.response.body", "body": _events(closing) + _DONE, "more_body": False})
+        last = b""
+        async with contextlib.aclosing(answer):
+            try:
+                async for events in answer:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+            except EngineError as error:
+                last = encode_events([error_body(500, str(error))]) + DONE
+        return await send({"type": "http.response.body", "body": last, "more_body": False})
 
 
-def _events(chunks: Iterable[Any]) -> bytes:
+def deliver(gateway: Gateway, reply: Reply) -> Response:
+    async def events() -> Events:
+        async for changed in reply.generation.changes():
+            yield encode_events(chunk for index, choice in changed.items() for chunk in reply.chunks(index, choice))
+        yield encode_events(reply.closing_chunks()) + DONE
+
+    async def work() -> Response | Events:
+        if reply.body.stream:
+            return events()
+        await reply.generation.finish()
+        return json_response(reply.whole())
+
+    return Attended(work, lambda: gateway.cancel(reply.generation))
+
+
+def encode_events(chunks: Iterable[Any]) -> bytes:
     return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -202,6 +202,14 @@ class Backend(ABC):
         """silu(first half) * second half"""
 
     @abstractmethod
+    def gelu(self, x: Tensor) -> Tensor:
+        """The exact form, with the error function."""
+
+    @abstractmethod
+    def full_attention(self, query: Tensor, key: Tensor, value: Tensor, starts: list[int], scale: float) -> Tensor:
+        """All [T, heads, size]. A token sees its whole sequence; `starts` has each one's first token, and then T."""
+
+    @abstractmethod
     def rotary_and_cache(
         self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KeyValueCache, batch: Batch
     ) -> Tensor:

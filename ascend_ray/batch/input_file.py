@@ -11,7 +11,16 @@ import msgspec
 from ascend_ray.errors import RequestError, UserError
 
 MAX_LINE_CHARACTERS = 32 << 20
-URLS = ("/v1/chat/completions", "/v1/completions")
+URLS = (
+    "/v1/chat/completions",
+    "/v1/completions",
+    "/v1/embeddings",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+)
 
 
 class Line(NamedTuple):
@@ -43,7 +52,7 @@ def check_request(fields: dict[str, Any]) -> None:
     if str(fields.get("method", "POST")).upper() != "POST":
         raise RequestError("method must be POST")
     if fields.get("url") not in URLS:
-        raise RequestError(f"url must be {' or '.join(URLS)}")
+        raise RequestError(f"url must be one of {', '.join(URLS)}")
     if not isinstance(fields.get("body"), dict):
         raise RequestError("body must be a JSON object")
     if fields["body"].get("stream"):

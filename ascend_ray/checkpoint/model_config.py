@@ -30,6 +30,19 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each module that sentence-transformers would run."""
+    if not (path := folder / "modules.json").exists():
+        return []
+    try:
+        modules = [(each["type"].rpartition(".")[2], each["path"]) for each in json.loads(path.read_bytes())]
+        if all(re.fullmatch(r"\w*", place) for _, place in modules):
+            return modules
+    except (OSError, ValueError, RecursionError, LookupError, TypeError, AttributeError):
+        pass
+    raise UserError(f"{path} must list modules, each with a type and the plain name of a folder as its path")
+
+
 def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     return modernise(read_json_object(folder / "config.json")) | modernise(overrides or {})
 

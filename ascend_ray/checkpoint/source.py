@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 from ascend_ray.checkpoint.hubs import HuggingFace, LocalFolder, ModelScope, Repository
-from ascend_ray.checkpoint.model_config import weight_files
+from ascend_ray.checkpoint.model_config import read_modules, weight_files
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
@@ -17,7 +17,14 @@ _CONFIG = "config.json"
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 PICKLED_WEIGHTS = "pytorch_model.bin"
-_CONFIGS = (_CONFIG, "generation_config.json", "quant_model_description.json")
+_CONFIGS = (
+    _CONFIG,
+    "generation_config.json",
+    "quant_model_description.json",
+    "preprocessor_config.json",
+    "modules.json",
+    "sentence_bert_config.json",
+)
 _TOKENIZERS = (
     *("tokenizer_config.json", "tokenizer.json", "tokenizer.*.json", "tekken.json", "vocab.json", "vocab.txt"),
     *("tokenizer.model", "spiece.model", "tiktoken.model", "*.model", "*.tiktoken"),
@@ -69,7 +76,9 @@ class ModelSource:
     def fetch_config(self) -> Path:
         if _CONFIG not in self._repository.files:
             raise self._lacks(_CONFIG, self._format_advice() or "Name the folder that the model was saved to.")
-        return self._fetch(self._matching(*_CONFIGS))
+        folder = self._fetch(self._matching(*_CONFIGS))
+        self._fetch_modules(_CONFIG)
+        return folder
 
     def fetch_tokenizer(self, *, remote_code: bool = False) -> Path:
         if not self._matching(*_TOKENIZERS):
@@ -78,6 +87,7 @@ class ModelSource:
         return self._fetch(self._matching(*_TOKENIZERS, *_TOKENIZER_EXTRAS, *code))
 
     def fetch_weights(self, *, pickled: bool = False) -> Path:
+        self._fetch_modules(_WEIGHTS)
         for name in weight_files(self._repository.files):
             return self._fetch([name] if name.endswith(".safetensors") else _shard_names(self._fetch([name]) / name))
         if pickled and PICKLED_WEIGHTS in self._repository.files:
@@ -112,6 +122,11 @@ class ModelSource:
         """Patterns are anchored at the top, which leaves out copies such as original/tokenizer.model."""
         files = sorted(self._repository.files)
         return [name for name in files if any(PurePosixPath("/", name).match(f"/{glob}") for glob in patterns)]
+
+    def _fetch_modules(self, name: str) -> None:
+        places = (place for _, place in read_modules(self._repository.folder) if place)
+        if names := self._matching(*(f"{place}/{name}" for place in places)):
+            self._fetch(names)
 
     def _fetch(self, names: Sequence[str]) -> Path:
         for name in names:

@@ -39,5 +39,6 @@ def main(argv: list[str] | None = None) -> int:
             print(f"ascend-ray {command}: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt:
+        exec("")  # makes Python forget an interrupt that fell inside an exec, for which it would kill itself at exit
         return 130
     return status

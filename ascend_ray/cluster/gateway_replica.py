@@ -16,7 +16,8 @@ from ascend_ray.cluster.discovery import Discovery
 from ascend_ray.cluster.replica_log import start_log
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelFolders, ModelText, on_this_node
-from ascend_ray.gateway.service import Report, Service
+from ascend_ray.gateway.response_store import Action
+from ascend_ray.gateway.service import Service
 from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
 from ascend_ray.messages import LogLine
 from ascend_ray.topology import ServedModel
@@ -84,14 +85,16 @@ class GatewayReplica:
     async def report(self, with_metrics: bool) -> bytes:
         return msgspec.msgpack.encode(self._service.report(with_metrics))
 
-    async def _ask_all(self, with_metrics: bool) -> list[Report]:
-        """A gateway that does not answer is left out."""
+    async def find_response(self, action: Action, response_id: str, first_event: int) -> bytes:
+        return await self._service.responses.act(action, response_id, first_event) or b""
+
+    async def _ask_all(self, method: str, *args: Any) -> list[bytes | None]:
         try:
-            asking = self._peers.broadcast("report", with_metrics)
+            asking = self._peers.broadcast(method, *args)
             answers = await asking.results_async(timeout_s=_PEER_TIMEOUT_S, return_exceptions=True)
         except Exception:
-            return []
-        return [msgspec.msgpack.decode(answer, type=Report) for answer in answers if isinstance(answer, bytes)]
+            return [None]
+        return [answer if isinstance(answer, bytes) else None for answer in answers]
 
     # For the launcher
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ascend_ray import wire
 from ascend_ray.engine.rank_sockets import RankSockets
-from ascend_ray.messages import Moved, Step, StepResult
+from ascend_ray.messages import Report, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.parallel.protocol import Done
 
@@ -24,14 +24,14 @@ class Outcome:
     time: float = field(default_factory=time.monotonic)
 
 
-Report = Callable[[Outcome | Moved | Exception], None]
+Tell = Callable[[Outcome | Report | Exception], None]
 RunSteps = Callable[
-    [Callable[[float | None], Step | None], Callable[[StepResult], None], Callable[[Moved], None]], None
+    [Callable[[float | None], Step | None], Callable[[StepResult], None], Callable[[Report], None]], None
 ]
 
 
 class Executor(Protocol):
-    def start(self, report: Report) -> None:
+    def start(self, report: Tell) -> None:
         """Outcomes are reported from another thread, in the order of their steps. An exception is the last report."""
 
     def submit(self, steps: list[Step]) -> None:
@@ -48,7 +48,7 @@ class InProcess:
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self._started: deque[float] = deque()
 
-    def start(self, report: Report) -> None:
+    def start(self, report: Tell) -> None:
         threading.Thread(target=self._run, args=(report,), name="rank", daemon=True).start()
 
     def submit(self, steps: list[Step]) -> None:
@@ -66,7 +66,7 @@ class InProcess:
         self._started.append(time.monotonic())
         return step
 
-    def _run(self, report: Report) -> None:
+    def _run(self, report: Tell) -> None:
         def deliver(result: StepResult) -> None:
             load = self._take_load()
             self._started.popleft()
@@ -91,7 +91,7 @@ class Group:
         self._sending = threading.Lock()
         self._last_progress = time.monotonic()
 
-    def start(self, report: Report) -> None:
+    def start(self, report: Tell) -> None:
         threading.Thread(target=self._watch, args=(report,), name="ranks", daemon=True).start()
 
     def submit(self, steps: list[Step]) -> None:
@@ -111,14 +111,14 @@ class Group:
         for rank in range(self._mesh.size):
             self._ranks.send(rank, packed[rank // self._ranks_per_member])
 
-    def _watch(self, report: Report) -> None:
+    def _watch(self, report: Tell) -> None:
         ranks, pause = self._ranks, min(_LONGEST_PAUSE_S, self._stall_timeout / 4)
         try:
             while True:
                 for rank, message in ranks.receive(pause):
                     if isinstance(message, Done):
                         self._answers[rank].append(message)
-                    elif isinstance(message, Moved):
+                    elif isinstance(message, Report):
                         report(message)
                 while all(self._answers):
                     self._finish_step(report)
@@ -143,7 +143,7 @@ class Group:
             return ahead
         return dict.fromkeys(ahead, 0)
 
-    def _finish_step(self, report: Report) -> None:
+    def _finish_step(self, report: Tell) -> None:
         answers = [each.popleft() for each in self._answers]
         self._last_progress = time.monotonic()
         if self._is_wanted.popleft():

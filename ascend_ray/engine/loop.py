@@ -10,17 +10,20 @@ from ascend_ray.console import log
 from ascend_ray.engine.audience import Audience, Sink
 from ascend_ray.engine.draft_depth import DraftDepth
 from ascend_ray.engine.executors import Executor, Outcome
+from ascend_ray.engine.grammars import Grammars
 from ascend_ray.engine.leases import LeaseEvent, Leases
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.errors import EngineError
 from ascend_ray.messages import (
     Abort,
+    Compiled,
     EngineStats,
     Launch,
     Limits,
     Moved,
     Order,
     Recall,
+    Report,
     Step,
     Submit,
     Subscribe,
@@ -42,7 +45,7 @@ class _Flight(NamedTuple):
     depth: int
 
 
-_Event = _Command | Outcome | Moved | Exception
+_Event = _Command | Outcome | Report | Exception
 
 
 class EngineLoop:
@@ -56,7 +59,13 @@ class EngineLoop:
         stages, caching = launch.settings.pipeline_parallel_size, launch.settings.enable_prefix_caching
         ranks = stages * launch.settings.tensor_parallel_size
         self._schedulers = [
-            Scheduler(limits, prefix_caching=caching, stages=stages, leases=Leases(launch.transfer, ranks))
+            Scheduler(
+                limits,
+                prefix_caching=caching,
+                stages=stages,
+                leases=Leases(launch.transfer, ranks),
+                grammars=Grammars(ranks),
+            )
             for _ in range(launch.members)
         ]
         self._most_in_flight = stages + 1
@@ -106,6 +115,9 @@ class EngineLoop:
                 raise event
             elif isinstance(event, Moved):
                 self._record(event)
+            elif isinstance(event, Compiled):
+                for scheduler in self._schedulers:
+                    scheduler.release(event.ticket)
             else:
                 self._obey(*event)
             event = None if self._events.empty() else self._events.get()
@@ -163,7 +175,7 @@ class EngineLoop:
                 if earlier := audience.owners.get(request.id):  # from a connection whose end is yet to be noticed
                     self._obey(Abort([request.id]), earlier)
                 audience.accept(gateway, request.member, request.id)
-                self._schedulers[request.member].add(request)
+                self._schedulers[request.member].add(request, order.table)
         elif isinstance(order, Abort | None):
             for sequence_id in order.ids if order else audience.leave(gateway):
                 if audience.owners.get(sequence_id) is gateway:

@@ -7,9 +7,10 @@ or seat may be handed on, and a page shared, as soon as the step that last needs
 import time
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from itertools import islice
+from itertools import chain, islice
 
 from ascend_ray.console import log
+from ascend_ray.engine.grammars import Grammars
 from ascend_ray.engine.leases import Leases
 from ascend_ray.engine.pages import PagePool, Prefixes
 from ascend_ray.engine.sequence import Sequence
@@ -25,6 +26,7 @@ from ascend_ray.messages import (
     SequenceRequest,
     Step,
     StepResult,
+    TokenTable,
     Transfer,
     Update,
 )
@@ -35,10 +37,19 @@ _Row = tuple[Sequence, int]  # and the most tokens that it can get from the step
 class Scheduler:
     """First come, first served: running sequences go first, and new prompts fill what is left of the step."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1, leases: Leases | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        *,
+        prefix_caching: bool,
+        stages: int = 1,
+        leases: Leases | None = None,
+        grammars: Grammars | None = None,
+    ) -> None:
         self._limits = limits
         self._stages = stages
-        self._prefix_caching = prefix_caching and limits.num_snapshots != 0
+        self._prefix_caching = prefix_caching and limits.num_snapshots != 0 and not limits.whole_prompts
+        self._grammars = grammars or Grammars()
         self.prefixes = Prefixes()
         self.leases = Leases(None, 1) if leases is None else leases
         self._snapshots = None
@@ -54,14 +65,22 @@ class Scheduler:
         self._intakes: dict[str, Transfer] = {}
         self._news = Frame([], EngineStats())
 
-    def add(self, request: SequenceRequest) -> None:
-        self._enqueue(Sequence(request), first=bool(request.generated))  # someone is watching a resumed stream
+    def add(self, request: SequenceRequest, table: TokenTable | None = None) -> None:
+        sequence, others = Sequence(request), chain(self._waiting.values(), self._running.values())
+        if not request.grammar or self._grammars.admit(sequence, request.grammar, table, others):
+            self._enqueue(sequence, first=bool(request.generated))  # someone is watching a resumed stream
+
+    def release(self, grammar_ticket: str) -> None:
+        for sequence in self._grammars.release(grammar_ticket):
+            self._enqueue(sequence, first=len(sequence.token_ids) > sequence.prompt_len)
 
     def abort(self, sequence_id: str) -> None:
         if sequence := self._running.get(sequence_id):
             self._finish(sequence)
         elif sequence := self._waiting.pop(sequence_id, None):
             self._queued_tokens -= sequence.wanted_len
+        else:
+            self._grammars.held.pop(sequence_id, None)
 
     def recall(self, count: int, is_wanted: Callable[[str], bool]) -> None:
         """Give up sequences that have not started, from the back of the queue."""
@@ -80,6 +99,7 @@ class Scheduler:
         news.prefixes, self.prefixes.changes = self.prefixes.changes, {}
         stats = news.stats
         stats.running, stats.waiting, stats.queued_tokens = len(self._running), len(self._waiting), self._queued_tokens
+        stats.waiting += len(self._grammars.held)
         stats.cache_usage = 1 - self._pages.available / self._pages.size
         return news
 
@@ -120,16 +140,17 @@ class Scheduler:
         step = Step.empty()
         rows = [self._add_row(step, sequence, count) for sequence, count in chunks]
         budget = self._limits.max_step_tokens - sum(step.counts)
-        while budget and not preempted and (admitted := self._admit_next(step)):
+        while budget and not preempted and (admitted := self._admit_next(step, budget)):
             if not admitted.awaits_cache:
                 count = min(budget, self._prefill_chunk(admitted))
                 rows.append(self._add_row(step, admitted, count))
                 budget -= count
-        if not (rows or step.seated or self.leases.closed):
+        if not (rows or step.seated or self.leases.closed or self._grammars.orders):
             return None
         if depth and rows:
             step.depth = max(0, min(most_yield for _, most_yield in rows) - 1)
         step.closed, self.leases.closed = self.leases.closed, []
+        step.grammars, self._grammars.orders = self._grammars.orders, None
         self._in_flight.append((rows, self._intakes))
         self._intakes = {}
         self._news.stats.step_tokens += sum(step.counts)
@@ -157,10 +178,11 @@ class Scheduler:
             taken, reason = (0, "error") if row in result.not_finite else sequence.accept(token_ids)
             if prompt_scores := result.prompt_scores.get(row):
                 sequence.scored_len += len(prompt_scores)
-            if taken or reason or prompt_scores:
+            if taken or reason or prompt_scores or row in result.pooled:
                 scores = result.scores[row][:taken] if row in result.scores else None
                 admission, sequence.unreported_admission = sequence.unreported_admission, None
                 updates.append(Update(sequence.id, token_ids[:taken], scores, prompt_scores, admission, reason))
+                updates[-1].pooled = result.pooled.get(row)
             if reason != "error" and len(sequence.token_ids) >= (sequence.published_pages + 1) * page_size:
                 self._publish_pages(sequence)
             elif reason != "error" and self._snapshots and self._limits.max_yield > 1:
@@ -237,12 +259,14 @@ class Scheduler:
             self._publish_pages(sequence)
         return sequence, most_yield
 
-    def _admit_next(self, step: Step) -> Sequence | None:
+    def _admit_next(self, step: Step, budget: int) -> Sequence | None:
         """Seat the first waiting sequence, with pages for its whole prompt: half a prefill is no use to anyone."""
         if not (self._waiting and self._free_seats):
             return None
         sequence, page_size = next(iter(self._waiting.values())), self._limits.page_size
         length = sequence.wanted_len
+        if self._limits.whole_prompts and length > budget:
+            return None
         cached = known = self._cached_pages(sequence)
         snapshot = None
         if self._snapshots:
@@ -283,6 +307,8 @@ class Scheduler:
                 choice=sequence.choice,
                 snapshot=snapshot,
                 transfer=transfer,
+                grammar=sequence.grammar,
+                audio=sequence.audio,
             )
         )
         if not sequence.was_admitted:
@@ -300,9 +326,9 @@ class Scheduler:
         return sequence
 
     def _cached_pages(self, sequence: Sequence) -> list[int]:
-        if not self._prefix_caching:
+        if not self._prefix_caching or sequence.sampling.pooling not in (None, "last"):
             return []
-        # The cache holds no logits, so the token before the first one to score or sample must be run again.
+        # The cache holds no hidden states or logits, so the token before the first one to score or sample runs again.
         needs_logits = sequence.scored_len if sequence.scored_len < sequence.prompt_len else sequence.wanted_len
         page_size = self._limits.page_size
         return self._pages.find(sequence.page_hash(n, page_size) for n in range((needs_logits - 1) // page_size))

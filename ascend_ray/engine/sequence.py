@@ -16,6 +16,7 @@ class Sequence:
         self.final_len = 0 if request.export else self.prompt_len + self.sampling.max_tokens
         self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1 + request.prompt_scores
         self.export, self.may_import = request.export, request.may_import
+        self.audio, self.grammar = request.audio, ""  # the grammar's ticket
         self.arrival_time = time.monotonic()
         self.was_admitted = False
         self.unreported_admission: Admission | None = None

@@ -21,6 +21,10 @@ class ChatTemplate:
         if self._source:
             self._compile()
 
+    @property
+    def source(self) -> str:
+        return str(self._source or "")
+
     def render(
         self,
         messages: list[Message],
@@ -40,21 +44,26 @@ class ChatTemplate:
             raise RequestError("continue_final_message needs add_generation_prompt false", "continue_final_message")
         if reserved := sorted(self._reserved.intersection(variables or {})):
             raise RequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
-        conversation = [self._normalise(message) for message in messages]
-        try:
-            prompt: str = self._hf.apply_chat_template(
-                conversation,
-                tools=tools or None,
-                documents=documents,
-                chat_template=template or self._override,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tokenize=False,
-                **(variables or {}),
-            )
-        except Exception as error:  # templates raise whatever they like for a conversation that they do not expect
-            raise RequestError(f"the chat template rejected these messages: {error!s:.500}", "messages") from None
-        return prompt
+        # Most templates want the arguments of earlier calls as objects, but DeepSeek's want them as text.
+        for parses_arguments in (True, False):
+            conversation = [self._normalise(message, parses_arguments) for message in messages]
+            try:
+                prompt: str = self._hf.apply_chat_template(
+                    conversation,
+                    tools=tools or None,
+                    documents=documents,
+                    chat_template=template or self._override,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    tokenize=False,
+                    **(variables or {}),
+                )
+                return prompt
+            except Exception as error:  # templates raise whatever they like for a conversation that they do not expect
+                problem = f"the chat template rejected these messages: {error!s:.500}"
+                if not any("tool_calls" in message for message in conversation):
+                    break
+        raise RequestError(problem, "messages")
 
     def _compile(self) -> None:
         """Rendering once finds syntax errors now, and spares the first request the compilation."""
@@ -69,7 +78,7 @@ class ChatTemplate:
         except Exception:
             return  # it may want a different conversation
 
-    def _normalise(self, message: Message) -> Message:
+    def _normalise(self, message: Message, parses_arguments: bool) -> Message:
         """Put an OpenAI message into the form that templates are written for."""
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise RequestError("each message must be an object with a role", "messages")
@@ -80,7 +89,7 @@ class ChatTemplate:
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
         if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+            message["tool_calls"] = [_with_parsed_arguments(call) if parses_arguments else call for call in calls]
         return message
 
 

@@ -6,18 +6,40 @@ import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from msgspec import structs
+
+from ascend_ray.checkpoint.task import Kind
 from ascend_ray.console import log
-from ascend_ray.errors import EngineError, RequestError
+from ascend_ray.errors import GenerationError, RequestError
 from ascend_ray.gateway.generation import Choice, Generation
+from ascend_ray.gateway.grammars import Grammars
 from ascend_ray.gateway.journey import Journey
 from ascend_ray.gateway.model_text import ModelText
 from ascend_ray.gateway.params import ModelRules, SamplingParams
 from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
-from ascend_ray.messages import EngineInfo, Frame, SequenceRequest
+from ascend_ray.messages import EngineInfo, Frame, Pooling, SequenceRequest
 from ascend_ray.metrics import Metrics
 from ascend_ray.topology import ServedModel
+
+_PURPOSES = {
+    "generate": "generates text (/v1/chat/completions, /v1/completions, /v1/responses)",
+    "embed": "makes embeddings (/v1/embeddings, /pooling, /score, /rerank)",
+    "classify": "classifies or scores text (/classify, /pooling, /score, /rerank)",
+    "transcribe": "transcribes speech (/v1/audio/transcriptions, /v1/audio/translations)",
+}
+
+
+class Extras(NamedTuple):
+    """What some prompts bring along."""
+
+    grammar: str = ""
+    shown_ids: frozenset[int] = frozenset()  # special tokens that a parser must see in the text
+    audio: bytes = b""
+    pooling: Pooling | None = None
+    second_text: int | None = None  # where it begins, for a model that tells a pair's texts apart
 
 
 @dataclass(slots=True)
@@ -35,6 +57,7 @@ class Gateway:
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
         self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.max_logprobs, eos_ids)
         self.metrics = Metrics(model.names[0], info, prefix_caching=settings.enable_prefix_caching)
+        self.grammars = Grammars(text.tokenizer, info.vocab_size, eos_ids)
         self.router = Router(model, self)
         self._live: dict[str, _Live] = {}
         self._seeds = random.Random(settings.seed)
@@ -46,25 +69,43 @@ class Gateway:
         """Requests that have not finished."""
         return len({id(live.generation) for live in self._live.values()})
 
+    def require(self, *kinds: Kind) -> None:
+        """Before any work is spent on a request."""
+        if (own := self.text.task.kind) not in kinds:
+            raise RequestError(f"the model {self.model.names[0]} cannot do this: it only {_PURPOSES[own]}", "model")
+        self.router.require_room()
+
     def start(
         self,
         prompts: Sequence[list[int]],
         params: Sequence[SamplingParams],
+        extras: Sequence[Extras] | None = None,
         *,
         cache_salt: str = "",
         request_id: str = "",
+        is_admitted: bool = False,  # it continues a request, which a full queue must not cut short
     ) -> Generation:
         """Check every prompt, then start them all. The caller must `cancel` the result unless it finishes."""
-        self.router.require_room()
+        if not is_admitted or self.router.refusal:
+            self.router.require_room()
         choices, request_id = [], request_id or secrets.token_hex(16)
+        extras = extras or [Extras()] * len(prompts)
         logged_id = request_id if self.model.settings.enable_log_requests else ""
-        for prompt_index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
+        for prompt_index, (prompt, own, extra) in enumerate(zip(prompts, params, extras, strict=True)):
             self.rules.check_length(len(prompt), max(own.min_tokens, int(own.max_tokens != 0)))
             token_ids = self.rules.check_token_ids(prompt, "prompt")
             sampling = self.rules.to_sampling(own, len(token_ids), self._seeds.getrandbits(63))
+            if extra.grammar and (own.min_tokens or own.ignore_eos):
+                param = "ignore_eos" if own.ignore_eos else "min_tokens"
+                raise RequestError(f"{param} cannot be used with a grammar, which decides where the reply ends", param)
+            if extra.pooling:
+                sampling = structs.replace(sampling, pooling=extra.pooling, label_tokens=self.text.label_ids)
+            if (start := extra.second_text) is not None:
+                token_ids[start:] = [token + self.rules.vocab_size for token in token_ids[start:]]
             for number in range(own.n):
                 request = SequenceRequest(next(self._ids), token_ids, sampling, number, cache_salt, logged_id)
-                choices.append(Choice(request, prompt_index, own, self.text.tokenizer))
+                request.grammar, request.audio = extra.grammar, extra.audio
+                choices.append(Choice(request, prompt_index, own, self.text.tokenizer, extra.shown_ids))
         if not choices:
             raise RequestError("there is no prompt", "prompt")
 
@@ -82,6 +123,13 @@ class Gateway:
             self._throughput.wake()
         return generation
 
+    async def finish(self, generation: Generation) -> list[Choice]:
+        try:
+            await generation.finish()
+        finally:
+            self.cancel(generation)
+        return generation.choices
+
     def cancel(self, generation: Generation, reason: str = "abort") -> None:
         ids = [choice.request.id for choice in generation.choices if choice.request.id in self._live]
         for sequence_id in ids:
@@ -95,7 +143,7 @@ class Gateway:
             if live := self._live.get(sequence_id):
                 if not self.router.refusal:
                     log.warning("A request has failed: %s", message, extra={"request_id": live.generation.request_id})
-                live.generation.fail(EngineError(message))
+                live.generation.fail(GenerationError(message))
                 self.cancel(live.generation, "error")
 
     def on_frame(self, frame: Frame, engine: str) -> None:
@@ -110,10 +158,12 @@ class Gateway:
         for update in frame.updates:
             if (live := self._live.get(update.id)) is None:
                 continue  # the engine may run a step or two past a stop string or a cancellation
-            if update.finish_reason == "error":
-                self.fail("the model produced logits that are not finite; with float16, try bfloat16", [update.id])
-                continue
             choice = live.generation.choices[live.index]
+            if update.finish_reason == "error":
+                cause = "the model produced logits that are not finite; with float16, try bfloat16"
+                stuck = "the grammar allows no token here, or is too complex to tell in one step; or else "
+                self.fail(stuck * bool(choice.request.grammar) + cause, [update.id])
+                continue
             choice.update(update)
             if update.admission:
                 live.clock.admit(metrics, update.admission)

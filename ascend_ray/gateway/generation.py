@@ -22,18 +22,25 @@ class Delta(NamedTuple):
 
 class Choice:
     def __init__(
-        self, request: SequenceRequest, prompt_index: int, params: SamplingParams, tokenizer: Tokenizer
+        self,
+        request: SequenceRequest,
+        prompt_index: int,
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        shown_ids: frozenset[int] = frozenset(),
     ) -> None:
         self.request = request
         self.prompt_index = prompt_index
         self.token_ids: list[int] = []
         self.scores: list[TokenScore] = []
         self.prompt_scores: list[TokenScore] = []
+        self.pooled: list[bytes] = []
         self.cached_tokens = 0
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None
         self.params = params
         self._tokenizer = tokenizer
+        self._shown_ids = shown_ids
         self._characters = Characters()
         stops = stop_strings(params)
         self._scanner = StopScanner(stops, include_stop=params.include_stop_str_in_output) if stops else None
@@ -43,6 +50,9 @@ class Choice:
     def update(self, update: Update) -> None:
         if update.admission and not self.token_ids:  # a later one comes from resuming elsewhere
             self.cached_tokens = update.admission.cached_tokens
+            self.pooled = []  # a prompt that is resumed is read again
+        if update.pooled:
+            self.pooled.append(update.pooled)
         if update.prompt_scores:
             self.prompt_scores += update.prompt_scores
         for index, token in enumerate(update.token_ids):
@@ -68,7 +78,7 @@ class Choice:
     def _add_text(self, token: int) -> bool:
         """Return whether the token completes a stop string."""
         params = self.params
-        if params.skip_special_tokens and token in self._tokenizer.special_ids:
+        if params.skip_special_tokens and token in self._tokenizer.special_ids and token not in self._shown_ids:
             return False
         if token in self.request.sampling.stop_token_ids and not params.include_stop_str_in_output:
             return False

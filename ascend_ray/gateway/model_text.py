@@ -2,21 +2,26 @@
 
 import asyncio
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import structs
 
 from ascend_ray.checkpoint.model_config import read_config, read_json_object
 from ascend_ray.checkpoint.schemes import read_quantisation
 from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.checkpoint.task import read_task
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import RequestError, UserError
 from ascend_ray.gateway.chat_template import ChatTemplate, Message
 from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.models import find_architecture
+
+Format = TypeVar("Format")
 
 _DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that other streams keep flowing
@@ -52,6 +57,10 @@ def fetch_text(settings: EngineSettings, model: ModelSource) -> ModelFolders:
     folder = model.fetch_config()
     find_architecture(config := read_config(folder, settings.hf_overrides))
     read_quantisation(folder, config, settings.quantization)
+    if read_task(folder, config, settings).speech and not all(map(find_spec, ("soundfile", "soxr"))):
+        raise UserError('Speech needs the audio libraries. Install them with: pip install ".[audio]"')
+    _named(TOOL_FORMATS, settings.tool_call_parser, "--tool-call-parser")
+    _named(REASONING_FORMATS, settings.reasoning_parser, "--reasoning-parser")
     is_same = settings.tokenizer in (None, settings.model)
     tokenizer = model if is_same else ModelSource.from_settings(settings, settings.tokenizer)
     tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
@@ -66,7 +75,7 @@ def on_this_node(settings: EngineSettings, folders: ModelFolders) -> ModelFolder
 
 
 class ModelText:
-    """The tokenizer, the chat template, and the generation defaults."""
+    """The tokenizer, the chat template, the formats of replies, and the generation defaults."""
 
     def __init__(self, settings: EngineSettings, folders: ModelFolders) -> None:
         self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.trust_remote_code)
@@ -75,6 +84,13 @@ class ModelText:
         path, overrides = Path(folders.model, "generation_config.json"), settings.override_generation_config or {}
         generation = read_json_object(path) if path.exists() else {}
         config = read_config(Path(folders.model), settings.hf_overrides)
+        self.config, self.task = config, read_task(Path(folders.model), config, settings)
+        self.label_ids = tuple(map(self._label_id, self.task.label_tokens))
+        self.reasoning = _named(REASONING_FORMATS, settings.reasoning_parser, "--reasoning-parser")
+        tools = settings.tool_call_parser or detect_tool_format(self.template.source)
+        self.tool_format = _named(TOOL_FORMATS, tools, "--tool-call-parser")
+        if settings.enable_auto_tool_choice and not self.tool_format:
+            raise UserError("--enable-auto-tool-choice needs --tool-call-parser: the chat template shows no format")
         eos = [(config | generation | overrides).get("eos_token_id"), self.tokenizer.hf.eos_token_id]
         self.eos_token_ids = frozenset(
             token for ids in eos for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)
@@ -84,6 +100,12 @@ class ModelText:
         self.sampling_defaults = _sampling_defaults(
             (generation if settings.generation_config == "auto" else {}) | overrides
         )
+
+    def _label_id(self, token: str | int) -> int:
+        number = token if isinstance(token, int) else self.tokenizer.hf.get_vocab().get(str(token), -1)
+        if not 0 <= number < self.config["vocab_size"]:
+            raise UserError(f"the model is to score by the token {token!r}, which it does not have")
+        return number
 
     async def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> list[int]:
         """Text that cannot possibly fit `max_tokens` is refused without being tokenised."""
@@ -104,6 +126,12 @@ class ModelText:
         if len(messages) <= 16:
             return self.template.render(messages, **options)
         return await asyncio.to_thread(self.template.render, messages, **options)
+
+
+def _named(formats: dict[str, Format], name: str | None, flag: str) -> Format | None:
+    if name and name not in formats:
+        raise UserError(f"{flag}: {name!r} is not supported; use one of {', '.join(formats)}")
+    return formats.get(name or "")
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -33,6 +33,32 @@ _OPTIONAL_INTEGERS = {
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What a reply must match: exactly one of the first five."""
+
+    json: str | dict[str, Any] | None = None  # a schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+    whitespace_pattern: str | None = None  # what JSON may have between its tokens
+
+    def __post_init__(self) -> None:
+        given = [each for each in (self.json, self.regex, self.choice, self.grammar) if each is not None]
+        if len(given) + bool(self.json_object) != 1:
+            problem = "give exactly one of json, regex, choice, grammar and json_object"
+        elif self.choice is not None and not (
+            isinstance(self.choice, list) and self.choice and all(isinstance(each, str) for each in self.choice)
+        ):
+            problem = "choice must list one or more strings"
+        elif not all(isinstance(each, str | None) for each in (self.regex, self.grammar, self.whitespace_pattern)):
+            problem = "regex, grammar and whitespace_pattern must be strings"
+        else:
+            return
+        raise RequestError(f"structured_outputs: {problem}", "structured_outputs")
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """How to continue a prompt. Names, meanings and defaults are vLLM's."""
 
@@ -56,6 +82,7 @@ class SamplingParams:
     detokenize: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self._check()
@@ -68,6 +95,8 @@ class SamplingParams:
                     _check_number(name, value, kind, low, high)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens})", "min_tokens")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise RequestError("structured_outputs must be a StructuredOutputsParams", "structured_outputs")
         stops = stop_strings(self)
         if len(stops) > MAX_STOP_STRINGS or not all(
             isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops

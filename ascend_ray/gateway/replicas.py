@@ -5,7 +5,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ascend_ray.messages import EngineInfo, EngineStats, Failure, Frame, Limits, Role, SequenceRequest, Submit
+from ascend_ray.messages import (
+    EngineInfo,
+    EngineStats,
+    Failure,
+    Frame,
+    Limits,
+    Role,
+    SequenceRequest,
+    Submit,
+    TokenTable,
+)
 
 State = Literal["starting", "ready", "draining"]
 
@@ -49,6 +59,8 @@ class Target:
         self._unreceived: deque[int] = deque()  # the prompt tokens of sequences that `stats` does not count yet
         self._unreceived_tokens = 0
         self._unsent: list[SequenceRequest] = []
+        self._unsent_table: TokenTable | None = None
+        self._has_table = False
 
     @property
     def load(self) -> int:
@@ -62,6 +74,10 @@ class Target:
     def queued_tokens(self) -> int:
         return self.stats.queued_tokens + self._unreceived_tokens
 
+    def offer(self, table: TokenTable | None) -> None:
+        if not self._has_table:
+            self._unsent_table, self._has_table = table, True
+
     def assign(self, request: SequenceRequest) -> None:
         request.member = self.member
         self._unsent.append(request)
@@ -71,8 +87,8 @@ class Target:
     def flush(self, now: float) -> None:
         """Sequences go together, so that they can share their first step."""
         if self._unsent:
-            self.replica.send(Submit(self._unsent))
-            self._unsent = []
+            self.replica.send(Submit(self._unsent, self._unsent_table))
+            self._unsent, self._unsent_table = [], None
             self.replica.silent_since = self.replica.silent_since or now
 
     def record(self, frame: Frame) -> None:

@@ -12,6 +12,7 @@ from msgspec import structs
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, OverloadedError
 from ascend_ray.gateway.errands import Errands
+from ascend_ray.gateway.grammars import Grammars
 from ascend_ray.gateway.journey import Journey, find_culprits
 from ascend_ray.gateway.replicas import Replica, Target
 from ascend_ray.gateway.routing import Routing
@@ -26,6 +27,7 @@ _ALL = 2**31
 
 class Listener(Protocol):
     metrics: Metrics
+    grammars: Grammars
 
     def on_frame(self, frame: Frame, engine: str) -> None: ...
 
@@ -165,6 +167,8 @@ class Router:
                 request.may_import = bool(self._errands.candidates(length, now))
                 if not request.may_import:
                     self.wake("prefill")
+            if request.grammar:
+                target.offer(self._listener.grammars.table)
             target.assign(request)
         for target in targets:
             target.flush(now)

@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 
 from ascend_ray import exposition
-from ascend_ray.errors import EngineError, RequestError
+from ascend_ray.errors import EngineError, OverloadedError, RequestError
 from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
 from ascend_ray.messages import Resize
 
 _RESIZE_POLL_S = 0.1
@@ -24,12 +25,23 @@ class Report(msgspec.Struct):
     metrics: list[exposition.Family]
 
 
+# Calls a method of every gateway. One that does not answer has None.
+AskAll = Callable[..., Awaitable[list[bytes | None]]]
+
+
 class Service:
-    def __init__(
-        self, gateways: list[Gateway], name: str = "", ask_all: Callable[[bool], Awaitable[list[Report]]] | None = None
-    ) -> None:
-        """Where several gateways share the port, each has a `name`, and `ask_all` gets the `report` of each."""
+    def __init__(self, gateways: list[Gateway], name: str = "", ask_all: AskAll | None = None) -> None:
+        """Where several gateways share the port, each has a `name`."""
         self.gateways, self._name, self._ask_all = gateways, name, ask_all
+        self.responses = ResponseStore()
+
+    async def find_response(self, action: Action, response_id: str, first_event: int = 2**62) -> Snapshot | None:
+        found = await self.responses.act(action, response_id, first_event)
+        if not found and self._ask_all:
+            answers = await self._ask_all("find_response", action, response_id, first_event)
+            if not (found := next(filter(None, answers), None)) and None in answers:
+                raise OverloadedError("a gateway that may have this response did not answer; try again")
+        return msgspec.json.decode(found, type=Snapshot) if found else None
 
     @property
     def load(self) -> int:
@@ -110,5 +122,6 @@ class Service:
 
     async def _reports(self, *, with_metrics: bool) -> list[Report]:
         """This gateway's comes first."""
-        others = await self._ask_all(with_metrics) if self._ask_all else []
+        answers = await self._ask_all("report", with_metrics) if self._ask_all else []
+        others = (msgspec.msgpack.decode(answer, type=Report) for answer in answers if answer)
         return [self.report(with_metrics), *(report for report in others if report.gateway != self._name)]

@@ -1,8 +1,10 @@
 """Text to token ids, and token ids to bytes."""
 
+import copy
 import os
 import re
 import sys
+import threading
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -51,11 +53,13 @@ class Tokenizer:
         self.hf = hf_tokenizer
         self._added = dict(hf_tokenizer.added_tokens_decoder)
         self.special_ids = frozenset(hf_tokenizer.all_special_ids) | {i for i, t in self._added.items() if t.special}
+        self.added_ids = {str(token): number for number, token in self._added.items()}
         decoder = getattr(getattr(hf_tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
         self._size = len(hf_tokenizer)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}
+        self._changing_truncation = threading.Lock()
 
     @classmethod
     def load(cls, folder: Path, *, trust_remote_code: bool) -> "Tokenizer":
@@ -79,12 +83,27 @@ class Tokenizer:
         return max(map(len, self.hf.get_vocab()))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt holds a lone surrogate, which is not valid Unicode", "prompt") from None
+        _require_unicode(text)
         token_ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return token_ids
+
+    def encode_texts(self, texts: list[str], add_special_tokens: bool, limit: int) -> tuple[list[int], list[int]]:
+        """Token ids and types of one text or a pair. A `limit` cuts the texts, and keeps the tokens around them."""
+        _require_unicode("".join(texts))
+        with self._changing_truncation:
+            encoded = self._truncating(
+                *([text] for text in texts),
+                add_special_tokens=add_special_tokens,
+                return_token_type_ids=True,
+                verbose=False,
+                **({"truncation": True, "max_length": limit} if limit else {}),
+            )
+        return encoded["input_ids"][0], encoded["token_type_ids"][0]
+
+    @cached_property
+    def _truncating(self) -> Any:
+        """A copy, since truncation is a setting of the tokenizer and would reach other threads' calls."""
+        return copy.deepcopy(self.hf)
 
     def decode(self, token_ids: list[int]) -> str:
         known = [token for token in token_ids if token < self._size]
@@ -116,3 +135,10 @@ class Tokenizer:
             return bytes(_ALPHABET[character] for character in piece)
         # Alone, a token would lose its leading space.
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("the prompt holds a lone surrogate, which is not valid Unicode", "prompt") from None

@@ -2,8 +2,10 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from torch import Tensor
+from torch.nn import functional
 
 from ascend_ray.backends import needs
+from ascend_ray.checkpoint.task import Projection
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
 
@@ -40,6 +42,19 @@ class OutputLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.backend.links.tensor.all_reduce(self.partial(x))()
+
+
+class SmallLinear:
+    """For a few pooled vectors. Every rank has all of it, in float32."""
+
+    def __init__(self, scope: Scope, layer: Projection) -> None:
+        self.weight = scope.tensor(f"{layer.name}.weight", layer.outputs, layer.inputs, exact=True)
+        self.bias = scope.tensor(f"{layer.name}.bias", layer.outputs, exact=True) if layer.bias else None
+        self.tanh = layer.tanh
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = functional.linear(x, self.weight, self.bias)
+        return y.tanh() if self.tanh else y
 
 
 class Vocabulary:

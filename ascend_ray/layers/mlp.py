@@ -20,3 +20,14 @@ class GatedMLP:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.backend.links.tensor.all_reduce(self.partial(x))()
+
+
+class GeluMLP:
+    def __init__(self, scope: Scope, hidden_size: int, width: int, up: str, down: str) -> None:
+        self.backend = scope.backend
+        share = scope.share(width, "columns in an MLP")
+        self.up = Linear(scope, hidden_size, [share.rows(up)], bias=True)
+        self.down = OutputLinear(scope, share, down, hidden_size, bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.backend.gelu(self.up(x)))

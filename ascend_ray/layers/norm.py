@@ -31,3 +31,12 @@ class RMSNorm:
             if self.bias is None
             else self.backend.add(x.flatten(0, -2), self.bias.expand(x.shape).flatten(0, -2)).view(x.shape)
         )
+
+
+class LayerNorm:
+    def __init__(self, scope: Scope, size: int, eps: float) -> None:
+        self.backend, self.eps = scope.backend, eps
+        self.weight, self.bias = scope.tensor("weight", size), scope.tensor("bias", size)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.backend.layer_norm(x, self.weight, self.bias, self.eps)

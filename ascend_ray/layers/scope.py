@@ -45,6 +45,7 @@ class Declarations:
     weight_bytes: int = 0
     unread_bytes: int = 0  # of the weights, what one token does not touch: other experts and other embeddings
     working_size: int = 0  # the most numbers that a layer holds at once for one token
+    seat_size: int = 0  # numbers that the model keeps for each sequence, outside any cache
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One file per architecture. This registry imports none of them, so a name can be checked without loading torch."""
 
+import re
 from typing import Any
 
 from ascend_ray.errors import UserError
@@ -19,6 +20,13 @@ _MODELS = [
     ("deepseek:DeepseekV3", "deepseek_v3", ["DeepseekV3ForCausalLM"]),
     ("deepseek:DeepseekV32", "deepseek_v32", ["DeepseekV32ForCausalLM"]),
 ]
+_OTHER_MODELS = {
+    "Bert": "bert:Bert",
+    "Roberta": "bert:Roberta",
+    "XLMRoberta": "bert:Roberta",
+    "WhisperForConditionalGeneration": "whisper:Whisper",
+}
+_HEAD = re.compile(r"(Model|ForSequenceClassification|ForMaskedLM|ForPreTraining)$")
 ARCHITECTURES = {name: f"{__name__}.{path}" for path, _, names in _MODELS for name in names}
 _MODEL_TYPES = {model_type: f"{__name__}.{path}" for path, model_type, _ in _MODELS}
 
@@ -28,10 +36,12 @@ def find_architecture(config: dict[str, Any]) -> str:
     names = config.get("architectures")
     names = [str(name) for name in names] if isinstance(names, list) else []
     for name in names:
-        if name in ARCHITECTURES:
-            return ARCHITECTURES[name]
+        if path := ARCHITECTURES.get(_HEAD.sub("ForCausalLM", name)):
+            return path
+        if path := _OTHER_MODELS.get(_HEAD.sub("", name)):
+            return f"{__name__}.{path}"
     # A config that was saved without its model has no architectures.
     if not names and (path := _MODEL_TYPES.get(str(config.get("model_type")).removesuffix("_text"))):
         return path
     problem = f"the architecture {', '.join(names)} is not supported" if names else "config.json has no architectures"
-    raise UserError(f"{problem}; supported are {', '.join(ARCHITECTURES)}")
+    raise UserError(f"{problem}; supported are {', '.join([*ARCHITECTURES, *_OTHER_MODELS])}")

@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
-from typing import Annotated, Any, ClassVar, Generic, Literal, TypeVar, cast
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast
 
-import msgspec
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch
-from ascend_ray.checkpoint.catalogue import Renames
 from ascend_ray.errors import UserError
 from ascend_ray.layers.attention import AttentionShape
 from ascend_ray.layers.experts import SparseMLP
@@ -16,20 +14,19 @@ from ascend_ray.layers.linear import Vocabulary
 from ascend_ray.layers.norm import RMSNorm
 from ascend_ray.layers.rotary import Positive, RopeScaling, rotary_table
 from ascend_ray.layers.scope import Scope
+from ascend_ray.models.model import Model, ModelConfig
+from ascend_ray.models.model import Size as Size
 from ascend_ray.parallel.mesh import even_part
 
-Size = Annotated[int, msgspec.Meta(ge=1)]
 Block = Callable[[Tensor, Batch], Tensor]
 FeedForward = Block | SparseMLP
 
 
-class DecoderConfig(msgspec.Struct, kw_only=True, frozen=True):
+class DecoderConfig(ModelConfig, kw_only=True, frozen=True):
     """The keys of config.json that decoders share. Defaults are transformers'."""
 
     norm_offset: ClassVar[float] = 0.0
 
-    vocab_size: Size
-    hidden_size: Size
     intermediate_size: Size
     num_hidden_layers: Size
     num_attention_heads: Size
@@ -118,15 +115,14 @@ class DraftHead(ABC):
         return [self.advance(inputs[0], batches[0])]
 
 
-class Decoder(ABC, Generic[Config]):
+class Decoder(Model, Generic[Config]):
     """The layers of one pipeline stage, as one rank holds them."""
 
     config_type: type[Config]
-    renames: Renames = ()  # from the names in checkpoints to those that the layers declare
+    config: Config
 
     def __init__(self, scope: Scope, config: Config, max_model_len: int) -> None:
-        self.backend = scope.backend
-        self.config = config
+        super().__init__(scope, config, max_model_len)
         self.cos_sin = rotary_table(
             config.rotary_size, config.rope_theta, config.rope_parameters, config.max_position_embeddings, max_model_len
         ).to(scope.backend.device, scope.backend.activation_dtype)
@@ -140,7 +136,6 @@ class Decoder(ABC, Generic[Config]):
         own = even_part(count, mesh.stages, mesh.stage)
         self.layers = [self.build_layer(scope / "model.layers" / index, index) for index in own]
         self.norm = config.norm(scope / "model.norm", config.hidden_size) if mesh.is_last_stage else None
-        self.draft_head: DraftHead | None = None
 
     def build_mtp_head(self, scope: Scope) -> "DraftHead":
         raise UserError("speculation by mtp needs a Qwen3-Next, Qwen3.5 or DeepSeek V3 model; try ngram")
@@ -149,7 +144,6 @@ class Decoder(ABC, Generic[Config]):
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
 
     def skipped_tensors(self) -> list[str]:
-        """Patterns for tensors that checkpoints may hold and the model does not read."""
         patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or already applied
         patterns.append(r".*norm\.module\.(weight|bias)")  # copies that ModelSlim used to leave
         # DeepSeek's draft layer, and what is left over when an override shortens the model.
@@ -157,7 +151,7 @@ class Decoder(ABC, Generic[Config]):
         return [*patterns, rf"model\.layers\.({'|'.join(map(str, later_layers))})\..*"]
 
     def __call__(self, batches: Sequence[Batch], inputs: Sequence[Tensor | None]) -> list[Tensor]:
-        """The hidden states of each micro-batch, from those of the stage before. They take turns while they wait."""
+        """Micro-batches take turns while they wait."""
         running = {lane: self._phases(*each) for lane, each in enumerate(zip(batches, inputs, strict=True))}
         results = {}
         while running:

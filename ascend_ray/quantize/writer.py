@@ -33,6 +33,8 @@ def write_model(
 ) -> None:
     if blueprint.quantisation.format not in ("", "fp8"):
         raise UserError(f"{blueprint.folder} is already quantised")
+    if blueprint.task.kind != "generate":
+        raise UserError("only models that generate text can be written as integers")
     entries = blueprint.stored_tensors()
     model, declared = blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1, Mesh())
     match_tensors(declared.weights, entries, model.skipped_tensors(), blueprint.folder)

@@ -7,22 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.checkpoint.catalogue import Source, catalogue, rename, unpickle
+from ascend_ray.checkpoint.catalogue import Renames, Source, catalogue, rename, unpickle
 from ascend_ray.checkpoint.integers import IntegerEntry
 from ascend_ray.checkpoint.model_config import fp8_block, parse_config, read_config
 from ascend_ray.checkpoint.schemes import Quantisation, read_quantisation
 from ascend_ray.checkpoint.source import PICKLED_WEIGHTS, ModelSource
+from ascend_ray.checkpoint.task import Task, read_task
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import UserError
-from ascend_ray.layers.linear import Vocabulary
+from ascend_ray.layers.linear import SmallLinear, Vocabulary
 from ascend_ray.layers.scope import Declarations, Scope
 from ascend_ray.layers.shares import TooManyRanksError
 from ascend_ray.models import eagle3, find_architecture
 from ascend_ray.models.decoder import Decoder, DecoderConfig, DraftHead
 from ascend_ray.models.eagle3 import Eagle3Config, Eagle3Head, read_eagle3_config
+from ascend_ray.models.model import Model, ModelConfig
 from ascend_ray.parallel.mesh import Mesh
 
 _DTYPES = {
@@ -37,21 +40,25 @@ _DTYPES = {
 @dataclass(frozen=True)
 class Blueprint:
     folder: Path
-    model_type: type[Decoder[Any]]
-    config: DecoderConfig
+    model_type: type[Model]
+    config: ModelConfig
     dtype: torch.dtype
     wanted_len: int
     fp8_block: tuple[int, int] | None
     quantisation: Quantisation
+    task: Task
     has_mtp: bool = False
     eagle3: tuple[ModelSource, Eagle3Config] | None = None
 
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings) -> "Blueprint":
         raw = read_config(folder, settings.hf_overrides)
-        model_type: type[Decoder[Any]] = pkgutil.resolve_name(find_architecture(raw))
+        model_type: type[Model] = pkgutil.resolve_name(find_architecture(raw))
         config = parse_config(raw, model_type.config_type)
-        length = settings.max_model_len or config.context_length
+        task = read_task(folder, raw, settings)
+        if task.pooling and not task.label_tokens and isinstance(config, DecoderConfig):
+            config = structs.replace(config, tie_word_embeddings=True)  # it needs no head, and may have none
+        length = settings.max_model_len or min(config.context_length, task.usual_length or config.context_length)
         if length > config.context_length:
             raise UserError(f"--max-model-len is {length}, but the model's context is {config.context_length} tokens")
         dtype = _DTYPES.get(str(raw.get("dtype")) if settings.dtype == "auto" else settings.dtype, torch.float32)
@@ -61,12 +68,13 @@ class Blueprint:
             source = ModelSource.from_settings(settings, speculation.model)
             draft = source, read_eagle3_config(read_config(source.fetch_config()))
         has_mtp = bool(speculation and speculation.method == "mtp")
-        return cls(folder, model_type, config, dtype, length, fp8_block(raw), quantisation, has_mtp, draft)
+        return cls(folder, model_type, config, dtype, length, fp8_block(raw), quantisation, task, has_mtp, draft)
 
-    def build(self, backend: Backend, max_model_len: int, mesh: Mesh) -> tuple[Decoder[Any], Declarations]:
+    def build(self, backend: Backend, max_model_len: int, mesh: Mesh) -> tuple[Model, Declarations]:
         scope = Scope(backend, mesh, quantisation=self._by_declared_name)
         try:
             model = self.model_type(scope, self.config, max_model_len)
+            model.projections = [SmallLinear(scope, each) for each in self.task.projections]
             before = scope.declared.weight_bytes - scope.declared.unread_bytes
             model.draft_head = self._build_draft_head(model, scope, max_model_len)
             scope.declared.unread_bytes = scope.declared.weight_bytes - before  # a plan's floor is that of plain steps
@@ -75,8 +83,8 @@ class Blueprint:
             limit = self._tightest_limit(backend, mesh, error)
         raise UserError(f"--tensor-parallel-size {mesh.tensor_size} is impossible: {limit}; 1 to {limit.most} work")
 
-    def _build_draft_head(self, model: Decoder[Any], scope: Scope, max_model_len: int) -> DraftHead | None:
-        if not (self.has_mtp or self.eagle3):
+    def _build_draft_head(self, model: Model, scope: Scope, max_model_len: int) -> DraftHead | None:
+        if not (self.has_mtp or self.eagle3) or not isinstance(model, Decoder):
             return None
         plain = replace(scope, quantisation=Quantisation())
         if self.eagle3 and self.quantisation.is_rotated:
@@ -109,6 +117,8 @@ class Blueprint:
 
     def stored_tensors(self) -> dict[str, Source]:
         stored = self._catalogue()
+        for module in filter(None, (each.folder for each in self.task.projections)):
+            stored |= catalogue(index_tensors(self.folder / module), [("^", f"{module}.")], (1, 1), Quantisation())
         if self.eagle3:
             folder = self.eagle3[0].fetch_weights(pickled=True)
             if any(folder.glob("*.safetensors")):
@@ -117,13 +127,18 @@ class Blueprint:
         return stored
 
     def _catalogue(self) -> dict[str, Source]:
-        renames = self.model_type.renames
-        return catalogue(index_tensors(self.folder), renames, self.fp8_block or (1, 1), self.quantisation)
+        return catalogue(index_tensors(self.folder), self._renames, self.fp8_block or (1, 1), self.quantisation)
+
+    @property
+    def _renames(self) -> Renames:
+        """Embedding models are often saved without their head, and so without the prefix."""
+        prefix = [(r"^(embed_tokens|layers|norm)\.", r"model.\1.")] if self.task.pooling else []
+        return [*prefix, *self.model_type.renames]
 
     @cached_property
     def _by_declared_name(self) -> Quantisation:
         """The tensors, if at hand, have the last word, since a description can name modules by their class."""
-        described, renames = self.quantisation, self.model_type.renames
+        described, renames = self.quantisation, self._renames
         if described.format not in ("ascend", "compressed-tensors"):
             return described
         norms = {rename(name, renames) for name in described.biased_norms}

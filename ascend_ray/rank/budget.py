@@ -95,9 +95,15 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
         raise UserError(f"--block-size must be a multiple of {outline.page_size_multiple} on {outline.name}")
     config, wanted_len = blueprint.config, blueprint.wanted_len
     step_tokens = settings.max_num_batched_tokens or max(outline.default_step_tokens, settings.max_num_seqs)
-    wanted_seats = min(settings.max_num_seqs, step_tokens)  # each needs a token in every step
+    if whole_prompts := blueprint.model_type.reads_whole_prompts:
+        if (settings.max_num_batched_tokens or wanted_len) < wanted_len:
+            raise UserError(f"--max-num-batched-tokens must be at least {wanted_len}: this model reads prompts whole")
+        step_tokens = max(step_tokens, wanted_len)
+    # Each needs a token in every step.
+    wanted_seats = min(settings.max_num_seqs, step_tokens, blueprint.model_type.most_sequences)
 
     numbers = _WORKING_COPIES * step_tokens * declared.working_size + wanted_len * config.rotary_size
+    numbers += wanted_seats * declared.seat_size
     workspace = numbers * outline.activation_dtype.itemsize + _LOGIT_COPIES * wanted_seats * config.vocab_size * 4
     page_bytes = max(1, outline.page_bytes(declared.paged_caches, page_size))
     state = outline.state_bytes(declared.state_caches)
@@ -113,7 +119,9 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
     pages = min(affordable, seats * context_pages, (2**31 - 2**14) // page_size)
     pages = settings.num_gpu_blocks_override or pages
     capacity = pages * page_size
-    limits = Limits(min(wanted_len, capacity), seats, step_tokens, pages, page_size, max_yield, snapshots, draft_rows)
+    limits = Limits(
+        min(wanted_len, capacity), seats, step_tokens, pages, page_size, max_yield, snapshots, draft_rows, whole_prompts
+    )
     read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
     budget = Budget(
         limits, outline.dtype, declared.weight_bytes, workspace, page_bytes, state, read_bytes, wanted_seats

@@ -137,7 +137,7 @@ def _worst_step(limits: Limits) -> tuple[Step, int]:
         pages = -(-count // limits.page_size)
         if used + pages > limits.num_pages:
             break
-        sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, logprobs=1)
+        sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, logprobs=1, pooling="mean")
         step.seats.append(seat)
         step.counts.append(count)
         step.seated.append(Seating(seat, [token % 97 for token in range(count)], count, 0, count, sampling, 0))

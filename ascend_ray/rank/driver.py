@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from ascend_ray.backends.ascend.card import is_ascend
-from ascend_ray.messages import EngineInfo, Launch, Moved, Step, StepResult
+from ascend_ray.messages import EngineInfo, Launch, Report, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.card_startup import CardStartup
 from ascend_ray.rank.runner import Runner
@@ -30,10 +30,11 @@ def run_steps(
     runner: Runner,
     take: Callable[[float | None], Step | None],
     deliver: Callable[[StepResult], None],
-    report: Callable[[Moved], None],
+    report: Callable[[Report], None],
 ) -> None:
     """Forever. `take(timeout)` gives the next step. One that comes while the device still works is queued behind."""
     runner.bind_thread()
+    runner.constraints.report = report
     if runner.courier:
         runner.courier.report = report
     while True:

@@ -3,7 +3,7 @@
 import bisect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ascend_ray.config import EngineSettings
 from ascend_ray.messages import Limits
-from ascend_ray.models.decoder import Decoder, DraftHead
+from ascend_ray.models.decoder import DraftHead
+from ascend_ray.models.model import Model
 from ascend_ray.parallel.link import LANES
 from ascend_ray.rank.batch import BatchBuffers, Ints, Shape
 from ascend_ray.rank.seats import Seats
@@ -35,7 +36,7 @@ class Forward:
     """The `size` of a step is the most tokens that any member of the gang has. All members decide by it alike."""
 
     def __init__(
-        self, model: Decoder[Any] | DraftHead, state: Seats, limits: Limits, settings: EngineSettings, *, overlaps: bool
+        self, model: Model | DraftHead, state: Seats, limits: Limits, settings: EngineSettings, *, overlaps: bool
     ) -> None:
         self._model, self._backend, self._state = model, model.backend, state
         self._limits, self._settings = limits, settings

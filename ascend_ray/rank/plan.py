@@ -88,6 +88,8 @@ def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> P
     device = settings.device.removeprefix("emulated-")
     if settings.count_launches and device == settings.device:
         raise UserError("--count-launches needs --device emulated-a2 or emulated-310p")
+    if settings.count_launches and blueprint.task.kind != "generate":
+        raise UserError("--count-launches traces a captured decode step, which only a model that generates text has")
     if device in ("auto", "npu") and is_ascend(device):
         found = open_card(device)
         device, size = found.chip, size or found.runtime.mem_get_info()[1]

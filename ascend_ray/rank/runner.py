@@ -2,24 +2,29 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import NOT_FINITE
+from ascend_ray.checkpoint.task import Task
 from ascend_ray.config import EngineSettings
 from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
-from ascend_ray.models.decoder import Decoder
+from ascend_ray.models.model import Model
+from ascend_ray.models.whisper import Whisper
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import Ints
+from ascend_ray.rank.constraints import Constraints
 from ascend_ray.rank.drafters import Drafter, HeadDrafter, NgramDrafter, Ran
 from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.pooler import Pooler
 from ascend_ray.rank.profile import Profile
 from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
 from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.speech_rules import SpeechRules
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
 from ascend_ray.rank.states import States
 from ascend_ray.rank.transfer.courier import Courier
@@ -50,15 +55,16 @@ class _Unfinished(NamedTuple):
 class Runner:
     def __init__(
         self,
-        model: Decoder[Any],
+        model: Model,
         declared: Declarations,
         mesh: Mesh,
         limits: Limits,
         states: list[Tensor],
         settings: EngineSettings,
+        task: Task,
     ) -> None:
         self._model, self._limits = model, limits
-        self._samples = mesh.is_last_stage
+        self._samples = mesh.is_last_stage and not task.pooling
         self._serves_gang = declared.has_experts and len(mesh.gang_group) > 1
         self._expert_load = declared.expert_load
         self._states = States(states, limits)
@@ -69,6 +75,12 @@ class Runner:
         self.forward = Forward(model, self._seats, limits, settings, overlaps=overlaps)
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences, limits.max_rows)
+        self.constraints = self._sampler.constraints = Constraints(
+            self._seats.token_ids, model.vocabulary.share.own, model.backend.device, samples=self._samples
+        )
+        self._task = task
+        self._pooler = Pooler(model, self._seats, self._vocabulary) if task.pooling and mesh.is_last_stage else None
+        self._speech = SpeechRules(task.speech, self._seats, model.backend.device) if task.speech else None
         self._scoring: dict[int, _PromptScoring] = {}
         self.courier: Courier | None = None
         self.profile: Profile | None = None
@@ -79,7 +91,9 @@ class Runner:
             if head := model.draft_head:
                 self._forwards.append(Forward(head, self._seats, limits, settings, overlaps=False))
                 drafter = HeadDrafter(head, self._forwards[1], self._sampler, self._seats, limits)
-            self.verifier = Verifier(model, self.forward, self._sampler, self._seats, self._states, drafter)
+            self.verifier = Verifier(
+                model, self.forward, self._sampler, self._seats, self._states, drafter, self.constraints
+            )
 
     def capture_graphs(self) -> list[str]:
         chains = [1 + depth for depth in self._limits.draft_depths] if self._states.pools else []
@@ -100,7 +114,7 @@ class Runner:
 
     def warm_up(self) -> None:
         """Take every path once, so that no request pays for a first use."""
-        if (room := self._limits.max_model_len - self._rehearse_prompt()) > 0:
+        if (room := self._limits.max_model_len - self._rehearse_prompt()) > 0 and not self._task.pooling:
             depth = min(room, self._limits.max_yield) - 1
             self.execute(Step([0], [1], [], {}, gang_tokens=1 + depth, depth=depth))
         if self._expert_load is not None:
@@ -132,6 +146,8 @@ class Runner:
         sampling = Sampling(
             max_tokens=2, temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logprobs=1, prompt_logprobs=1
         )
+        if self._task.pooling:
+            sampling = Sampling(max_tokens=0, pooling=self._task.pooling)
         seating = Seating(
             0, [token % self._model.config.vocab_size for token in range(length)], length, 0, 1, sampling, 0
         )
@@ -174,6 +190,8 @@ class Runner:
             self._take_seat(seating)
             if self.courier and seating.transfer:
                 self.courier.open(seating.transfer, seating, step.new_pages[seating.seat])
+        if step.grammars:
+            self.constraints.obey(step.grammars)
         for seat, pages in step.new_pages.items():
             state.add_pages(seat, pages)
         if not (step.seats or gang_tokens):
@@ -189,11 +207,17 @@ class Runner:
             return
 
         gang = gang_tokens, self._serves_gang and step.gang_prefills
+        if fed is None:
+            self._begin_masks(seats, counts)
         hidden, logits = self.forward.run(seats, counts, *gang, fed)
         if self._states.pools:
             self._states.after_step(step, state.cached_len[seats])
         self.flush()  # penalties need the previous tokens, and the device now has this step to work on
+        if fed is not None:
+            self._begin_masks(seats, counts)
 
+        if self._pooler:
+            self._pooler.pool(step, hidden, result)
         if self._scoring and self._samples:
             self._score_prompts(step, hidden, result)
         state.cached_len[seats] = cached = state.cached_len[seats] + counts
@@ -203,6 +227,8 @@ class Runner:
             if logits is None or len(rows) < len(seats):
                 logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
                 seats, cached = seats[rows], cached[rows]
+            if self._speech:
+                self._speech.restrict(logits, seats.tolist())
             draw = self._sampler.start(logits if logits.shape[0] == len(rows) else logits[: len(rows)], seats, cached)
             state.length[seats] = cached + 1
         self._unfinished = _Unfinished(result, deliver, rows.tolist(), draw)
@@ -222,6 +248,12 @@ class Runner:
 
     def count_wait(self, seconds: float) -> None:
         self._sampler.waited_seconds += seconds
+
+    def _begin_masks(self, seats: Ints, counts: Ints) -> None:
+        if self.constraints:
+            lengths = self._seats.length[seats]
+            draws = self._seats.cached_len[seats] + counts == lengths
+            self.constraints.begin(seats[draws], lengths[draws])
 
     def _describe(self, step: Step, counts: Ints, hidden: Tensor, gang_tokens: int, gang_prefills: bool) -> Ran:
         seats = np.array(step.seats, np.int32)
@@ -263,6 +295,12 @@ class Runner:
         self._seats.take(seating)
         self._sampler.take_seat(seating)
         self._states.take_seat(seating)
+        self.constraints.take_seat(seating)
+        if self._pooler:
+            self._pooler.take_seat(seating)
+        if isinstance(self._model, Whisper) and self._speech:
+            self._model.hear(1 + seating.seat, seating.audio)
+            self._speech.take_seat(seating)
         self._scoring.pop(seating.seat, None)
         if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
             scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)

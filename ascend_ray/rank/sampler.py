@@ -13,6 +13,7 @@ from ascend_ray.backends.base import NOT_FINITE, Backend
 from ascend_ray.backends.operands import Readback, SamplingBatch
 from ascend_ray.messages import Seating, TokenScore
 from ascend_ray.rank.batch import Ints
+from ascend_ray.rank.constraints import Constraints
 from ascend_ray.rank.logit_edits import LogitEdits, apply_edits
 from ascend_ray.rank.split_vocabulary import SplitVocabulary, contenders_needed
 
@@ -41,6 +42,7 @@ class Sampler:
         self._by_row = self._staging.host.reshape(_SEAT_FIELDS + 1, -1)
         self._params: tuple[bytes, SamplingBatch] | None = None  # of the latest batch, by its seats
         self.waited_seconds = 0.0  # for a card's tokens
+        self.constraints: Constraints | None = None
         self._edits: dict[int, LogitEdits] = {}
         self._alternatives: dict[int, int] = {}  # for the seats that want log-probabilities
 
@@ -71,6 +73,8 @@ class Sampler:
         unedited = self._vocabulary.whole(logits[list(alternatives)]) if alternatives else None
         if edits:
             apply_edits(logits, edits, self._vocabulary.share.own.start)
+        if self.constraints:
+            self.constraints.apply(logits, seats)
 
         tokens = self._vocabulary.sample(logits, self._upload(seats, positions), self._contenders[seats])
         return Draw(

@@ -35,6 +35,10 @@ class RankStartup:
         self.fallbacks: dict[str, str] = {}  # fused operators that failed, and how
         self.may_spin = False
         self.blueprint = Blueprint.read(Path(launch.folder), launch.settings)
+        if launch.transfer and self.blueprint.task.kind != "generate":
+            raise UserError(
+                "prefill and decode pools are for models that generate from text; use -dp for more replicas"
+            )
         self.backend, self.budget = self._open_device(isa)
         self._require_fit()
         folder, steps = self._settings.profile, self._settings.profile_steps
@@ -59,7 +63,7 @@ class RankStartup:
         self.budget = replace(self.budget, limits=limits)
         self._notices += describe_cuts(self._settings, self.budget, self.blueprint.wanted_len)
         self.runner = self._new_runner(limits)
-        if not self._settings.enforce_eager:
+        if not self._settings.enforce_eager and self.blueprint.task.kind == "generate":
             with self._stopwatch.phase("graphs"):
                 self._notices += self.runner.capture_graphs()
         return self.runner.forward.graph_sizes
@@ -112,7 +116,7 @@ class RankStartup:
         backend, declared = self.backend, self._declared
         backend.allocate_pages(declared.paged_caches, 1 + limits.num_pages + padding_pages(limits), limits.page_size)
         states = backend.allocate_states(declared.state_caches, limits.state_slots)
-        return Runner(self._model, declared, self._mesh, limits, states, self._settings)
+        return Runner(self._model, declared, self._mesh, limits, states, self._settings, self.blueprint.task)
 
     def _new_courier(self, holdings: list[list[Holding]]) -> Courier | None:
         if not (rules := self._launch.transfer):

@@ -1,13 +1,12 @@
 """Runs a step with drafts. A draft is accepted only if it is the very token that a plain step would have drawn."""
 
-from typing import Any
-
 import numpy as np
 
 from ascend_ray.backends.base import NOT_FINITE
 from ascend_ray.messages import Step, StepResult
-from ascend_ray.models.decoder import Decoder
+from ascend_ray.models.model import Model
 from ascend_ray.rank.batch import Ints
+from ascend_ray.rank.constraints import Constraints
 from ascend_ray.rank.drafters import NO_GUESS, Drafter, Ran
 from ascend_ray.rank.forward import Forward, Placing
 from ascend_ray.rank.sampler import Sampler
@@ -22,10 +21,17 @@ class Verifier:
     """
 
     def __init__(
-        self, model: Decoder[Any], forward: Forward, sampler: Sampler, seats: Seats, states: States, drafter: Drafter
+        self,
+        model: Model,
+        forward: Forward,
+        sampler: Sampler,
+        seats: Seats,
+        states: States,
+        drafter: Drafter,
+        constraints: Constraints,
     ) -> None:
         self._model, self._forward, self._sampler, self._seats, self._states = model, forward, sampler, seats, states
-        self.drafter = drafter
+        self.drafter, self._constraints = drafter, constraints
 
     def run(self, step: Step, seats: Ints, gang_tokens: int) -> StepResult | None:
         """None if there is no draft, and the step should be a plain one."""
@@ -35,6 +41,8 @@ class Verifier:
             return None
         drafts, cached = np.maximum(drafts, 0), state.cached_len[seats]
         state.token_ids[seats[:, None], cached[:, None] + np.arange(1, width)] = drafts
+        if self._constraints:
+            self._constraints.begin(seats, cached + 1, drafts)
 
         rows, ahead = seats.repeat(width), np.tile(np.arange(width, dtype=np.int32), len(seats))
         slots = self._states.slots_for_drafts(seats, width) if self._states.pools else None

@@ -126,7 +126,7 @@ def nested(depth):
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"content": "no role"}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "image_url"),
-        (CHAT, HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, HELLO | {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, HELLO | {"tool_choice": "required"}, "tool_choice"),
         (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         (CHAT, HELLO | {"top_logprobs": 2}, "top_logprobs"),

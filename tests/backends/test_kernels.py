@@ -219,3 +219,24 @@ def test_bad_arguments_are_refused_not_run(native):
         backend.rotary_and_cache(heads, heads, heads, torch.randn(4, 8), cache, outside)
     with pytest.raises(ValueError, match="page"):
         backend.attention(heads, cache, outside, 1.0)
+
+
+def test_gelu(native):
+    x = torch.cat([torch.linspace(-12, 12, 4000), torch.tensor([0, -1e4, 1e4])]).repeat(3, 1)
+    assert_close(native().gelu(x), portable.gelu(x), atol=2e-6, rtol=2e-6)
+
+
+@pytest.mark.parametrize("size", [1, 13, 32, 80])
+def test_full_attention(native, size):
+    starts = [0, *itertools.accumulate([1, 7, 16, 5, 17, 391])]
+    query, key, value = torch.randn(starts[-1], 3, 2, size).unbind(1)
+    expected = torch.cat(
+        [
+            torch.einsum(
+                "hqk,khd->qhd", torch.einsum("qhd,khd->hqk", query[own], key[own]).mul(0.3).softmax(2), value[own]
+            )
+            for own in map(slice, starts, starts[1:])
+        ]
+    )
+    for backend in (native(), portable):
+        assert_close(backend.full_attention(query, key, value, starts, 0.3), expected, **CLOSE)

@@ -11,6 +11,8 @@ import psutil
 import pytest
 
 from tests.api.test_known_failures import COMPLETIONS
+from tests.api.test_pooling_routes import EMBEDDER, assert_embeds
+from tests.api.test_speech import WHISPER, assert_transcribes, needs_a_voice
 from tests.cluster.test_embedded import is_loopback
 from tests.parallel.test_layouts import STREAM
 from tests.support.harness import assert_parity
@@ -18,7 +20,8 @@ from tests.support.server import COMMAND, Server, is_alive, parse_events, undist
 
 pytestmark = pytest.mark.slow
 CHECKPOINTS = {"hybrid": "hybrid-chat", "dense": "chat", "latent": "deepseek-v3"}
-LONG_REPLY = {"prompt": STREAM[:99], "max_tokens": 2500}
+LONG_REPLY = {"prompt": STREAM[:99], "max_tokens": 6000}
+OTHER_TASKS = {"embedder": EMBEDDER, "whisper": WHISPER}
 FAILURES = "ascend_ray:kv_transfer_failures_total"
 RESUMED = "ascend_ray:requests_resumed_total"
 
@@ -33,7 +36,14 @@ def server(tiny):
         "enable-expert-parallel": True,
     }
     flags = [
-        *("--served-model-name", "hybrid", "--extra-models", json.dumps({"dense": dense, "latent": latent}), "-asc", 2),
+        *(
+            "--served-model-name",
+            "hybrid",
+            "--extra-models",
+            json.dumps({"dense": dense, "latent": latent} | OTHER_TASKS),
+            "-asc",
+            2,
+        ),
         *("--prefill-tensor-parallel-size", 2, "--decode-replicas", 2, "--max-num-seqs", 2),
         *(
             "--max-num-batched-tokens",
@@ -74,7 +84,7 @@ def test_parity_through_the_pools(server, tiny, model):
 
 
 def test_status_and_metrics_cover_everything_whichever_gateway_answers(server):
-    assert [model.id for model in server.client.models.list()] == list(CHECKPOINTS)
+    assert [model.id for model in server.client.models.list()] == [*CHECKPOINTS, *OTHER_TASKS]
     assert server.status("/status", key=None) == 401
     hybrid = server.replicas(model="hybrid", state="ready", running=0)
     assert [(each["role"], len(each["ranks"])) for each in hybrid] == [("prefill", 2), ("decode", 1), ("decode", 1)]
@@ -107,6 +117,25 @@ def test_a_request_id_reaches_both_engines_and_the_log_is_json(server):
     assert [line.rpartition("and ")[2] for line in lines if "engine" in line] == ["imports 100", "exports 99"]
 
 
+def test_embeddings(server):
+    assert_embeds(server, "embedder")
+
+
+@needs_a_voice
+def test_speech(server):
+    assert_transcribes(server, "whisper")
+
+
+def test_any_gateway_finds_and_cancels_a_response(server):
+    body = {"input": "Go on.", "background": True, "max_output_tokens": 6000, "ignore_eos": True}
+    for _ in range(4):  # each request is a new connection, and the proxy takes the gateways in turn
+        path = "/v1/responses/" + server.post("/v1/responses", body)["id"]
+        assert server.post(f"{path}/cancel", {})["status"] == "cancelled"
+        assert [server.post(path, None)["status"] for _ in range(3)] == ["cancelled"] * 3
+    assert server.status("/v1/responses/resp_none") == 404
+    server.assert_no_page_is_held()
+
+
 def test_a_full_queue_is_refused(server):
     body = {"model": "dense", "prompt": [5], "max_tokens": 8000, "ignore_eos": True}
     with server.send_raw(COMPLETIONS, body | {"n": 4}):
@@ -137,7 +166,8 @@ def test_ray_has_a_token_and_never_sees_the_api_key(server):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_stream_outlives_its_decode_replica(server, number):
     before = server.metric(RESUMED)
-    with undisturbed_stream(server, LONG_REPLY):
+    grammar = {"guided_regex": "([a-z]{3}[0-9] ){5000}", "ignore_eos": False} if number == signal.SIGKILL else {}
+    with undisturbed_stream(server, LONG_REPLY | grammar):
         [victim] = wait_until(lambda: server.replicas(role="decode", running=1))
         (process := psutil.Process(victim["ranks"][0]["pid"])).send_signal(number)
     assert server.metric(RESUMED) == before + 1

@@ -7,6 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from ascend_ray.checkpoint.source import ModelSource
 from tests.support import pangu
 
 COMMON = {
@@ -84,6 +85,13 @@ RECIPES = {
 VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "num_position_embeddings": 4}
 
 
+def download(name):
+    source = ModelSource(name)
+    source.fetch_config()
+    source.fetch_tokenizer()
+    return source.fetch_weights()
+
+
 def save(name, folder, tokenizer_from):
     if name == "pangu":
         return pangu.save(folder)
@@ -98,10 +106,10 @@ def add_tokenizer(folder, tokenizer_from):
     return folder
 
 
-def random_model(model_type, settings):
+def random_model(model_type, settings, loader=None):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    loader = AutoModelForCausalLM
+    loader = loader or AutoModelForCausalLM
     if model_type == "qwen3_5_moe":  # as published, with a vision tower
         loader, settings = AutoModelForImageTextToText, {"text_config": settings, "vision_config": VISION}
     torch.manual_seed(0)
@@ -112,7 +120,7 @@ def random_model(model_type, settings):
                 parameter.uniform_(-6, -1)  # slow decay, so that state matters from one chunk to the next
             elif parameter.dim() > 1:
                 parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
-            elif "norm" in name:
+            elif "norm" in name.lower():
                 parameter += 0.3 * torch.randn_like(parameter)
             else:
                 parameter.normal_(0, 0.3)

@@ -23,11 +23,13 @@ class Result:
     prompt_scores: list = field(default_factory=list)
     cached_tokens: int = 0
     finish_reason: str | None = None
+    pooled: bytes = b""
 
     def record(self, update):
         self.token_ids += update.token_ids
         self.scores += update.scores or []
         self.prompt_scores += update.prompt_scores or []
+        self.pooled += update.pooled or b""
         self.finish_reason = update.finish_reason
         if update.admission:
             self.cached_tokens = update.admission.cached_tokens

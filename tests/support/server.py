@@ -188,8 +188,10 @@ def undisturbed_stream(server, body):
         first = response.readline()
         yield
         wanted = server.metric("vllm:generation_tokens_total") - before + 64
-        for line in itertools.takewhile(lambda _: len(tokens) < wanted, itertools.chain([first], response)):
-            tokens += streamed_tokens(line + b"\ndata: [DONE]\n\n") if line.strip() else []
+        for line in filter(bytes.strip, itertools.chain([first], response)):
+            tokens += streamed_tokens(line + b"\ndata: [DONE]\n\n")
+            if len(tokens) >= wanted:
+                break
     assert len(tokens) >= wanted
     with server.open("/v1/completions", body | {"max_tokens": len(tokens), "cache_salt": "unseen"}) as response:
         assert streamed_tokens(response.read()) == tokens

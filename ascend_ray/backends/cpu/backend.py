@@ -223,6 +223,13 @@ class CpuBackend(PortableBackend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return self._like(self.stream.layer_norm, x, weight, bias, eps)
 
+    def gelu(self, x: Tensor) -> Tensor:
+        return self._like(self.stream.gelu, x)
+
+    def full_attention(self, query: Tensor, key: Tensor, value: Tensor, starts: list[int], scale: float) -> Tensor:
+        bounds = torch.tensor(starts, dtype=torch.int32)
+        return self._like(self.stream.full_attention, query, key, value, bounds, bounds.diff(), scale)
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return self._like(self.stream.scale, x, float(factor))
 

@@ -1,5 +1,8 @@
 """Rotary embedding and paged attention over caches shaped [pages, page size, heads, head size]."""
 
+from collections import defaultdict
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -46,6 +49,22 @@ def decode(query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> T
         )
         outputs.append(_attend(queries[:, None], keys, values, mask[:, None, None], scale)[:, 0])
     return torch.cat(outputs)
+
+
+def unmasked(query: Tensor, key: Tensor, value: Tensor, starts: list[int], scale: float) -> Tensor:
+    """Sequences of about the same length are padded into one call."""
+    groups, out = defaultdict(list), query.new_empty(query.shape)
+    for start, stop in pairwise(starts):
+        groups[(stop - start - 1).bit_length()].append((start, stop))
+    for spans in groups.values():
+        first, stop = torch.tensor(spans).T[..., None]
+        places = first + torch.arange(int((stop - first).max()))
+        real, is_real = (places < stop).flatten().nonzero()[:, 0].to(out.device), (places < stop).to(out.device)
+        places = places.minimum(stop - 1).to(out.device)
+        visible = is_real[:, None, None].expand(-1, 1, is_real.shape[1], -1)
+        mixed = _attend(query[places], key[places], value[places], visible, scale)
+        out[places.flatten()[real]] = mixed.flatten(0, 1)[real]
+    return out
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:

@@ -146,6 +146,12 @@ class PortableBackend(Backend):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
 
+    def gelu(self, x: Tensor) -> Tensor:
+        return functional.gelu(x)
+
+    def full_attention(self, query: Tensor, key: Tensor, value: Tensor, starts: list[int], scale: float) -> Tensor:
+        return attention.unmasked(query, key, value, starts, scale)
+
     def scale(self, x: Tensor, factor: float) -> Tensor:
         return x * factor
 

@@ -1,0 +1,197 @@
+"""The routes for embeddings, classes and scores."""
+
+import base64
+import time
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any, Literal
+
+from fastapi import FastAPI, Response
+from pydantic import AliasChoices, Field, StrictInt
+
+from ascend_ray.api import schemas
+from ascend_ray.api.errors import json_response
+from ascend_ray.api.replies import Json
+from ascend_ray.api.request_ids import current_request_id
+from ascend_ray.api.requests import MAX_SEQUENCES, Readers
+from ascend_ray.api.streaming import Attended
+from ascend_ray.checkpoint.task import Kind
+from ascend_ray.errors import RequestError
+from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Vector
+
+QUERY_NAMES = ("text_1", "queries", "data_1")
+_DOCUMENT_NAMES = ("text_2", "documents", "items", "data_2")
+_Texts = Annotated[list[str], Field(max_length=MAX_SEQUENCES)]
+
+
+class PoolingFields(schemas.ModelBody):
+    truncate_prompt_tokens: StrictInt | None = Field(
+        None, description="Keep only this many tokens from each input's start; -1 keeps as many as fit."
+    )
+    use_activation: bool | None = Field(
+        None,
+        validation_alias=AliasChoices("use_activation", "normalize", "activation"),
+        description="False gives embeddings that are not normalised, or logits.",
+    )
+    cache_salt: Annotated[str, Field(max_length=1024)] = ""
+    user: str | None = None
+
+
+class PoolingRequest(schemas.ChatFields, PoolingFields):
+    input: str | list[StrictInt] | _Texts | Annotated[list[list[StrictInt]], Field(max_length=MAX_SEQUENCES)] | None = (
+        None
+    )
+    messages: list[schemas.Message] | None = None
+    add_generation_prompt: bool = False
+    add_special_tokens: bool | None = Field(None, description="By default true for input and false for messages.")
+    dimensions: StrictInt | None = None
+    encoding_format: Literal["float", "base64"] = "float"
+    embed_dtype: Literal["float32", "float16"] = "float32"
+    endianness: Literal["native", "little", "big"] = "native"
+    task: Literal["embed", "classify", "token_embed"] | None = Field(None, description="For /pooling.")
+
+
+class ScoreRequest(PoolingFields):
+    queries: str | _Texts = Field(validation_alias=AliasChoices(*QUERY_NAMES))
+    documents: str | _Texts = Field(validation_alias=AliasChoices(*_DOCUMENT_NAMES))
+
+
+class Document(schemas.Body):
+    text: str
+
+
+class RerankRequest(PoolingFields):
+    query: str
+    documents: str | Annotated[list[str | Document], Field(max_length=MAX_SEQUENCES)]
+    top_n: Annotated[StrictInt, Field(ge=0)] = Field(0, description="0 returns all.")
+    return_documents: bool = True
+
+
+class PoolingRoutes:
+    def __init__(self, app: FastAPI, readers: Readers) -> None:
+        self._readers = readers
+        app.post("/v1/embeddings")(self.embed)
+        app.post("/pooling")(self.pool)
+        app.post("/classify")(self.classify)
+        for path in ("/score", "/v1/score"):
+            app.post(path)(self.score)
+        for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+            app.post(path)(self.rerank)
+
+    async def embed(self, body: PoolingRequest) -> Response:
+        def entry(gateway: Gateway, values: Vector) -> Json:
+            return {"object": "embedding", "embedding": _spell(values, body)}
+
+        return await self._each_input(body, "embed", "embd", entry)
+
+    async def classify(self, body: PoolingRequest) -> Response:
+        def entry(gateway: Gateway, values: Vector) -> Json:
+            label = gateway.text.task.labels[values.argmax()]
+            return {"label": label, "probs": values.tolist(), "num_classes": len(values)}
+
+        return await self._each_input(body, "classify", "classify", entry)
+
+    async def pool(self, body: PoolingRequest) -> Response:
+        """What the model pools to, or with the task token_embed a vector for each token."""
+
+        def entry(gateway: Gateway, values: Vector) -> Json:
+            return {"object": "pooling", "data": _spell(values, body)}
+
+        own = self._readers.find(body.model).gateway.text.task.kind
+        return await self._each_input(body, "classify" if (body.task or own) == "classify" else "embed", "pool", entry)
+
+    async def score(self, body: ScoreRequest) -> Response:
+        def describe(pooled: list[Pooled]) -> Json:
+            return {"object": "list", "data": [{"index": i, "object": "score", "score": s} for i, s in _scores(pooled)]}
+
+        return self._each_pair(body, _listed(body.queries), _listed(body.documents), "score", describe)
+
+    async def rerank(self, body: RerankRequest) -> Response:
+        texts = [each if isinstance(each, str) else each.text for each in _listed(body.documents)]
+
+        def describe(pooled: list[Pooled]) -> Json:
+            results = [
+                {"index": i, "relevance_score": score}
+                | ({"document": {"text": texts[i]}} if body.return_documents else {})
+                for i, score in sorted(_scores(pooled), key=lambda each: -each[1])
+            ]
+            return {"results": results[: body.top_n or None]}
+
+        return self._each_pair(body, [body.query], texts, "rerank", describe)
+
+    async def _each_input(
+        self, body: PoolingRequest, kind: Kind, prefix: str, entry: Callable[[Gateway, Vector], Json]
+    ) -> Response:
+        gateway = (reader := self._readers.of(body)).gateway
+        gateway.require(kind)
+        if (body.input is None) == (body.messages is None):
+            raise RequestError("give either input or messages", "input")
+        if prefix != "pool" and body.task not in (None, kind):
+            raise RequestError(f"the task {body.task} belongs to /pooling", "task")
+        given: Any = await reader.render(body.messages, body) if body.messages is not None else body.input
+        inputs: list[Input] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+        special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+        pooler = _pooler(
+            gateway, body, add_special_tokens=special, dimensions=body.dimensions, each_token=body.task == "token_embed"
+        )
+
+        def describe(pooled: list[Pooled]) -> Json:
+            return {
+                "object": "list",
+                "data": [{"index": i} | entry(gateway, each.values) for i, each in enumerate(pooled)],
+            }
+
+        return _answer(gateway, prefix, lambda: pooler.pool(inputs), describe)
+
+    def _each_pair(
+        self,
+        body: PoolingFields,
+        queries: list[str],
+        documents: list[str],
+        prefix: str,
+        describe: Callable[[list[Pooled]], Json],
+    ) -> Response:
+        gateway = self._readers.of(body).gateway
+        gateway.require("embed", "classify")
+        return _answer(gateway, prefix, lambda: _pooler(gateway, body).score(queries, documents), describe)
+
+
+def _pooler(gateway: Gateway, body: PoolingFields, **more: Any) -> Pooler:
+    common: dict[str, Any] = {"use_activation": body.use_activation, "cache_salt": body.cache_salt} | more
+    return Pooler(
+        gateway, PoolingOptions(truncate=body.truncate_prompt_tokens, request_id=current_request_id.get(), **common)
+    )
+
+
+def _answer(
+    gateway: Gateway,
+    prefix: str,
+    run: Callable[[], Coroutine[Any, Any, list[Pooled]]],
+    describe: Callable[[list[Pooled]], Json],
+) -> Response:
+    async def work() -> Response:
+        pooled = await run()
+        tokens = sum(len(each.token_ids) for each in pooled)
+        head = {
+            "id": f"{prefix}-{current_request_id.get()}",
+            "created": int(time.time()),
+            "model": gateway.model.names[0],
+        }
+        return json_response(head | describe(pooled) | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
+
+    return Attended(work)
+
+
+def _spell(values: Vector, body: PoolingRequest) -> Any:
+    if body.encoding_format == "float":
+        return values.tolist()
+    order = ">" if body.endianness == "big" else "<"
+    return base64.b64encode(values.astype(order + ("f4" if body.embed_dtype == "float32" else "f2")).tobytes()).decode()
+
+
+def _listed(given: Any) -> list[Any]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _scores(pooled: list[Pooled]) -> list[tuple[int, float]]:
+    return [(index, float(each.values[0])) for index, each in enumerate(pooled)]

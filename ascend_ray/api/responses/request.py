@@ -1,0 +1,127 @@
+"""From a Responses request, and the items of earlier ones, to a chat request."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ascend_ray.api import schemas
+from ascend_ray.api.errors import parse_body
+from ascend_ray.api.replies import Json
+from ascend_ray.errors import RequestError
+
+_TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text")
+_TEXT_KEYS["refusal"] = "refusal"
+_PASSED_ON = (
+    *("model", "temperature", "top_p", "top_k", "seed", "stop", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "logit_bias", "ignore_eos", "cache_salt", "chat_template_kwargs", "parallel_tool_calls"),
+    "structured_outputs",
+)
+
+
+class TextFormat(schemas.JsonSchemaFormat):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
+class TextOptions(schemas.Body):
+    format: TextFormat = TextFormat.model_validate({})
+
+
+class ReasoningOptions(schemas.Body):
+    effort: str | None = None
+
+
+class ResponsesRequest(schemas.ModelBody):
+    input: str | list[dict[str, Any]]
+    instructions: str | None = None
+    previous_response_id: Annotated[str, Field(max_length=256)] | None = None
+    max_output_tokens: Annotated[int, Field(ge=1)] | None = None
+    tools: list[dict[str, Any]] = Field([])
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    stream: bool = False
+    background: bool = False
+    store: bool = True
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: list[str] = Field([])
+    top_logprobs: Literal[0] = 0
+    conversation: None = Field(None, description="Not supported; use previous_response_id.")
+    prompt: None = Field(None, description="Stored prompts are not supported.")
+    metadata: dict[str, str] = Field({})
+    user: str | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    # vLLM's additions
+    top_k: int | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    ignore_eos: bool | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    structured_outputs: schemas.StructuredOutputs | None = None
+
+    def as_chat(self, history: list[Json]) -> schemas.ChatRequest:
+        if odd := [tool.get("type") for tool in self.tools if tool.get("type") != "function"]:
+            raise RequestError(f"only tools of type function are supported, not {odd[0]!r:.40}", "tools")
+        if "message.output_text.logprobs" in self.include:
+            raise RequestError("log-probabilities are given only by /v1/chat/completions", "include")
+        wanted, choice = self.text.format, self.tool_choice
+        fields = {name: getattr(self, name) for name in _PASSED_ON} | {
+            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + history,
+            "max_tokens": self.max_output_tokens,
+            "tools": [*map(_nested, self.tools)],
+            "tool_choice": _nested(choice) if isinstance(choice, dict) else choice,
+            "response_format": {"type": wanted.type, "json_schema": {"schema": wanted.json_schema}},
+            "reasoning_effort": self.reasoning.effort,
+            "truncate_prompt_tokens": -1 if self.truncation == "auto" else None,
+        }
+        return parse_body(schemas.ChatRequest, fields)
+
+
+def as_messages(items: str | list[Json]) -> list[Json]:
+    """The reasoning, text and calls of one turn become one assistant message."""
+    messages: list[Json] = []
+
+    def turn() -> Json:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in [{"role": "user", "content": items}] if isinstance(items, str) else items:
+        match {"type": "message"} | item:
+            case {"type": "message", "role": "assistant", "content": content}:
+                turn()["content"] += _text(content)
+            case {"type": "message", "role": str(role), "content": content}:
+                messages.append({"role": role, "content": _text(content)})
+            case {"type": "reasoning"}:
+                turn()["reasoning"] = _text(item.get("content") or item.get("summary") or "")
+            case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
+                call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+                turn().setdefault("tool_calls", []).append(call)
+            case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(output)})
+            case _:
+                kinds = "message, reasoning, function_call or function_call_output"
+                raise RequestError(f"an input item must be a whole {kinds}, unlike {item!r:.100}", "input")
+    return messages
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part in content if isinstance(content, list) else [content]:
+        kind = str(part.get("type")) if isinstance(part, dict) else ""
+        if kind not in _TEXT_KEYS or not isinstance(text := part.get(_TEXT_KEYS[kind]), str):
+            raise RequestError(f"this model takes only text content, not a part of type {kind!r:.40}", "input")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _nested(function: Json) -> Json:
+    return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}

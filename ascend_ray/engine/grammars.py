@@ -1,0 +1,56 @@
+"""Which grammars the ranks have compiled. A sequence waits here for its own, so that no step ever does."""
+
+import secrets
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ascend_ray.engine.sequence import Sequence
+from ascend_ray.messages import GrammarOrders, TokenTable
+
+_KEPT = 64  # beyond those in use
+
+
+@dataclass
+class _Grammar:
+    ticket: str
+    awaited: int  # ranks
+
+
+class Grammars:
+    def __init__(self, ranks: int = 1) -> None:
+        self._ranks = ranks
+        self._by_text: OrderedDict[str, _Grammar] = OrderedDict()  # least recently used first
+        self._compiling: dict[str, _Grammar] = {}
+        self._has_table = False
+        self.held: dict[str, Sequence] = {}
+        self.orders: GrammarOrders | None = None  # for the next step
+
+    def admit(self, sequence: Sequence, text: str, table: TokenTable | None, others: Iterable[Sequence]) -> bool:
+        """Whether it can start at once. `others` are the scheduler's own."""
+        if (grammar := self._by_text.get(text)) is None:
+            orders = self.orders = self.orders or GrammarOrders()
+            if not self._has_table:
+                orders.table, self._has_table = table, True
+            orders.forget += self._evict(others) if len(self._by_text) >= _KEPT else []
+            grammar = self._by_text[text] = _Grammar(secrets.token_hex(8), self._ranks)
+            self._compiling[grammar.ticket], orders.compile[grammar.ticket] = grammar, text
+        self._by_text.move_to_end(text)
+        sequence.grammar = grammar.ticket
+        if grammar.awaited:
+            self.held[sequence.id] = sequence
+        return not grammar.awaited
+
+    def release(self, ticket: str) -> list[Sequence]:
+        """Count one rank's report, and return the sequences that waited for the last."""
+        if grammar := self._compiling.get(ticket):
+            grammar.awaited -= 1
+            if not grammar.awaited:
+                del self._compiling[ticket]
+                return [self.held.pop(key) for key, each in list(self.held.items()) if each.grammar == ticket]
+        return []
+
+    def _evict(self, others: Iterable[Sequence]) -> list[str]:
+        used = {sequence.grammar for sequence in others} | self._compiling.keys()
+        idle = [text for text, grammar in self._by_text.items() if grammar.ticket not in used]
+        return [self._by_text.pop(text).ticket for text in idle[: 1 - _KEPT]]

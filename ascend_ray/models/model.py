@@ -1,0 +1,55 @@
+"""What a rank needs of any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+from torch import Tensor
+
+from ascend_ray.backends.operands import Batch
+from ascend_ray.checkpoint.catalogue import Renames
+from ascend_ray.layers.linear import Vocabulary
+from ascend_ray.layers.scope import Scope
+
+if TYPE_CHECKING:
+    from ascend_ray.models.decoder import DraftHead
+
+Size = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
+    vocab_size: Size
+    hidden_size: Size
+
+    @property
+    def context_length(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def rotary_size(self) -> int:
+        return 0
+
+
+class Model(ABC):
+    config_type: type[Any]
+    renames: Renames = ()  # from the names in checkpoints to those that the layers declare
+    reads_whole_prompts = False  # its tokens cannot be cut into chunks, nor shared between requests
+    most_sequences = 2**31
+    vocabulary: Vocabulary
+
+    def __init__(self, scope: Scope, config: Any, max_model_len: int) -> None:
+        self.backend, self.config = scope.backend, config
+        self.draft_head: DraftHead | None = None
+        self.projections: Sequence[Callable[[Tensor], Tensor]] = ()  # of a pooled vector
+
+    @abstractmethod
+    def skipped_tensors(self) -> list[str]:
+        """Patterns for tensors that checkpoints may hold and the model does not read."""
+
+    @abstractmethod
+    def __call__(self, batches: Sequence[Batch], inputs: Sequence[Tensor | None]) -> list[Tensor]:
+        """The hidden states of each micro-batch, from those of the pipeline stage before."""
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.vocabulary.logits(hidden)

@@ -1,0 +1,138 @@
+"""The tokens that each sequence's grammar allows next. They are worked out on a thread, while the model runs."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_ray.messages import Compiled, GrammarOrders, Seating, TokenTable
+from ascend_ray.rank.batch import Ints
+
+_COMPILERS = 4  # so that a slow grammar does not hold up the next
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+
+
+class _Masks(NamedTuple):
+    seats: list[int]
+    bits: Future[NDArray[np.uint8]]  # a row for each place that each seat draws at
+
+
+class _Vocabulary:
+    """As llguidance reads one. Our grammars force no spelling, so it never asks for text to be encoded."""
+
+    bos_token_id = None
+
+    def __init__(self, table: TokenTable) -> None:
+        self.tokens, self.special_token_ids, self.eos_token_id = table.tokens, table.special_ids, table.eos_ids[0]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return []
+
+
+class _Progress:
+    """One reply in its grammar. It catches up from the reply's tokens, so preemption and failover need nothing more."""
+
+    def __init__(self, start: LLMatcher, length: int) -> None:
+        self._start, self.length = start, length
+        self._matcher: LLMatcher | None = None
+
+    def fill(self, masks: NDArray[np.uint8], unseen: list[int], drafts: list[int], eos_ids: list[int]) -> None:
+        """A matcher that has failed, as by running out of its budget for one step, allows nothing."""
+        matcher = self._matcher = self._matcher or self._start.deep_copy()
+        matcher.consume_tokens(unseen)
+        supposed = 0
+        for mask in masks:
+            if not matcher.is_error():
+                matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+            if matcher.is_error():
+                mask[:] = 0
+            if (
+                supposed == len(drafts)
+                or (draft := drafts[supposed]) in eos_ids
+                or not _BITS[mask[draft // 8], draft % 8]
+            ):
+                break  # no later row can be kept
+            matcher.consume_token(draft)
+            supposed += 1
+        if supposed:
+            matcher.rollback(supposed)
+
+
+class Constraints:
+    def __init__(self, token_ids: Ints, own: range, device: torch.device, *, samples: bool) -> None:
+        """`token_ids` are the seats', and `own` the tokens that this rank has logits for."""
+        self._token_ids, self._own, self._samples = token_ids, own, samples
+        self._offsets = torch.from_numpy(np.where(_BITS, 0, -np.inf).astype(np.float32)).to(device)  # by byte
+        self._compilers = ThreadPoolExecutor(_COMPILERS, "grammars")
+        self._masker = ThreadPoolExecutor(1, "masks")
+        self._compiled: dict[str, Future[LLMatcher]] = {}
+        self._progress: dict[int, _Progress] = {}
+        self._masks: _Masks | None = None
+        self.report: Callable[[Compiled], None] = lambda compiled: None
+
+    def __bool__(self) -> bool:
+        return bool(self._progress)
+
+    def obey(self, orders: GrammarOrders) -> None:
+        if orders.table and self._samples:
+            self._tokenizer = self._compilers.submit(_read_table, orders.table)
+        for ticket in orders.forget:
+            self._compiled.pop(ticket, None)
+        for ticket, text in orders.compile.items():
+            if self._samples:
+                self._compiled[ticket] = self._compilers.submit(self._compile, ticket, text)
+            else:
+                self.report(Compiled(ticket))
+
+    def take_seat(self, seating: Seating) -> None:
+        self._progress.pop(seating.seat, None)
+        if seating.grammar and self._samples:
+            self._progress[seating.seat] = _Progress(self._compiled[seating.grammar].result(), seating.prompt_len)
+
+    def begin(self, seats: Ints, lengths: Ints, drafts: Ints | None = None) -> None:
+        """For a draw after the first `lengths` tokens of `seats`, and after each of their `drafts`."""
+        jobs, own_seats = [], []
+        for row, (seat, length) in enumerate(zip(seats.tolist(), lengths.tolist(), strict=True)):
+            if progress := self._progress.get(seat):
+                unseen, progress.length = self._token_ids[seat, progress.length : length].tolist(), length
+                jobs.append((progress, unseen, [] if drafts is None else drafts[row].tolist()))
+                own_seats.append(seat)
+        self._masks = _Masks(own_seats, self._masker.submit(self._compute, jobs)) if jobs else None
+
+    def apply(self, logits: Tensor, seats: Ints) -> None:
+        """Only bits travel to the device, which spreads them out."""
+        masks, self._masks = self._masks, None
+        if not masks:
+            return
+        own, device = self._own, logits.device
+        bits = torch.from_numpy(masks.bits.result()[:, own.start // 8 : -(-own.stop // 8)]).to(device)
+        offsets = self._offsets.index_select(0, bits.flatten().int()).view(len(bits), -1)[:, own.start % 8 :]
+        if len(bits) == len(logits):
+            logits += offsets[:, : len(own)]
+        else:
+            rows = torch.from_numpy(np.isin(seats, masks.seats).nonzero()[0]).to(device)
+            logits.index_add_(0, rows, offsets[:, : len(own)])
+
+    def _compile(self, ticket: str, text: str) -> LLMatcher:
+        try:
+            matcher = LLMatcher(self._tokenizer.result(), text, log_level=0)
+            matcher.compute_bitmask()  # the first is the dearest, and copies keep what it has learnt
+            return matcher
+        finally:
+            self.report(Compiled(ticket))
+
+    def _compute(self, jobs: list[tuple[_Progress, list[int], list[int]]]) -> NDArray[np.uint8]:
+        tokenizer = self._tokenizer.result()
+        bits = np.full((len(jobs), 1 + len(jobs[0][2]), -(-tokenizer.vocab_size // 32) * 4), 255, np.uint8)
+        for masks, (progress, unseen, drafts) in zip(bits, jobs, strict=True):
+            progress.fill(masks, unseen, drafts, tokenizer.eos_tokens)
+        return bits.reshape(-1, bits.shape[2])
+
+
+def _read_table(table: TokenTable) -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Vocabulary(table)), eos_token=table.eos_ids)

@@ -1,0 +1,123 @@
+"""The Responses API, through the openai client and against its types."""
+
+import asyncio
+import json
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from ascend_ray.gateway.response_store import ResponseStore, Snapshot
+from tests.api.test_structured_output import Weather
+from tests.support.server import wait_until
+
+RESPONSES = "/v1/responses"
+ASK = {"model": "smol", "input": "Name a colour.", "temperature": 0, "max_output_tokens": 8}
+ENDLESS = {"input": "Go on.", "max_output_tokens": 8000, "extra_body": {"ignore_eos": True}}
+TOOL = {"type": "function", "name": "Weather", "parameters": Weather.model_json_schema()}
+
+
+def checked_events(server, body):
+    with server.open(RESPONSES, body | {"stream": True}) as response:
+        blocks = [block.splitlines() for block in response.read().decode().split("\n\n")[:-1]]
+    events = [json.loads(data.removeprefix("data: ")) for _, data in blocks]
+    assert [(name, number) for number, (name, _) in enumerate(blocks)] == [
+        (f"event: {event['type']}", event["sequence_number"]) for event in events
+    ]
+    return [*map(pydantic.TypeAdapter(ResponseStreamEvent).validate_python, events)]
+
+
+def test_it_answers_as_chat_does_and_continues_a_conversation(server):
+    first = Response.model_validate(server.post(RESPONSES, ASK | {"instructions": "Be brief."}))
+    assert server.client.responses.retrieve(first.id).output_text == first.output_text
+    second = server.client.responses.create(**ASK | {"input": "Another."}, previous_response_id=first.id)
+    turns = [("user", ASK["input"]), ("assistant", first.output_text), ("user", "Another.")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    chat = server.client.chat.completions.create(model="smol", messages=messages, temperature=0, max_tokens=8)
+    assert (second.output_text, second.usage.input_tokens) == (
+        chat.choices[0].message.content,
+        chat.usage.prompt_tokens,
+    )
+    server.client.responses.delete(first.id)
+    assert "no response" in server.refused(RESPONSES, ASK | {"previous_response_id": first.id}, 404)
+    unstored = server.client.responses.create(**ASK, store=False)
+    assert server.status(f"{RESPONSES}/{unstored.id}") == 404
+
+
+def test_a_stream(server):
+    events = checked_events(server, ASK | {"max_output_tokens": 3})
+    assert [*dict.fromkeys(event.type.removeprefix("response.") for event in events)] == [
+        *("created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"),
+        *("output_text.done", "content_part.done", "output_item.done", "incomplete"),
+    ]
+    assert "".join(getattr(event, "delta", "") for event in events) == events[-1].response.output_text
+    with server.client.responses.stream(**ASK | {"max_output_tokens": 99}, text_format=Weather) as stream:
+        assert isinstance(stream.get_final_response().output_parsed, Weather)
+
+
+def test_a_tool_call_and_its_result(server):
+    forced = {"tools": [TOOL], "tool_choice": {"type": "function", "name": "Weather"}, "max_output_tokens": 99}
+    first = checked_events(server, ASK | forced)[-1].response
+    [call] = first.output
+    Weather.model_validate_json(call.arguments)
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny."}
+    by_id = server.client.responses.create(**ASK | {"input": [result]}, previous_response_id=first.id)
+    by_hand = server.client.responses.create(
+        **ASK | {"input": [{"role": "user", "content": ASK["input"]}, call, result]}
+    )
+    assert by_id.usage.input_tokens == by_hand.usage.input_tokens > first.usage.input_tokens
+
+
+def test_background(server):
+    responses = server.client.responses
+    short = responses.create(**ASK, background=True)
+    assert short.status == "queued"
+    wait_until(lambda: responses.retrieve(short.id).usage)
+    assert responses.retrieve(short.id).output_text == responses.create(**ASK).output_text
+
+    with responses.create(model="smol", **ENDLESS, background=True, stream=True) as stream:
+        long = next(stream).response
+    wait_until(lambda: responses.retrieve(long.id).output_text)  # it has outlived its connection
+    assert "not finished" in server.refused(RESPONSES, ASK | {"previous_response_id": long.id})
+    assert [responses.cancel(long.id).status for _ in range(2)] == ["cancelled"] * 2
+    numbers = [event.sequence_number for event in responses.retrieve(long.id, stream=True, starting_after=2)]
+    assert numbers == [*range(3, 3 + max(3, len(numbers)))]
+    server.assert_no_page_is_held()
+
+
+def test_a_client_that_leaves_cancels(server):
+    with server.client.responses.create(model="smol", **ENDLESS, stream=True) as stream:
+        begun = next(stream).response
+        with pytest.raises(openai.BadRequestError, match="only a background"):
+            server.client.responses.cancel(begun.id)
+    wait_until(lambda: server.client.responses.retrieve(begun.id).status == "cancelled")
+    server.assert_no_page_is_held()
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"background": True, "store": False}, "stored"),
+        ({"conversation": "c"}, "conversation"),
+        ({"temperature": -1}, "temperature"),
+    ],
+)
+def test_bad_input(server, fields, cause):
+    assert cause in server.refused(RESPONSES, ASK | fields)
+
+
+@pytest.mark.parametrize("bound", [{"max_bytes": 2500}, {"max_responses": 2}])
+def test_the_store_drops_the_least_recently_used(bound):
+    async def run():
+        store = ResponseStore(**bound)
+        for name in "abc":
+            store.begin(Snapshot({"id": name, "text": "x" * 1000}, [], None))
+            store.end(name)
+            await store.act("get", "a", 0)
+        return [name for name in "abc" if await store.act("get", name, 0)]
+
+    assert asyncio.run(run()) == ["a", "c"]

@@ -1,0 +1,134 @@
+"""Grammars and forced tool calls on a real model, through the openai client."""
+
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+
+from benchmarks.schemas import schema
+from tests.api.test_known_failures import COMPLETIONS
+
+CHAT = "/v1/chat/completions"
+ASK = {"model": "smol", "messages": [{"role": "user", "content": "What is the weather in Paris?"}], "max_tokens": 200}
+
+
+class Place(pydantic.BaseModel):
+    city: Literal["Paris", "Zürich"]
+
+
+class Weather(pydantic.BaseModel):
+    place: Place
+    degrees: int = pydantic.Field(ge=-30, le=45)
+
+
+TOOLS = [openai.pydantic_function_tool(Weather), {"type": "function", "function": {"name": "wait"}}]
+
+
+def test_a_pydantic_model_is_parsed_by_the_client(server):
+    reply = server.client.chat.completions.parse(**ASK, response_format=Weather, n=2, seed=1)
+    assert all(isinstance(choice.message.parsed, Weather) for choice in reply.choices)
+
+
+def test_varied_schemas(server):
+    def check(seed):
+        wanted = {"type": "json_schema", "json_schema": {"name": "any", "schema": schema(seed)}}
+        [choice] = server.client.chat.completions.create(**ASK, response_format=wanted, seed=seed).choices
+        assert choice.finish_reason == "stop"
+        jsonschema.validate(json.loads(choice.message.content), schema(seed), format_checker=jsonschema.FormatChecker())
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len([*pool.map(check, range(8))]) == 8
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"structured_outputs": {"choice": ["oui 🙂", 'n"on']}}, 'oui 🙂|n"on'),
+        ({"structured_outputs": {"regex": r"[a-c]{3}/\d\d"}}, r"[a-c]{3}/\d\d"),
+        ({"structured_outputs": {"grammar": 'root ::= "x" [0-3] ("!" | "?")'}}, "x[0-3][!?]"),
+        ({"guided_grammar": 'start: "(" WORD ")"\nWORD: /[a-z]{2}/'}, r"\([a-z]{2}\)"),
+        ({"guided_json": '{"type": "boolean"}'}, "true|false"),
+        ({"response_format": {"type": "json_object"}, "logit_bias": {"109": 100}}, r"\{\}"),
+    ],
+)
+def test_each_kind_of_constraint(server, fields, pattern):
+    [choice] = server.post(COMPLETIONS, {"prompt": "Say", "max_tokens": 30, "seed": 0} | fields)["choices"]
+    assert re.fullmatch(pattern, choice["text"]) and choice["finish_reason"] == "stop"
+
+
+def test_a_grammar_that_allows_the_free_reply_changes_nothing(server):
+    body = {"prompt": "One, two, three,", "max_tokens": 8, "temperature": 0, "return_token_ids": True}
+    [free] = server.post(COMPLETIONS, body)["choices"]
+    [bound] = server.post(COMPLETIONS, body | {"guided_choice": [free["text"] + " and so on"]})["choices"]
+    assert bound["token_ids"] == free["token_ids"]
+
+
+def test_a_named_call(server):
+    named = {"type": "function", "function": {"name": "Weather"}}
+    [choice] = server.client.chat.completions.create(**ASK, tools=TOOLS, tool_choice=named).choices
+    [call] = choice.message.tool_calls
+    assert (call.function.name, choice.message.content, choice.finish_reason) == ("Weather", None, "stop")
+    Weather.model_validate_json(call.function.arguments)
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+def test_required_calls_stream_as_they_come_whole(server, parallel):
+    ask = ASK | {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": parallel, "seed": 2}
+    ask |= {"logit_bias": {"28": 100}, "max_tokens": 55}  # a comma, wherever one may stand
+    [whole] = server.client.chat.completions.create(**ask).choices
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in server.client.chat.completions.create(**ask, stream=True):
+        state.handle_chunk(chunk)
+    [streamed] = state.current_completion_snapshot.choices
+    calls = [
+        [(call.function.name, call.function.arguments) for call in each.message.tool_calls]
+        for each in (whole, streamed)
+    ]
+    assert calls[0] == calls[1]
+    assert (len(calls[0]) > 1, whole.finish_reason) == (parallel, "length" if parallel else "tool_calls")
+    name, arguments = calls[0][0]
+    assert arguments == "{}" if name == "wait" else Weather.model_validate_json(arguments)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"guided_json": {"type": "nonsense"}}, "nonsense"),
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"$ref": "#/$defs/none"}}, "none"),
+        ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"guided_json": "{"}, "not valid JSON"),
+        ({"guided_json": "[" * 5000}, "not valid JSON"),
+        ({"guided_json": {"enum": ["x" * 300_000]}}, "at most"),
+        ({"guided_regex": "(a"}, "guided_regex cannot be enforced"),
+        ({"guided_grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "guided_grammar cannot be enforced"),
+        ({"guided_choice": []}, "one or more"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
+        ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_bad_grammar_is_a_400(server, fields, cause):
+    assert cause in server.refused(CHAT, ASK | fields)
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/pooling", "/classify", "/v1/score", "/v2/rerank"])
+def test_a_route_for_other_models_says_so(server, path):
+    body = {"text_1": "a", "text_2": "b"} if "score" in path else {"query": "a", "documents": ["b"]}
+    assert "only generates text" in server.refused(path, body if path[-2:] in ("re", "nk") else {"input": "a"})
+
+
+def test_invocations_and_the_list_of_routes(server):
+    assert server.post("/invocations", ASK | {"max_tokens": 1})["object"] == "chat.completion"
+    assert server.post("/invocations", {"prompt": "a", "max_tokens": 1})["object"] == "text_completion"
+    assert "temperature" in server.refused("/invocations", {"prompt": "a", "temperature": "hot"})
+    assert "needs messages" in server.refused("/invocations", {})
+    paths = server.post("/openapi.json", None)["paths"]
+    assert {"/invocations", "/v1/responses/{response_id}/cancel", "/v1/audio/translations", "/rerank"} <= paths.keys()

@@ -1,0 +1,119 @@
+"""Grammars in real engines: with drafts, groups, pools and failures."""
+
+import asyncio
+import json
+import threading
+
+import jsonschema
+import pytest
+
+from ascend_ray.engine import grammars as bookkeeping
+from ascend_ray.gateway.grammars import Grammars, demand_of
+from ascend_ray.gateway.params import StructuredOutputsParams
+from ascend_ray.gateway.tokenizer import Tokenizer
+from ascend_ray.rank import constraints
+from ascend_ray.rank.forward import Forward
+from tests.parallel.test_layouts import STREAM
+from tests.support.fleet import Fleet, finished
+from tests.support.server import wait_until
+
+PERSON = {"name": {"type": "string", "maxLength": 9}, "age": {"type": "integer", "minimum": 0, "maximum": 99}}
+PERSON = {"type": "object", "properties": PERSON, "required": ["name", "age"], "additionalProperties": False}
+PEOPLE = {"type": "array", "items": PERSON, "minItems": 4, "maxItems": 4}
+PROMPTS = [STREAM[:5], STREAM[5:90], STREAM[90:110]]
+SAMPLING = {"max_tokens": 300, "stop_token_ids": frozenset([2]), "frequency_penalty": -0.5, "temperature": 0.3}
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smol):
+    return Tokenizer.load(smol, trust_remote_code=False)
+
+
+def prepare(fleet, tokenizer, *wishes):
+    async def build():
+        demands = (demand_of(StructuredOutputsParams(**each), "") for each in wishes or [{"json": PEOPLE}])
+        return [await fleet.grammars.build(demand, None, "") for demand in demands]
+
+    fleet.grammars = Grammars(tokenizer, 49152, frozenset([2]))
+    return asyncio.run(build())
+
+
+def run_beside_a_free_reply(fleet, tokenizer):
+    [grammar] = prepare(fleet, tokenizer)
+    results = fleet.begin(PROMPTS[:1], **SAMPLING | {"max_tokens": 70}) + fleet.begin(PROMPTS, grammar, **SAMPLING)
+    return [result.token_ids for result in finished(results)]
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, tokenizer):
+    with Fleet() as fleet:
+        fleet.add("both", tiny("hybrid-chat"))
+        [alone] = fleet.generate(PROMPTS[:1], **SAMPLING | {"max_tokens": 70})
+        free, *replies = run_beside_a_free_reply(fleet, tokenizer)
+    assert free == alone.token_ids
+    for reply in replies:
+        jsonschema.validate(json.loads(tokenizer.decode(reply[:-1])), PEOPLE)
+    return [free, *replies]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"tp": 3},
+        {"pp": 2},
+        {"dp": 2, "ep": True},
+        {"num_gpu_blocks_override": 25, "max_model_len": 400},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}, "tp": 2},
+    ],
+    ids=str,
+)
+def test_the_reply_is_the_same_however_it_is_run(tiny, tokenizer, expected, layout):
+    with Fleet() as fleet:
+        fleet.add("both", tiny("hybrid-chat"), **layout)
+        assert run_beside_a_free_reply(fleet, tokenizer) == expected
+        assert "speculative_config" not in layout or fleet.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
+        assert "max_model_len" not in layout or fleet.metric("vllm:num_preemptions_total") > 0
+
+
+def test_through_the_pools_and_across_a_dead_replica(tiny, tokenizer, expected, monkeypatch):
+    run = Forward.run
+    with Fleet(prefill_replicas=1, decode_max_replicas=2) as fleet:
+        fleet.add("prefill", tiny("hybrid-chat"))
+        first = fleet.add("decode", tiny("hybrid-chat"))
+
+        def last(*args):
+            if threading.current_thread() is first.threads[0] and all(
+                len(each.token_ids) > 7 for each in fleet.results.values()
+            ):
+                first.__exit__()
+            return run(*args)
+
+        results = fleet.begin(PROMPTS, *prepare(fleet, tokenizer), **SAMPLING)
+        monkeypatch.setattr(Forward, "run", last)
+        wait_until(lambda: fleet.router.held)
+        fleet.add("decode", tiny("hybrid-chat"))
+        assert [result.token_ids for result in finished(results)] == expected[1:]
+        assert fleet.transfers[0] >= 2
+
+
+def test_a_slow_grammar_holds_up_nobody_and_idle_ones_are_forgotten(tiny, tokenizer, monkeypatch):
+    compile_one, may_finish, ranks = constraints.Constraints._compile, threading.Event(), set()
+
+    def slow(self, ticket, text):
+        ranks.add(self)
+        assert "tortoise" not in text or may_finish.wait(120)
+        return compile_one(self, ticket, text)
+
+    monkeypatch.setattr(constraints.Constraints, "_compile", slow)
+    monkeypatch.setattr(bookkeeping, "_KEPT", 2)
+    with Fleet() as fleet:
+        fleet.add("both", tiny("chat"))
+        words = ["tortoise", "hare", "fox", "hound", "deer", "hare"]
+        first, *others = prepare(fleet, tokenizer, *({"choice": [word]} for word in words))
+        results = fleet.begin(PROMPTS[:1], first, **SAMPLING)
+        for grammar in others:
+            results += finished(fleet.begin(PROMPTS[:1], grammar, **SAMPLING))
+        assert not results[0].token_ids
+        may_finish.set()
+        assert [tokenizer.decode(each.token_ids[:-1]) for each in finished(results)] == words
+    assert [len(rank._compiled) for rank in ranks] == [3]
