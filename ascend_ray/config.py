@@ -65,6 +65,19 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     reasoning_parser: Annotated[
         str | None, _help("Split reasoning from content, in this format: `qwen3`, `deepseek_r1` or `pangu`.")
     ] = None
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None, _help('Most items in a request. By default `{"image": 32, "video": 4, "audio": 8}`.')
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        _help("`min_pixels` and `max_pixels` that an image or frame is resized to, and the `fps` taken from a video."),
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, _help("Hosts that media may be fetched from. By default, none.")
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, _help("A folder under which `file://` media may be read. By default, none.")
+    ] = None
     runner: Annotated[
         Literal["auto", "generate", "pooling"], _help("What the model is served for. `auto` reads the checkpoint.")
     ] = "auto"

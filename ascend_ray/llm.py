@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from ascend_ray import options
 from ascend_ray.config import EngineSettings
@@ -16,6 +16,7 @@ from ascend_ray.gateway.gateway import Extras
 from ascend_ray.gateway.generation import Choice
 from ascend_ray.gateway.grammars import demand_of
 from ascend_ray.gateway.local_engine import LocalEngine
+from ascend_ray.gateway.media.sources import Source, list_media, split_media
 from ascend_ray.gateway.params import SamplingParams, StructuredOutputsParams
 from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Vector
 from ascend_ray.gateway.summary import log_summary
@@ -52,6 +53,13 @@ class PoolingParams:
     use_activation: bool | None = None  # false gives embeddings that are not normalised, or logits
 
 
+class _Read(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    sources: Sequence[Source] = ()
+    resizing: dict[str, Any] | None = None
+
+
 class LLM:
     """A model in a process of its own, which ends when this object is deleted.
 
@@ -84,7 +92,10 @@ class LLM:
         *,
         use_tqdm: bool = True,
     ) -> list[RequestOutput]:
-        """Continue each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`."""
+        """Continue each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
+
+        A dict may also have `multi_modal_data` and `mm_processor_kwargs`.
+        """
         self._gateway.require("generate")
         return self._run([self._read_prompt(prompt) for prompt in _listed(prompts)], sampling_params, use_tqdm)
 
@@ -99,23 +110,25 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each in a list."""
         conversations: list[Any] = list(messages) if messages and isinstance(messages[0], list) else [messages]
         self._gateway.require("generate")
-        model_text = self._gateway.text
-        texts = [
-            model_text.template.render(
+        model_text, prompts = self._gateway.text, []
+        for given in conversations:
+            conversation, sources = split_media(given) if model_text.media else (given, [])
+            text = model_text.template.render(
                 conversation,
                 tools=tools,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,
                 variables=chat_template_kwargs,
                 template=chat_template,
+                with_media=bool(sources),
             )
-            for conversation in conversations
-        ]
-        prompts = [(text, model_text.tokenizer.encode(text, add_special_tokens=False)) for text in texts]
+            token_ids = model_text.tokenizer.encode(text, add_special_tokens=False)
+            prompts.append(_Read(text, token_ids, sources, mm_processor_kwargs))
         return self._run(prompts, sampling_params, use_tqdm, is_chat=True)
 
     def embed(
@@ -179,22 +192,30 @@ class LLM:
         """What is used when none are given: the model's generation_config.json."""
         return SamplingParams(**self._gateway.text.sampling_defaults)
 
-    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+    def _read_prompt(self, prompt: Prompt) -> _Read:
         if isinstance(prompt, str):
-            return prompt, self._gateway.text.tokenizer.encode(prompt, add_special_tokens=True)
+            return _Read(prompt, self._gateway.text.tokenizer.encode(prompt, add_special_tokens=True))
         if isinstance(prompt, list):
-            return None, prompt
+            return _Read(None, prompt)
+        if isinstance(prompt, dict) and "multi_modal_data" in prompt and self._gateway.text.media:
+            rest = dict(prompt)
+            sources, resizing = list_media(rest.pop("multi_modal_data") or {}), rest.pop("mm_processor_kwargs", None)
+            return self._read_prompt(rest)._replace(sources=sources, resizing=resizing)
         if isinstance(prompt, dict) and prompt.keys() == {"prompt"}:
             return self._read_prompt(prompt["prompt"])
         if isinstance(prompt, dict) and prompt.keys() - {"prompt"} == {"prompt_token_ids"}:
-            return prompt.get("prompt"), list(prompt["prompt_token_ids"])
+            return _Read(prompt.get("prompt"), list(prompt["prompt_token_ids"]))
         found = f"the keys {list(prompt)}" if isinstance(prompt, dict) else type(prompt).__name__
         raise RequestError(f'a prompt is a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {found}')
 
     def _read_input(self, prompt: Prompt) -> Input:
         if isinstance(prompt, dict) and prompt.keys() == {"prompt"}:
             prompt = prompt["prompt"]
-        return prompt if isinstance(prompt, str) else self._read_prompt(prompt)[1]
+        if isinstance(prompt, str):
+            return prompt
+        if (read := self._read_prompt(prompt)).sources:
+            raise RequestError("only text can be embedded or classified", "multi_modal_data")
+        return read.token_ids
 
     def _pool(
         self,
@@ -215,7 +236,7 @@ class LLM:
 
     def _run(
         self,
-        prompts: Sequence[tuple[str | None, list[int]]],
+        prompts: Sequence[_Read],
         given: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
         is_chat: bool = False,
@@ -229,23 +250,28 @@ class LLM:
         with progress("Generating", sum(own.n for own in params), show=bool(show_progress)) as advance:
             choices = iter(self._wait(self._generate(prompts, params, advance, is_chat)))
         return [
-            self._request_output(text, [next(choices) for _ in range(own.n)])
-            for (text, _), own in zip(prompts, params, strict=True)
+            self._request_output(prompt.text, [next(choices) for _ in range(own.n)])
+            for prompt, own in zip(prompts, params, strict=True)
         ]
 
     async def _generate(
         self,
-        prompts: Sequence[tuple[str | None, list[int]]],
+        prompts: Sequence[_Read],
         params: list[SamplingParams],
         advance: Callable[[int], None],
         is_chat: bool,
     ) -> list[Choice]:
-        gateway, extras = self._gateway, []
-        reasoning = gateway.text.reasoning if is_chat else None
-        for (text, _), own in zip(prompts, params, strict=True):
+        gateway, expanded, extras = self._gateway, [], []
+        reasoning, reader = gateway.text.reasoning if is_chat else None, gateway.text.media
+        for (text, token_ids, sources, resizing), own in zip(prompts, params, strict=True):
             demand = own.structured_outputs and demand_of(own.structured_outputs, "structured_outputs")
-            extras.append(Extras(await gateway.grammars.build(demand, reasoning, text or "") if demand else ""))
-        generation = gateway.start([ids for _, ids in prompts], params, extras)
+            extra = Extras(await gateway.grammars.build(demand, reasoning, text or "") if demand else "")
+            if reader and sources:
+                token_ids, media = await reader.expand(token_ids, list(sources), gateway.rules.max_model_len, resizing)
+                extra = extra._replace(media=media)
+            expanded.append(token_ids)
+            extras.append(extra)
+        generation = gateway.start(expanded, params, extras)
         try:
             async for changed in generation.changes():
                 advance(sum(choice.finish_reason is not None for choice in changed.values()))

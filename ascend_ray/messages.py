@@ -8,6 +8,8 @@ from msgspec import Struct, field
 from ascend_ray.config import EngineSettings
 from ascend_ray.errors import EngineError, UserError
 
+MAX_ITEM_TOKENS = 16384  # of one image, video or sound
+
 FinishReason = Literal["stop", "length", "error"]
 Role = Literal["both", "prefill", "decode"]
 Pooling = Literal["first", "last", "mean", "max", "all"]
@@ -55,6 +57,17 @@ class TokenScore(Struct, array_like=True):
         """(id, log-probability, rank) of the scored `token`, then of the other likeliest ones."""
         top = zip(self.top_ids, self.top_logprobs, range(1, len(self.top_ids) + 1), strict=True)
         return [(token, self.logprob, self.rank), *(entry for entry in top if entry[0] != token)]
+
+
+class Media(Struct):
+    """An image, video or sound, as its encoder takes it. Its features replace runs of tokens that are equally long."""
+
+    key: bytes  # a digest of all the rest but `starts`
+    data: bytes  # uint8 patches, or a float32 spectrogram
+    grid: tuple[int, ...]  # patches in time, height and width; or the spectrogram's bins and frames
+    offsets: bytes  # int32 [3, tokens in a run]: rotary positions in time, height and width, from the run's start
+    levels: list[tuple[float, float]] = []  # for each colour, the factor and the addend that normalise it
+    starts: list[int] = []
 
 
 class TokenTable(Struct):
@@ -131,6 +144,7 @@ class SequenceRequest(Struct, omit_defaults=True):
     export: Transfer | None = None  # only compute the cache, and send it
     grammar: str = ""  # in llguidance's JSON form, already checked
     audio: bytes = b""  # float32 [mel bins, frames]
+    media: list[Media] = []
 
 
 class Subscribe(Struct, tag=True):
@@ -352,6 +366,7 @@ class Seating(Struct):
     transfer: Transfer | None = None
     grammar: str = ""  # its ticket
     audio: bytes = b""
+    media: list[Media] = []
 
 
 class Step(Struct, tag=True):
@@ -365,6 +380,7 @@ class Step(Struct, tag=True):
     fed: dict[int, int] = {}  # by seat: its latest token, for pipeline stages that did not sample it
     gang_tokens: int = 0  # the most tokens that any member has in this step
     gang_prefills: bool = False
+    reads_media: bool = False  # a row is of a prompt with media, so no graph can run the step
     depth: int = 0  # every row is a decode, with pages for this many drafts
     due_snapshots: list[tuple[int, int, int]] = []  # seat, length and slot: copy the state once it is that long
     closed: list[str] = []  # tickets whose pages and seat must not be touched from this step on

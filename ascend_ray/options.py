@@ -44,6 +44,8 @@ IGNORED = {
     "max_num_queued_tokens": "the queue is bounded by --max-waiting-requests",
     "max_seq_len_to_capture": _GRAPHS,
     "structured_outputs_config": "grammars are always llguidance's; see also --reasoning-parser",
+    "mm_encoder_tp_mode": "every rank has the whole encoder",
+    "mm_processor_cache_gb": "ranks keep the features of recent media",
     "swap_space": "preempted requests are recomputed, not swapped",
     "uvicorn_log_level": _NO_REQUEST_LOG,
 }

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 
-from tests.support import checkpoints, drafts, quantised
+from tests.support import checkpoints, drafts, multimodal, quantised
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -65,3 +65,9 @@ def even(tmp_path_factory, smol):
         return checkpoints.add_tokenizer(folder, smol)
 
     return build
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    """`seeing(model_type)` is the folder of a small random checkpoint with encoders."""
+    return functools.cache(lambda model_type: multimodal.save(model_type, tmp_path_factory.mktemp(model_type)))

@@ -19,9 +19,12 @@ def read_demand(body: schemas.GrammarFields) -> Demand | None:
         for kind in ("json", "regex", "choice", "grammar")
         if (value := getattr(body, f"guided_{kind}")) is not None
     }
-    if body.structured_outputs:
-        given["structured_outputs"] = body.structured_outputs.model_dump(
-            by_alias=True, exclude={"disable_any_whitespace"}, exclude_none=True
+    if own := body.structured_outputs:
+        fields = own.model_dump(
+            by_alias=True, exclude={"disable_any_whitespace", *(own.model_extra or ())}, exclude_none=True
+        )
+        given["structured_outputs"] = (
+            fields if own.disable_any_whitespace else {"whitespace_pattern": r"[ \t\r\n]+"} | fields
         )
     if (wanted := body.response_format) and wanted.type == "json_object":
         given["response_format"] = {"json_object": True}

@@ -89,6 +89,8 @@ class PoolingRoutes:
             label = gateway.text.task.labels[values.argmax()]
             return {"label": label, "probs": values.tolist(), "num_classes": len(values)}
 
+        if body.encoding_format != "float":
+            raise RequestError("/classify gives only floats; /pooling has base64", "encoding_format")
         return await self._each_input(body, "classify", "classify", entry)
 
     async def pool(self, body: PoolingRequest) -> Response:

@@ -1,5 +1,6 @@
 """From a request body to prompts and sampling parameters."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ascend_ray.api import schemas
@@ -10,6 +11,7 @@ from ascend_ray.console import log
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
 from ascend_ray.gateway.generation import Generation
+from ascend_ray.gateway.media.sources import Source, split_media
 from ascend_ray.gateway.params import SamplingParams
 
 MAX_SEQUENCES = 2048  # prompts times n
@@ -43,6 +45,8 @@ class RequestReader:
 
     def check_fields(self, body: schemas.ModelBody) -> None:
         unsupported = schemas.GenerationRequest.unsupported
+        for name in _nested_extras(body):
+            self.warn_once(f"Ignoring the request field {name[:64]!r}, which is not supported")
         for name, value in (body.model_extra or {}).items():
             if name not in unsupported:
                 self.warn_once(f"Ignoring the request field {name[:64]!r}, which is not supported")
@@ -76,10 +80,20 @@ class RequestReader:
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         params = self._params(body, None, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
-        prompt = await self.encode(text := await self.render(body.messages, body), body.add_special_tokens)
-        return self._start(body, [prompt], params, await form.extras(text)), form
+        messages, sources = [dict(message) for message in body.messages], list[Source]()
+        if media := self.gateway.text.media:
+            messages, sources = split_media(messages)
+        elif body.mm_processor_kwargs:
+            self.warn_once("Ignoring mm_processor_kwargs, since the model takes only text")
+        text = await self.render(messages, body, with_media=bool(sources))
+        prompt, extras = await self.encode(text, body.add_special_tokens), await form.extras(text)
+        if media and sources:
+            context = self.gateway.rules.max_model_len
+            prompt, items = await media.expand(prompt, sources, context, body.mm_processor_kwargs, body.cache_salt)
+            extras = extras._replace(media=items)
+        return self._start(body, [prompt], params, extras), form
 
-    async def render(self, messages: list[schemas.Message], body: schemas.ChatFields) -> str:
+    async def render(self, messages: Sequence[Any], body: schemas.ChatFields, with_media: bool = False) -> str:
         return await self.gateway.text.render(
             [dict(message) for message in messages],
             tools=body.tools,
@@ -87,6 +101,7 @@ class RequestReader:
             add_generation_prompt=body.add_generation_prompt,
             continue_final_message=body.continue_final_message,
             variables=body.chat_template_kwargs,
+            with_media=with_media,
         )
 
     async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
@@ -116,6 +131,8 @@ class RequestReader:
         reply_tokens = 1 if body.max_tokens is None else body.max_tokens
         if (kept := body.truncate_prompt_tokens) is not None:
             kept = max(1, rules.max_model_len - reply_tokens) if kept == -1 else kept
+            if extras.media and kept < len(prompts[0]):
+                raise RequestError("a prompt with media cannot be truncated", "truncate_prompt_tokens")
             prompts = [prompt[max(0, len(prompt) - kept) :] for prompt in prompts]
         for prompt in prompts:
             rules.check_length(len(prompt), reply_tokens)  # a default may shrink to fit, but not what was asked for
@@ -131,3 +148,9 @@ class RequestReader:
         if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
             self._warned.add(message)
             log.warning("%s", message)
+
+
+def _nested_extras(body: schemas.Body) -> Iterator[str]:
+    for name in body.model_fields_set:
+        if isinstance(inner := body.__dict__.get(name), schemas.Body):
+            yield from (f"{name}.{key}" for key in (*(inner.model_extra or ()), *_nested_extras(inner)))

@@ -53,7 +53,10 @@ class SamplingFields(Body):
 class JsonSchemaFormat(Body):
     """The schema is always enforced, with or without `strict`."""
 
-    json_schema: dict[str, Any] = Field({"type": "object"}, alias="schema")
+    json_schema: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Body):
@@ -62,15 +65,13 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    model_config = ConfigDict(extra="forbid")
-
     json_schema: str | dict[str, Any] | None = Field(None, alias="json")
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
     whitespace_pattern: str | None = None
-    disable_any_whitespace: bool = Field(True, description="It is always so, unless there is a whitespace_pattern.")
+    disable_any_whitespace: bool = True
 
 
 class GrammarFields(Body):
@@ -145,6 +146,7 @@ class ChatRequest(ChatFields, GenerationRequest):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
+    mm_processor_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = Field(None, description="Reaches the chat template; `none` turns thinking off.")
     add_special_tokens: bool = False
 

@@ -69,6 +69,15 @@ class StateCache:
 
 
 @dataclass(frozen=True, slots=True)
+class MediaInputs:
+    """What a step needs when some of its tokens stand for images or sound."""
+
+    cos_sin: Tensor  # a row for each token, which `positions` then count through
+    rows: Tensor  # the tokens that have features
+    features: Tensor | None  # [rows, depth, hidden]: the embedding, and what is added after each of the first layers
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """One step's inputs, all int32. A captured step reads the same buffers at every replay."""
 
@@ -87,6 +96,7 @@ class Batch:
     # Drafts are verified as runs of this many one-token rows that share their pages. A later row of a run starts from
     # the recurrent state of the row before, and leaves its own in its own slot.
     chain: int = 1
+    media: MediaInputs | None = None
 
     @property
     def is_decode(self) -> bool:

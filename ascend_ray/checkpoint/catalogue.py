@@ -54,6 +54,22 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
+class Transposed:
+    """Some columns of `entry`, as rows."""
+
+    entry: Entry
+    shape: tuple[int, ...]
+    first_row: int
+
+    def check(self) -> None:
+        self.entry.check()
+
+    def read(self, rows: range, columns: range | None) -> torch.Tensor:
+        own = range(self.first_row + rows[0], self.first_row + rows[-1] + 1)
+        return self.entry.read(columns or range(self.shape[1]), own).T[:: rows.step]
+
+
+@dataclass(frozen=True, slots=True)
 class Unpickled:
     tensor: torch.Tensor
 
@@ -69,7 +85,7 @@ class Unpickled:
         return values[:, columns.start : columns.stop] if columns else values
 
 
-Source = Entry | IntegerEntry | StaticBias | Unpickled
+Source = Entry | Transposed | IntegerEntry | StaticBias | Unpickled
 
 
 def rename(name: str, renames: Renames) -> str:
@@ -88,7 +104,7 @@ def catalogue(
         is_taken = module in integers and (last in COMPANIONS or last in _INTEGER_WEIGHTS)
         if not (is_taken or (name.endswith(_SCALES) and name.removesuffix(_SCALES) in stored)):
             entry = Entry(tensor, tensor.shape, stored.get(name + _SCALES), block)
-            entries.update(_split_experts(rename(name, renames), entry))
+            entries.update(_split_experts(rename(name, renames), entry, _are_transposed(name, stored)))
     for module, layer in integers.items():
         entries[rename(f"{module}.weight", renames)] = layer
         if layer.scheme.has_bias:
@@ -116,15 +132,28 @@ def _integer_modules(stored: dict[str, StoredTensor], quantisation: Quantisation
     return found
 
 
-def _split_experts(name: str, entry: Entry) -> Iterator[tuple[str, Entry]]:
+def _are_transposed(name: str, stored: dict[str, StoredTensor]) -> bool:
+    """Qwen3-VL's fused experts are [experts, inputs, outputs], which shows in which sizes the two stacks share."""
+    if not (fused := _FUSED_EXPERTS.fullmatch(name)):
+        return False
+    gate_up, down = (stored.get(f"{fused[1]}.{part}_proj") for part in ("gate_up", "down"))
+    return bool(gate_up and down and len(down.shape) == 3 and gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]))
+
+
+def _split_experts(name: str, entry: Entry, is_transposed: bool) -> Iterator[tuple[str, Source]]:
     if not (fused := _FUSED_EXPERTS.fullmatch(name)) or len(entry.shape) != 3:
         yield name, entry
         return
     projections = ["gate_proj", "up_proj"] if fused[2] == "gate_up_proj" else ["down_proj"]
     experts, total_rows, columns = entry.shape
+    if is_transposed:
+        total_rows, columns = columns, total_rows
     rows = total_rows // len(projections)
     for expert in range(experts):
         scales = entry.scales.member(expert) if entry.scales else None
         member = Entry(entry.stored.member(expert), (rows, columns), scales, entry.block)
         for number, projection in enumerate(projections):
-            yield f"{fused[1]}.{expert}.{projection}.weight", replace(member, first_row=number * rows)
+            part: Source = replace(member, first_row=number * rows)
+            if is_transposed:
+                part = Transposed(replace(member, shape=entry.shape[1:]), member.shape, number * rows)
+            yield f"{fused[1]}.{expert}.{projection}.weight", part

@@ -68,6 +68,12 @@ def parse_config(config: dict[str, Any], config_type: type[Config]) -> Config:
 def modernise(config: dict[str, Any]) -> dict[str, Any]:
     """Give each value one name, so that an override replaces it however either side spells it."""
     config = dict(config)
+    if isinstance(thinker := config.pop("thinker_config", None), dict):  # the part of an Omni model that writes
+        config = thinker | {
+            key: config[key]
+            for key in ("architectures", "dtype", "torch_dtype", "quantization_config")
+            if key in config
+        }
     if isinstance(text := config.pop("text_config", None), dict):  # the language half of a multimodal model
         config = modernise(text) | {key: value for key, value in config.items() if value is not None}
     if "torch_dtype" in config:
@@ -77,5 +83,7 @@ def modernise(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(rope := config.get("rope_parameters"), dict):
         rope = config["rope_parameters"] = {key: value for key, value in rope.items() if value is not None}
         rope.setdefault("rope_type", rope.get("type", "default"))
+        if rope["rope_type"] == "mrope":
+            rope["rope_type"] = "default"
         config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     return config

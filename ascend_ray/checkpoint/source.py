@@ -22,6 +22,8 @@ _CONFIGS = (
     "generation_config.json",
     "quant_model_description.json",
     "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
 )

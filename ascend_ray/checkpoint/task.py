@@ -79,7 +79,7 @@ def _read(folder: Path, config: dict[str, Any], settings: EngineSettings) -> Tas
         possible = ["transcribe"]
     elif name.endswith("ForSequenceClassification") or any(kind == "LogitScore" for kind, _ in modules):
         possible = ["classify"]
-    elif not (is_encoder or name.endswith("Model")):
+    elif not (is_encoder or name.removesuffix("OmniModel").endswith("Model")):
         possible = ["embed", "generate"] if modules or settings.runner == "pooling" else ["generate", "embed"]
     possible += ["classify"] * ("classifier_from_token" in config)
     asked = next((each for each in (settings.convert, settings.task) if each not in ("auto", "none")), possible[0])

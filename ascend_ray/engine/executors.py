@@ -97,7 +97,7 @@ class Group:
     def submit(self, steps: list[Step]) -> None:
         if self._mesh.expert_parallel and len(steps) > 1:  # the gang must agree on the shape of its collectives
             tokens = max(sum(step.counts) * (1 + step.depth) for step in steps)
-            prefills = any(sum(step.counts) > len(step.seats) for step in steps)
+            prefills = any(sum(step.counts) > len(step.seats) or step.reads_media for step in steps)
             for step in steps:
                 step.gang_tokens, step.gang_prefills = tokens, prefills
         with self._sending:

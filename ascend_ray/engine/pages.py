@@ -5,6 +5,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
+from ascend_ray.messages import Media
+
 
 def hash_salt(salt: str) -> bytes:
     """What comes before a sequence's first page."""
@@ -14,6 +16,15 @@ def hash_salt(salt: str) -> bytes:
 def hash_page(previous: bytes, token_ids: list[int]) -> bytes:
     """Names a page by all tokens up to its end. Cryptographic, because a collision would be someone else's text."""
     return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
+
+
+def mark_media(media: list[Media], page_size: int) -> dict[int, bytes]:
+    """What to put before a page's tokens, by its number, since all images are written with the same ones."""
+    marks: dict[int, bytes] = {}
+    for item in media:
+        page, place = divmod(item.starts[0], page_size)
+        marks[page] = marks.get(page, b"") + item.key + place.to_bytes(4)
+    return marks
 
 
 def prefix_key(page_hash: bytes) -> int:

@@ -249,6 +249,7 @@ class Scheduler:
         sequence.planned_len += count
         if not decoding:
             self._queued_tokens -= count
+            step.reads_media |= bool(sequence.media)
         most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
         sequence.tokens_due += most_yield > 0
         if self._snapshots and decoding and self._limits.max_yield > 1:
@@ -309,6 +310,7 @@ class Scheduler:
                 transfer=transfer,
                 grammar=sequence.grammar,
                 audio=sequence.audio,
+                media=sequence.media,
             )
         )
         if not sequence.was_admitted:

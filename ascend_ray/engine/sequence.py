@@ -2,7 +2,7 @@
 
 import time
 
-from ascend_ray.engine.pages import hash_page, hash_salt
+from ascend_ray.engine.pages import hash_page, hash_salt, mark_media
 from ascend_ray.messages import Admission, FinishReason, SequenceRequest
 
 
@@ -17,6 +17,7 @@ class Sequence:
         self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1 + request.prompt_scores
         self.export, self.may_import = request.export, request.may_import
         self.audio, self.grammar = request.audio, ""  # the grammar's ticket
+        self.media = request.media
         self.arrival_time = time.monotonic()
         self.was_admitted = False
         self.unreported_admission: Admission | None = None
@@ -38,9 +39,10 @@ class Sequence:
         return len(self.token_ids) - bool(self.export)
 
     def page_hash(self, number: int, page_size: int) -> bytes:
-        while len(self._hashes) <= number + 1:
-            start = (len(self._hashes) - 1) * page_size
-            self._hashes.append(hash_page(self._hashes[-1], self.token_ids[start : start + page_size]))
+        marks = mark_media(self.media, page_size) if self.media and len(self._hashes) <= number + 1 else {}
+        while (page := len(self._hashes) - 1) <= number:
+            tokens = self.token_ids[page * page_size : (page + 1) * page_size]
+            self._hashes.append(hash_page(self._hashes[-1] + marks.get(page, b""), tokens))
         return self._hashes[number + 1]
 
     def accept(self, token_ids: list[int]) -> tuple[int, FinishReason | None]:

@@ -26,7 +26,9 @@ def stated_seconds(data: bytes) -> float:
     except (soundfile.SoundFileError, OverflowError):
         raise RequestError("the file is not audio that can be read; send wav, mp3, flac or ogg", "file") from None
     if header.duration > MAX_SECONDS or header.frames * header.channels > _MOST_SAMPLES:
-        raise RequestError(f"the audio may have at most {MAX_SECONDS} s and {_MOST_SAMPLES} samples", "file")
+        raise RequestError(
+            f"the audio may have at most {MAX_SECONDS} s and {_MOST_SAMPLES} samples, by its header", "file"
+        )
     return float(header.duration)
 
 
@@ -35,13 +37,15 @@ def read_audio(data: bytes) -> Floats:
     import soundfile
     import soxr
 
-    pieces = []
+    pieces, source = [], io.BytesIO(data)
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
+        with soundfile.SoundFile(source) as file:
             resampler = soxr.ResampleStream(file.samplerate, RATE, 1)
             while len(block := file.read(_BLOCK // file.channels, "float32", always_2d=True)):
                 mono = block.mean(axis=1)
                 pieces.append(mono if file.samplerate == RATE else resampler.resample_chunk(mono))
+            if file.format == "MP3" and len(data) - source.tell() > len(data) // 50 + 2048:
+                raise RequestError("the mp3 is longer than its header says; encode it again", "file")
             samples = np.concatenate([*pieces, resampler.resample_chunk(np.zeros(0, np.float32), last=True)])
     except soundfile.SoundFileError as error:
         raise RequestError(f"the audio is damaged: {error}", "file") from None

@@ -3,12 +3,14 @@
 import contextlib
 import inspect
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ascend_ray.errors import RequestError, UserError
 
 Message = dict[str, Any]
+_MEDIA_PARTS = [{"type": kind} for kind in ("image", "video", "audio")]
 
 
 class ChatTemplate:
@@ -25,6 +27,15 @@ class ChatTemplate:
     def source(self) -> str:
         return str(self._source or "")
 
+    @cached_property
+    def writes_pairs(self) -> bool:
+        """Whether it is a reranker's, which knows the roles query and document."""
+        pair = [{"role": role, "content": f"<{role}?>"} for role in ("query", "document")]
+        try:
+            return "query" in self.source and all(each["content"] in self.render(pair) for each in pair)
+        except RequestError:
+            return False
+
     def render(
         self,
         messages: list[Message],
@@ -35,6 +46,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         variables: dict[str, Any] | None = None,
         template: str | None = None,
+        with_media: bool = False,
     ) -> str:
         if not (template or self._source):
             raise RequestError("this model has no chat template; give one with --chat-template", "messages")
@@ -46,7 +58,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
         # Most templates want the arguments of earlier calls as objects, but DeepSeek's want them as text.
         for parses_arguments in (True, False):
-            conversation = [self._normalise(message, parses_arguments) for message in messages]
+            conversation = [self._normalise(message, parses_arguments, with_media) for message in messages]
             try:
                 prompt: str = self._hf.apply_chat_template(
                     conversation,
@@ -78,12 +90,17 @@ class ChatTemplate:
         except Exception:
             return  # it may want a different conversation
 
-    def _normalise(self, message: Message, parses_arguments: bool) -> Message:
+    def _normalise(self, message: Message, parses_arguments: bool, with_media: bool) -> Message:
         """Put an OpenAI message into the form that templates are written for."""
         if not isinstance(message, dict) or not isinstance(message.get("role"), str):
             raise RequestError("each message must be an object with a role", "messages")
         message = {key: value for key, value in message.items() if value is not None}
-        message["content"] = text_of(message.get("content", ""))
+        content = message.get("content", "")
+        if with_media and isinstance(content, list) and any(part in _MEDIA_PARTS for part in content):
+            content = [part if part in _MEDIA_PARTS else {"type": "text", "text": text_of([part])} for part in content]
+            message["content"] = content
+        else:
+            message["content"] = text_of(content)
         if message["role"] == "developer" and "developer" not in str(self._source):
             message["role"] = "system"
         if "reasoning" in message:

@@ -16,11 +16,12 @@ from ascend_ray.errors import GenerationError, RequestError
 from ascend_ray.gateway.generation import Choice, Generation
 from ascend_ray.gateway.grammars import Grammars
 from ascend_ray.gateway.journey import Journey
+from ascend_ray.gateway.media.limits import extra_positions, require_memory
 from ascend_ray.gateway.model_text import ModelText
 from ascend_ray.gateway.params import ModelRules, SamplingParams
 from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
-from ascend_ray.messages import EngineInfo, Frame, Pooling, SequenceRequest
+from ascend_ray.messages import EngineInfo, Frame, Media, Pooling, SequenceRequest
 from ascend_ray.metrics import Metrics
 from ascend_ray.topology import ServedModel
 
@@ -38,6 +39,7 @@ class Extras(NamedTuple):
     grammar: str = ""
     shown_ids: frozenset[int] = frozenset()  # special tokens that a parser must see in the text
     audio: bytes = b""
+    media: Sequence[Media] = ()
     pooling: Pooling | None = None
     second_text: int | None = None  # where it begins, for a model that tells a pair's texts apart
 
@@ -47,6 +49,10 @@ class _Live:
     generation: Generation
     index: int
     clock: ChoiceClock
+
+    @property
+    def media(self) -> list[Media]:
+        return self.generation.choices[self.index].request.media
 
 
 class Gateway:
@@ -92,9 +98,13 @@ class Gateway:
         extras = extras or [Extras()] * len(prompts)
         logged_id = request_id if self.model.settings.enable_log_requests else ""
         for prompt_index, (prompt, own, extra) in enumerate(zip(prompts, params, extras, strict=True)):
-            self.rules.check_length(len(prompt), max(own.min_tokens, int(own.max_tokens != 0)))
+            media, length = list(extra.media), len(prompt)
+            if media:
+                require_memory(media, own.n, (item for live in self._live.values() for item in live.media))
+                length += extra_positions(media)
+            self.rules.check_length(length, max(own.min_tokens, int(own.max_tokens != 0)))
             token_ids = self.rules.check_token_ids(prompt, "prompt")
-            sampling = self.rules.to_sampling(own, len(token_ids), self._seeds.getrandbits(63))
+            sampling = self.rules.to_sampling(own, length, self._seeds.getrandbits(63))
             if extra.grammar and (own.min_tokens or own.ignore_eos):
                 param = "ignore_eos" if own.ignore_eos else "min_tokens"
                 raise RequestError(f"{param} cannot be used with a grammar, which decides where the reply ends", param)
@@ -104,7 +114,7 @@ class Gateway:
                 token_ids[start:] = [token + self.rules.vocab_size for token in token_ids[start:]]
             for number in range(own.n):
                 request = SequenceRequest(next(self._ids), token_ids, sampling, number, cache_salt, logged_id)
-                request.grammar, request.audio = extra.grammar, extra.audio
+                request.grammar, request.audio, request.media = extra.grammar, extra.audio, media
                 choices.append(Choice(request, prompt_index, own, self.text.tokenizer, extra.shown_ids))
         if not choices:
             raise RequestError("there is no prompt", "prompt")

@@ -14,6 +14,7 @@ from typing import Any
 
 CPU_SECONDS = 3
 _MEMORY_BYTES = 2 << 30
+_STACK_BYTES = 1 << 20  # at most half of what any thread of a rank has
 _PATIENCE_S = 0.3  # for a process to come free, before another is started
 _MOST_IDLE = 2
 
@@ -37,7 +38,7 @@ class Checkers:
             self._idle.put(process)
         elif (status := _end(process)) > 0 and not line:
             raise RuntimeError(f"the grammar checker has ended with status {status}")
-        answer = json.loads(line) if line else f"it is too complex to compile in {CPU_SECONDS} s"
+        answer = json.loads(line) if line else f"it is too deep, or too complex to compile in {CPU_SECONDS} s"
         if isinstance(answer, str):
             raise ValueError(answer)
         return list(answer)
@@ -92,4 +93,6 @@ def _serve() -> None:
 
 
 if __name__ == "__main__":
-    _serve()
+    threading.stack_size(_STACK_BYTES)
+    threading.excepthook = lambda failure: os._exit(1)
+    threading.Thread(target=_serve).start()

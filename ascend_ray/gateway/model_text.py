@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import structs
 
@@ -20,10 +20,15 @@ from ascend_ray.gateway.params import SamplingParams
 from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.models import find_architecture
+from ascend_ray.options import spell
+
+if TYPE_CHECKING:
+    from ascend_ray.gateway.media.reader import MediaReader
 
 Format = TypeVar("Format")
 
 _DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_MEDIA_OPTIONS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path")
 _INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that other streams keep flowing
 
 
@@ -79,6 +84,8 @@ class ModelText:
 
     def __init__(self, settings: EngineSettings, folders: ModelFolders) -> None:
         self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.trust_remote_code)
+        if (path := Path(folders.tokenizer, "chat_template.json")).exists():
+            self.tokenizer.hf.chat_template = read_json_object(path).get("chat_template")  # a processor's, for media
         self.template = ChatTemplate(self.tokenizer.hf, settings.chat_template)
 
         path, overrides = Path(folders.model, "generation_config.json"), settings.override_generation_config or {}
@@ -86,6 +93,14 @@ class ModelText:
         config = read_config(Path(folders.model), settings.hf_overrides)
         self.config, self.task = config, read_task(Path(folders.model), config, settings)
         self.label_ids = tuple(map(self._label_id, self.task.label_tokens))
+        self.media: MediaReader | None = None
+        if ".qwen_vl:" in find_architecture(config):
+            from ascend_ray.gateway.media import reader  # imports Pillow, which text does without
+
+            self.media = reader.MediaReader(settings, Path(folders.model), config, self.tokenizer)
+        for name in _MEDIA_OPTIONS if not self.media else ():
+            if getattr(settings, name):
+                log.warning("%s is ignored: the model takes only text", spell(name))
         self.reasoning = _named(REASONING_FORMATS, settings.reasoning_parser, "--reasoning-parser")
         tools = settings.tool_call_parser or detect_tool_format(self.template.source)
         self.tool_format = _named(TOOL_FORMATS, tools, "--tool-call-parser")

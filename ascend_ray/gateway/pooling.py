@@ -57,7 +57,7 @@ class Pooler:
         width = self._check_width()
         if not inputs:
             raise RequestError("the input is empty", "input")
-        if sum(len(part) for each in inputs for part in _parts(each)) > _INLINE_CHARACTERS:
+        if options.truncate or sum(len(part) for each in inputs for part in _parts(each)) > _INLINE_CHARACTERS:
             prompts = await asyncio.to_thread(lambda: [*map(self._encode, inputs)])
         else:
             prompts = [*map(self._encode, inputs)]
@@ -132,7 +132,7 @@ class Pooler:
         if (longest := max(map(len, texts))) > most and not truncates:
             raise self._too_long(f"{longest} characters")
         texts = [text[:most].lower() if self._task.lower_case else text[:most] for text in texts]
-        if len(texts) == 2 and not self._task.is_encoder and "query" in self._text.template.source:
+        if len(texts) == 2 and not self._task.is_encoder and self._text.template.writes_pairs:
             return _Prompt(self._fill_template(*texts))
         if not any(texts):
             raise RequestError("an input is empty", "input")

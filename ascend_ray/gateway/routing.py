@@ -2,7 +2,7 @@
 
 import itertools
 
-from ascend_ray.engine.pages import hash_page, hash_salt, prefix_key
+from ascend_ray.engine.pages import hash_page, hash_salt, mark_media, prefix_key
 from ascend_ray.gateway.replicas import Target
 from ascend_ray.messages import SequenceRequest
 
@@ -50,10 +50,11 @@ class Routing:
         return page_size * next((pages for pages in range(len(keys), 0, -1) if keys[pages - 1] in target.prefixes), 0)
 
     def _keys(self, request: SequenceRequest, page_size: int) -> list[int]:
-        subject = request.prompt, request.generated, request.cache_salt, page_size
+        marks = mark_media(request.media, page_size)
+        subject = request.prompt, request.generated, request.cache_salt, page_size, marks
         if subject != self._latest[0]:
-            tokens = request.prompt + request.generated
-            pages = (tokens[end - page_size : end] for end in range(page_size, len(tokens), page_size))
-            hashes = itertools.accumulate(pages, hash_page, initial=hash_salt(request.cache_salt))
-            self._latest = subject, list(map(prefix_key, hashes))[1:]
+            tokens, hashes = request.prompt + request.generated, [hash_salt(request.cache_salt)]
+            for page, end in enumerate(range(page_size, len(tokens), page_size)):
+                hashes.append(hash_page(hashes[-1] + marks.get(page, b""), tokens[end - page_size : end]))
+            self._latest = subject, list(map(prefix_key, hashes[1:]))
         return self._latest[1]

@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
+import contextlib
 import copy
 import os
 import re
@@ -90,8 +91,8 @@ class Tokenizer:
     def encode_texts(self, texts: list[str], add_special_tokens: bool, limit: int) -> tuple[list[int], list[int]]:
         """Token ids and types of one text or a pair. A `limit` cuts the texts, and keeps the tokens around them."""
         _require_unicode("".join(texts))
-        with self._changing_truncation:
-            encoded = self._truncating(
+        with self._changing_truncation if limit else contextlib.nullcontext():
+            encoded = (self._truncating if limit else self.hf)(
                 *([text] for text in texts),
                 add_special_tokens=add_special_tokens,
                 return_token_type_ids=True,

@@ -27,6 +27,8 @@ class RopeScaling(msgspec.Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # of multimodal models: the frequencies that turn with time, height and width
+    mrope_section: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.rope_type not in _SCALINGS:

@@ -46,6 +46,7 @@ class Declarations:
     unread_bytes: int = 0  # of the weights, what one token does not touch: other experts and other embeddings
     working_size: int = 0  # the most numbers that a layer holds at once for one token
     seat_size: int = 0  # numbers that the model keeps for each sequence, outside any cache
+    encoder_size: int = 0  # for each token of the largest image: its encoder's numbers, and kept features
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,13 @@ _MODELS = [
     ("deepseek:DeepseekV32", "deepseek_v32", ["DeepseekV32ForCausalLM"]),
 ]
 _OTHER_MODELS = {
+    "Qwen2VLForConditionalGeneration": "qwen_vl:Qwen2VL",
+    "Qwen2_5_VLForConditionalGeneration": "qwen_vl:Qwen25VL",
+    "Qwen3VLForConditionalGeneration": "qwen_vl:Qwen3VL",
+    "Qwen3VLMoeForConditionalGeneration": "qwen_vl:Qwen3VLMoe",
+    "Qwen2_5Omni": "qwen_vl:Qwen25Omni",
+    "Qwen2_5OmniForConditionalGeneration": "qwen_vl:Qwen25Omni",
+    "Qwen2_5OmniThinkerForConditionalGeneration": "qwen_vl:Qwen25Omni",
     "Bert": "bert:Bert",
     "Roberta": "bert:Roberta",
     "XLMRoberta": "bert:Roberta",

@@ -165,11 +165,16 @@ class Decoder(Model, Generic[Config]):
 
     def _phases(self, batch: Batch, x: Tensor | None) -> Generator[None, None, Tensor]:
         x, residual = self.embed(batch.token_ids) if x is None else x, None
+        features = batch.media.features if batch.media else None
+        if batch.media and features is not None:
+            x[batch.media.rows] = features[:, 0]
         taps, tapped = self.draft_head.taps if self.draft_head else (), {}
         for index, layer in enumerate(self.layers):
             if index in taps:
                 tapped[index] = x if residual is None else self.backend.add(x, residual)
             x, residual = yield from layer.phases(x, residual, batch)
+            if batch.media and features is not None and index + 1 < features.shape[1]:
+                x[batch.media.rows] += features[:, index + 1]
         assert residual is not None
         hidden = self.norm.add(x, residual)[0] if self.norm else self.backend.add(x, residual)
         return self.backend.concat([hidden, *(tapped[index] for index in taps)]) if taps else hidden

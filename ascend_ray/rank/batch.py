@@ -42,6 +42,8 @@ class BatchBuffers:
         self._query_starts, self._lengths, self._state_slots, table = host[3:]
         self._page_table = table.reshape(sequences, self.max_pages)
         self._first_padding_slot = (1 + limits.num_pages) * limits.page_size
+        self._last_position = limits.max_model_len - 1
+        self.owners = self.places = np.zeros(0, np.int32)  # of the latest step's tokens, for a model with media
         self._first_tokens: dict[int, Tensor] = {}
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
@@ -87,6 +89,9 @@ class BatchBuffers:
         page_numbers, places = np.divmod(positions, self._page_size)
         self._token_ids[:tokens] = state.token_ids[owners, positions]
         self._positions[:tokens] = positions
+        if state.position_shifts is not None:
+            self.owners, self.places = owners, positions
+            self._positions[:tokens] = (positions + state.position_shifts[owners]).clip(0, self._last_position)
         self._cache_slots[:tokens] = state.pages[owners, page_numbers] * self._page_size + places
         self._lengths[:sequences] = cached + counts
         self._state_slots[:sequences] = seats + 1 if slots is None else slots

@@ -12,7 +12,7 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
-from ascend_ray.messages import Limits
+from ascend_ray.messages import MAX_ITEM_TOKENS, Limits
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 
@@ -103,7 +103,7 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
     wanted_seats = min(settings.max_num_seqs, step_tokens, blueprint.model_type.most_sequences)
 
     numbers = _WORKING_COPIES * step_tokens * declared.working_size + wanted_len * config.rotary_size
-    numbers += wanted_seats * declared.seat_size
+    numbers += wanted_seats * declared.seat_size + declared.encoder_size * min(wanted_len, MAX_ITEM_TOKENS)
     workspace = numbers * outline.activation_dtype.itemsize + _LOGIT_COPIES * wanted_seats * config.vocab_size * 4
     page_bytes = max(1, outline.page_bytes(declared.paged_caches, page_size))
     state = outline.state_bytes(declared.state_caches)

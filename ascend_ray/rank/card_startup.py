@@ -16,7 +16,7 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.checkpoint.loader import Tracker
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
-from ascend_ray.messages import Launch, Limits, Sampling, Seating, Step
+from ascend_ray.messages import MAX_ITEM_TOKENS, Launch, Limits, Sampling, Seating, Step
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.rank.budget import Budget, Memory, make_budget
 from ascend_ray.rank.startup import RankStartup
@@ -74,6 +74,8 @@ class CardStartup(RankStartup):
             runner.rehearse_widest_draw()
             card.runtime.synchronize()
             workspace = card.runtime.max_memory_allocated() - resting
+            item_tokens = min(limits.max_model_len, MAX_ITEM_TOKENS)
+            workspace += self._declared.encoder_size * item_tokens * self.backend.activation_dtype.itemsize
             del runner
             self.backend.allocate_pages(self._declared.paged_caches, 1, limits.page_size)
             self.backend.allocate_states(self._declared.state_caches, 1)

@@ -1,5 +1,6 @@
 """The tokens that each sequence's grammar allows next. They are worked out on a thread, while the model runs."""
 
+import re
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ascend_ray.messages import Compiled, GrammarOrders, Seating, TokenTable
 from ascend_ray.rank.batch import Ints
 
 _COMPILERS = 4  # so that a slow grammar does not hold up the next
+_IRREVERSIBLE = re.compile(r"(stop|suffix|max_tokens)\s*=")  # Lark's attributes that cannot be rolled back
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 
 
@@ -37,14 +39,16 @@ class _Vocabulary:
 class _Progress:
     """One reply in its grammar. It catches up from the reply's tokens, so preemption and failover need nothing more."""
 
-    def __init__(self, start: LLMatcher, length: int) -> None:
-        self._start, self.length = start, length
+    def __init__(self, start: LLMatcher, can_roll_back: bool, length: int) -> None:
+        self._start, self._can_roll_back, self.length = start, can_roll_back, length
         self._matcher: LLMatcher | None = None
 
     def fill(self, masks: NDArray[np.uint8], unseen: list[int], drafts: list[int], eos_ids: list[int]) -> None:
         """A matcher that has failed, as by running out of its budget for one step, allows nothing."""
         matcher = self._matcher = self._matcher or self._start.deep_copy()
         matcher.consume_tokens(unseen)
+        if drafts and not self._can_roll_back:
+            matcher = matcher.deep_copy()
         supposed = 0
         for mask in masks:
             if not matcher.is_error():
@@ -59,7 +63,7 @@ class _Progress:
                 break  # no later row can be kept
             matcher.consume_token(draft)
             supposed += 1
-        if supposed:
+        if supposed and self._can_roll_back:
             matcher.rollback(supposed)
 
 
@@ -70,7 +74,7 @@ class Constraints:
         self._offsets = torch.from_numpy(np.where(_BITS, 0, -np.inf).astype(np.float32)).to(device)  # by byte
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammars")
         self._masker = ThreadPoolExecutor(1, "masks")
-        self._compiled: dict[str, Future[LLMatcher]] = {}
+        self._compiled: dict[str, Future[tuple[LLMatcher, bool]]] = {}
         self._progress: dict[int, _Progress] = {}
         self._masks: _Masks | None = None
         self.report: Callable[[Compiled], None] = lambda compiled: None
@@ -92,7 +96,7 @@ class Constraints:
     def take_seat(self, seating: Seating) -> None:
         self._progress.pop(seating.seat, None)
         if seating.grammar and self._samples:
-            self._progress[seating.seat] = _Progress(self._compiled[seating.grammar].result(), seating.prompt_len)
+            self._progress[seating.seat] = _Progress(*self._compiled[seating.grammar].result(), seating.prompt_len)
 
     def begin(self, seats: Ints, lengths: Ints, drafts: Ints | None = None) -> None:
         """For a draw after the first `lengths` tokens of `seats`, and after each of their `drafts`."""
@@ -118,11 +122,11 @@ class Constraints:
             rows = torch.from_numpy(np.isin(seats, masks.seats).nonzero()[0]).to(device)
             logits.index_add_(0, rows, offsets[:, : len(own)])
 
-    def _compile(self, ticket: str, text: str) -> LLMatcher:
+    def _compile(self, ticket: str, text: str) -> tuple[LLMatcher, bool]:
         try:
             matcher = LLMatcher(self._tokenizer.result(), text, log_level=0)
             matcher.compute_bitmask()  # the first is the dearest, and copies keep what it has learnt
-            return matcher
+            return matcher, not _IRREVERSIBLE.search(text)
         finally:
             self.report(Compiled(ticket))
 

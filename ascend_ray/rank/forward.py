@@ -15,6 +15,7 @@ from ascend_ray.models.decoder import DraftHead
 from ascend_ray.models.model import Model
 from ascend_ray.parallel.link import LANES
 from ascend_ray.rank.batch import BatchBuffers, Ints, Shape
+from ascend_ray.rank.media import MediaSeats
 from ascend_ray.rank.seats import Seats
 
 _NOBODY = np.zeros(0, np.int32)
@@ -96,6 +97,7 @@ class Forward:
         fed: Tensor | None = None,
         placing: Placing = _USUAL,
         inputs: Tensor | None = None,
+        media: MediaSeats | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The hidden states and, if a graph made them, their logits. Either may end with padding rows.
 
@@ -108,7 +110,7 @@ class Forward:
             elif inputs is not None:
                 self._inputs[:tokens] = inputs[:tokens]
 
-        size, is_decode = max(tokens, gang_tokens), tokens == len(seats) and not gang_prefills
+        size, is_decode = max(tokens, gang_tokens), tokens == len(seats) and not (gang_prefills or media)
         bucket = bisect.bisect_left(self.graph_sizes, size)
         if for_graph := is_decode and bucket < len(self.graph_sizes):
             size = self.graph_sizes[bucket]
@@ -119,7 +121,7 @@ class Forward:
             for buffers, part in zip(self._lanes, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):
                 buffers.feed(part)
         if not for_graph:
-            hidden, logits = self._run_model(shapes, size, placing.chain), []
+            hidden, logits = self._run_model(shapes, size, placing.chain, media), []
         else:
             graph = self._graphs.get((size, placing.chain))
             hidden, *logits = graph() if graph else self._decode(size, placing.chain)
@@ -158,11 +160,13 @@ class Forward:
             for lane, (rows, own, earlier) in zip(self._lanes, parts, strict=True)
         ]
 
-    def _run_model(self, shapes: list[Shape], size: int, chain: int) -> Tensor:
+    def _run_model(self, shapes: list[Shape], size: int, chain: int, media: MediaSeats | None = None) -> Tensor:
         is_split, lane_size = len(shapes) > 1, -(-size // len(shapes))
         batches, inputs = [], []
         for lane, shape in enumerate(shapes):
             batches.append(self._lanes[lane].view(shape, lane_size, lane if is_split else None, chain))
+            if media:
+                batches[-1] = media.complete(batches[-1], self._lanes[lane].owners, self._lanes[lane].places)
             inputs.append(None if self._inputs is None else self._inputs[lane * lane_size :][: shape.tokens])
         outputs = self._model(batches, inputs)
         if not is_split:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,14 @@ from ascend_ray.config import EngineSettings
 from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.model import Model
+from ascend_ray.models.qwen_vl import Multimodal
 from ascend_ray.models.whisper import Whisper
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.constraints import Constraints
 from ascend_ray.rank.drafters import Drafter, HeadDrafter, NgramDrafter, Ran
 from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.media import MediaSeats
 from ascend_ray.rank.pooler import Pooler
 from ascend_ray.rank.profile import Profile
 from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
@@ -81,6 +84,9 @@ class Runner:
         self._task = task
         self._pooler = Pooler(model, self._seats, self._vocabulary) if task.pooling and mesh.is_last_stage else None
         self._speech = SpeechRules(task.speech, self._seats, model.backend.device) if task.speech else None
+        self._media = (
+            MediaSeats(model, self._seats, encodes=mesh.is_first_stage) if isinstance(model, Multimodal) else None
+        )
         self._scoring: dict[int, _PromptScoring] = {}
         self.courier: Courier | None = None
         self.profile: Profile | None = None
@@ -209,7 +215,8 @@ class Runner:
         gang = gang_tokens, self._serves_gang and step.gang_prefills
         if fed is None:
             self._begin_masks(seats, counts)
-        hidden, logits = self.forward.run(seats, counts, *gang, fed)
+        run = partial(self.forward.run, media=self._media) if step.reads_media else self.forward.run
+        hidden, logits = run(seats, counts, *gang, fed)
         if self._states.pools:
             self._states.after_step(step, state.cached_len[seats])
         self.flush()  # penalties need the previous tokens, and the device now has this step to work on
@@ -296,6 +303,8 @@ class Runner:
         self._sampler.take_seat(seating)
         self._states.take_seat(seating)
         self.constraints.take_seat(seating)
+        if self._media:
+            self._media.take_seat(seating)
         if self._pooler:
             self._pooler.take_seat(seating)
         if isinstance(self._model, Whisper) and self._speech:

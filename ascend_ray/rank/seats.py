@@ -1,6 +1,7 @@
 """What a rank knows of each running sequence. The engine plans ahead of it, so the truth lives here."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ascend_ray.messages import Limits, Seating
 
@@ -14,6 +15,7 @@ class Seats:
         self.length = np.zeros(seats, np.int32)
         self.cached_len = np.zeros(seats, np.int32)
         self.pages = np.zeros((seats, -(-limits.max_model_len // limits.page_size)), np.int32)
+        self.position_shifts: NDArray[np.int32] | None = None  # media take fewer rotary positions than tokens
         self._page_count = [0] * seats
 
     def take(self, seating: Seating) -> None:

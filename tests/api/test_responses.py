@@ -45,6 +45,12 @@ def test_it_answers_as_chat_does_and_continues_a_conversation(server):
     assert server.status(f"{RESPONSES}/{unstored.id}") == 404
 
 
+def test_automatic_truncation_drops_the_oldest_turns(server):
+    turns = [{"role": "user", "content": "word " * 9000}, {"role": "user", "content": ASK["input"]}]
+    assert "context length" in server.refused(RESPONSES, ASK | {"input": turns})
+    assert server.post(RESPONSES, ASK | {"input": turns, "truncation": "auto"})["usage"]["input_tokens"] < 50
+
+
 def test_a_stream(server):
     events = checked_events(server, ASK | {"max_output_tokens": 3})
     assert [*dict.fromkeys(event.type.removeprefix("response.") for event in events)] == [
@@ -100,7 +106,7 @@ def test_a_client_that_leaves_cancels(server):
     [
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
         ({"background": True, "store": False}, "stored"),
         ({"conversation": "c"}, "conversation"),
         ({"temperature": -1}, "temperature"),

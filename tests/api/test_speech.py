@@ -106,6 +106,12 @@ def test_each_file_format_at_once(whisper):
             assert text == written(generate(soxr.resample(samples.mean(1), rate, 16000), language="en")[0]).strip()
 
 
+def test_an_mp3_is_not_cut_short_in_silence(whisper):
+    name, data = as_file(speech(SHORT), "mp3")
+    with pytest.raises(openai.BadRequestError, match="longer than its header"):
+        whisper.client.audio.transcriptions.create(model="m", file=(name, data * 3))
+
+
 def test_long_speech_has_the_same_segments(whisper):
     samples = speech(LONG)
     create = functools.partial(

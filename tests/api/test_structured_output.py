@@ -110,7 +110,12 @@ def test_required_calls_stream_as_they_come_whole(server, parallel):
         ({"guided_choice": []}, "one or more"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
-        ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "exactly one"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "json_schema.schema"),
+        (
+            {"guided_grammar": "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(2000)) + 'r2000: "b"'},
+            "too deep",
+        ),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
     ],
     ids=lambda value: str(value)[:40],

@@ -11,11 +11,13 @@ import psutil
 import pytest
 
 from tests.api.test_known_failures import COMPLETIONS
+from tests.api.test_media import assert_answers_as_transformers, part
 from tests.api.test_pooling_routes import EMBEDDER, assert_embeds
 from tests.api.test_speech import WHISPER, assert_transcribes, needs_a_voice
 from tests.cluster.test_embedded import is_loopback
 from tests.parallel.test_layouts import STREAM
 from tests.support.harness import assert_parity
+from tests.support.multimodal import TWO_IMAGES, data_url
 from tests.support.server import COMMAND, Server, is_alive, parse_events, undisturbed_stream, wait_until
 
 pytestmark = pytest.mark.slow
@@ -27,7 +29,7 @@ RESUMED = "ascend_ray:requests_resumed_total"
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
+def server(tiny, seeing):
     small = {"max-num-seqs": 2, "prefill-replicas": 1, "stall-timeout": 60}
     dense = small | {"model": str(tiny("chat")), "max-waiting-requests": 2, "resume-streams": False}
     latent = small | {
@@ -40,7 +42,7 @@ def server(tiny):
             "--served-model-name",
             "hybrid",
             "--extra-models",
-            json.dumps({"dense": dense, "latent": latent} | OTHER_TASKS),
+            json.dumps({"dense": dense, "latent": latent} | OTHER_TASKS | {"eyes": str(seeing("qwen3_vl"))}),
             "-asc",
             2,
         ),
@@ -84,7 +86,7 @@ def test_parity_through_the_pools(server, tiny, model):
 
 
 def test_status_and_metrics_cover_everything_whichever_gateway_answers(server):
-    assert [model.id for model in server.client.models.list()] == [*CHECKPOINTS, *OTHER_TASKS]
+    assert [model.id for model in server.client.models.list()] == [*CHECKPOINTS, *OTHER_TASKS, "eyes"]
     assert server.status("/status", key=None) == 401
     hybrid = server.replicas(model="hybrid", state="ready", running=0)
     assert [(each["role"], len(each["ranks"])) for each in hybrid] == [("prefill", 2), ("decode", 1), ("decode", 1)]
@@ -119,6 +121,11 @@ def test_a_request_id_reaches_both_engines_and_the_log_is_json(server):
 
 def test_embeddings(server):
     assert_embeds(server, "embedder")
+
+
+def test_images(server, seeing):
+    parts = [part(data_url(image)) for image in TWO_IMAGES.data["image"]]
+    assert_answers_as_transformers(server, seeing("qwen3_vl"), TWO_IMAGES, parts, model="eyes")
 
 
 @needs_a_voice

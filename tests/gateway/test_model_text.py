@@ -66,3 +66,9 @@ def test_tokenizer_code_runs_only_when_trusted(smol, tmp_path):
     with pytest.raises(UserError, match="--trust-remote-code"):
         load(folder)
     assert type(load(folder, trust_remote_code=True).tokenizer.hf).__name__ == "Own"
+
+
+def test_a_chat_template_that_mentions_a_query_is_no_rerankers(smol):
+    template = "{% set last_query = 0 %}{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    settings = EngineSettings(model=str(smol), chat_template=template)
+    assert not ModelText(settings, fetch_model(settings)).template.writes_pairs

@@ -19,9 +19,9 @@ from tests.support.server import wait_until
 
 PERSON = {"name": {"type": "string", "maxLength": 9}, "age": {"type": "integer", "minimum": 0, "maximum": 99}}
 PERSON = {"type": "object", "properties": PERSON, "required": ["name", "age"], "additionalProperties": False}
-PEOPLE = {"type": "array", "items": PERSON, "minItems": 4, "maxItems": 4}
+PEOPLE = {"type": "array", "items": PERSON, "minItems": 2, "maxItems": 2}
 PROMPTS = [STREAM[:5], STREAM[5:90], STREAM[90:110]]
-SAMPLING = {"max_tokens": 300, "stop_token_ids": frozenset([2]), "frequency_penalty": -0.5, "temperature": 0.3}
+SAMPLING = {"max_tokens": 130, "stop_token_ids": frozenset([2]), "frequency_penalty": -0.5, "temperature": 0.3}
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +40,7 @@ def prepare(fleet, tokenizer, *wishes):
 
 def run_beside_a_free_reply(fleet, tokenizer):
     [grammar] = prepare(fleet, tokenizer)
-    results = fleet.begin(PROMPTS[:1], **SAMPLING | {"max_tokens": 70}) + fleet.begin(PROMPTS, grammar, **SAMPLING)
+    results = fleet.begin(PROMPTS[:1], **SAMPLING | {"max_tokens": 30}) + fleet.begin(PROMPTS, grammar, **SAMPLING)
     return [result.token_ids for result in finished(results)]
 
 
@@ -48,7 +48,7 @@ def run_beside_a_free_reply(fleet, tokenizer):
 def expected(tiny, tokenizer):
     with Fleet() as fleet:
         fleet.add("both", tiny("hybrid-chat"))
-        [alone] = fleet.generate(PROMPTS[:1], **SAMPLING | {"max_tokens": 70})
+        [alone] = fleet.generate(PROMPTS[:1], **SAMPLING | {"max_tokens": 30})
         free, *replies = run_beside_a_free_reply(fleet, tokenizer)
     assert free == alone.token_ids
     for reply in replies:
@@ -62,7 +62,7 @@ def expected(tiny, tokenizer):
         {"tp": 3},
         {"pp": 2},
         {"dp": 2, "ep": True},
-        {"num_gpu_blocks_override": 25, "max_model_len": 400},
+        {"num_gpu_blocks_override": 14, "max_model_len": 220},
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}, "tp": 2},
     ],
     ids=str,
@@ -94,6 +94,17 @@ def test_through_the_pools_and_across_a_dead_replica(tiny, tokenizer, expected, 
         fleet.add("decode", tiny("hybrid-chat"))
         assert [result.token_ids for result in finished(results)] == expected[1:]
         assert fleet.transfers[0] >= 2
+
+
+def test_drafts_in_a_grammar_that_cannot_roll_back(tiny, tokenizer):
+    with Fleet() as fleet:
+        fleet.add(
+            "both", tiny("chat"), speculative_config={"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}
+        )
+        [grammar] = prepare(fleet, tokenizer, {"grammar": "start: x\nx[max_tokens=30]: /(ab ){99}/"})
+        [result] = finished(fleet.begin(PROMPTS[:1], grammar, **SAMPLING | {"max_tokens": 20}))
+        assert tokenizer.decode(result.token_ids).startswith("ab ab ab ")
+        assert fleet.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
 
 
 def test_a_slow_grammar_holds_up_nobody_and_idle_ones_are_forgotten(tiny, tokenizer, monkeypatch):

@@ -32,11 +32,13 @@ class Listener:
         self.results, self.engines, self.problems = {}, {}, []
         self._ids = map(str, itertools.count())
 
-    def start(self, prompts, sampling, grammar=""):
+    def start(self, prompts, sampling, grammar="", media=None):
         results = {next(self._ids): Result(prompt) for prompt in prompts}
         self.results |= results
         self.router.require_room()
         requests = [SequenceRequest(key, result.prompt, sampling, grammar=grammar) for key, result in results.items()]
+        for request, own in zip(requests, media or (), strict=False):
+            request.media = own
         self.router.submit(
             [Journey(each, results[each.id].token_ids, results[each.id].prompt_scores) for each in requests]
         )
@@ -94,9 +96,9 @@ class Fleet(Listener):
         wait_until(lambda: replica.info)
         return group
 
-    def begin(self, prompts, grammar="", **sampling):
+    def begin(self, prompts, grammar="", media=None, **sampling):
         async def start():
-            return self.start(prompts, Sampling(**sampling), grammar)
+            return self.start(prompts, Sampling(**sampling), grammar, media)
 
         return asyncio.run_coroutine_threadsafe(start(), self._loop).result()
 

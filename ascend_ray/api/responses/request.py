@@ -15,11 +15,13 @@ _PASSED_ON = (
     *("model", "temperature", "top_p", "top_k", "seed", "stop", "presence_penalty", "frequency_penalty"),
     *("repetition_penalty", "logit_bias", "ignore_eos", "cache_salt", "chat_template_kwargs", "parallel_tool_calls"),
     "structured_outputs",
+    "mm_processor_kwargs",
 )
 
 
 class TextFormat(schemas.JsonSchemaFormat):
     type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")  # type: ignore[assignment]
 
 
 class TextOptions(schemas.Body):
@@ -63,6 +65,7 @@ class ResponsesRequest(schemas.ModelBody):
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
     structured_outputs: schemas.StructuredOutputs | None = None
 
     def as_chat(self, history: list[Json]) -> schemas.ChatRequest:
@@ -71,14 +74,14 @@ class ResponsesRequest(schemas.ModelBody):
         if "message.output_text.logprobs" in self.include:
             raise RequestError("log-probabilities are given only by /v1/chat/completions", "include")
         wanted, choice = self.text.format, self.tool_choice
+        schema = {"schema": wanted.json_schema} if wanted.type == "json_schema" else None
         fields = {name: getattr(self, name) for name in _PASSED_ON} | {
             "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + history,
             "max_tokens": self.max_output_tokens,
             "tools": [*map(_nested, self.tools)],
             "tool_choice": _nested(choice) if isinstance(choice, dict) else choice,
-            "response_format": {"type": wanted.type, "json_schema": {"schema": wanted.json_schema}},
+            "response_format": {"type": wanted.type, "json_schema": schema},
             "reasoning_effort": self.reasoning.effort,
-            "truncate_prompt_tokens": -1 if self.truncation == "auto" else None,
         }
         return parse_body(schemas.ChatRequest, fields)
 
@@ -97,18 +100,33 @@ def as_messages(items: str | list[Json]) -> list[Json]:
             case {"type": "message", "role": "assistant", "content": content}:
                 turn()["content"] += _text(content)
             case {"type": "message", "role": str(role), "content": content}:
-                messages.append({"role": role, "content": _text(content)})
+                messages.append({"role": role, "content": _content(content)})
             case {"type": "reasoning"}:
                 turn()["reasoning"] = _text(item.get("content") or item.get("summary") or "")
             case {"type": "function_call", "call_id": str(call_id), "name": str(name), "arguments": str(arguments)}:
                 call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
                 turn().setdefault("tool_calls", []).append(call)
             case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-                messages.append({"role": "tool", "tool_call_id": call_id, "content": _text(output)})
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(output)})
             case _:
                 kinds = "message, reasoning, function_call or function_call_output"
                 raise RequestError(f"an input item must be a whole {kinds}, unlike {item!r:.100}", "input")
     return messages
+
+
+def _content(content: Any) -> str | list[Json]:
+    """In chat's parts, if there are media."""
+    parts: list[Json] = []
+    for part in content if isinstance(content, list) else ():
+        match part:
+            case {"type": "input_image" | "input_video" as kind}:
+                key = kind.removeprefix("input_") + "_url"
+                parts.append({"type": key, key: part.get(key)})
+            case {"type": "input_audio"}:
+                parts.append(part)
+            case _:
+                parts.append({"type": "text", "text": _text([part])})
+    return parts if any(part["type"] != "text" for part in parts) else _text(content)
 
 
 def _text(content: Any) -> str:

@@ -7,10 +7,10 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Query, Response
 
-from ascend_ray.api.demands import ChoiceParser
+from ascend_ray.api.demands import ChatForm, ChoiceParser
 from ascend_ray.api.errors import NotFoundError, json_response
 from ascend_ray.api.replies import Json
-from ascend_ray.api.requests import Readers
+from ascend_ray.api.requests import Readers, RequestReader
 from ascend_ray.api.responses.builder import ResponseBuilder
 from ascend_ray.api.responses.request import ResponsesRequest, as_messages
 from ascend_ray.api.streaming import Attended, Events
@@ -109,7 +109,9 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
             if earlier.is_running:
                 raise RequestError("the previous response has not finished", "previous_response_id")
             history = [*earlier.history, *as_messages(earlier.response["output"]), *history]
-        generation, form = await reader.start_chat(body.as_chat(history))
+        for name in body.include:
+            reader.warn_once(f"Ignoring {name[:64]!r} in include, which is not supported")
+        generation, form = await _start(reader, body, history)
         run = Run(reader.gateway, body, history, generation, service.responses)
         response, events = run.snapshot.response, run.events(form.new_parser())
 
@@ -159,6 +161,18 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
     async def delete_response(response_id: str) -> Response:
         await find("delete", response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+async def _start(reader: RequestReader, body: ResponsesRequest, history: list[Json]) -> tuple[Generation, ChatForm]:
+    """With automatic truncation, the oldest turns go until the rest fits."""
+    while True:
+        try:
+            return await reader.start_chat(body.as_chat(history))
+        except RequestError as error:
+            turns = [place for place, message in enumerate(history) if message["role"] == "user"]
+            if body.truncation != "auto" or len(turns) < 2 or "maximum context length" not in str(error):
+                raise
+            history = history[: turns[0]] + history[turns[max(1, len(turns) // 4)] :]
 
 
 def _encode(events: Iterable[Json]) -> bytes:

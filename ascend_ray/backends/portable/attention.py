@@ -61,13 +61,13 @@ def unmasked(query: Tensor, key: Tensor, value: Tensor, starts: list[int], scale
         places = first + torch.arange(int((stop - first).max()))
         real, is_real = (places < stop).flatten().nonzero()[:, 0].to(out.device), (places < stop).to(out.device)
         places = places.minimum(stop - 1).to(out.device)
-        visible = is_real[:, None, None].expand(-1, 1, is_real.shape[1], -1)
+        visible = None if len(real) == places.numel() else is_real[:, None, None].expand(-1, 1, is_real.shape[1], -1)
         mixed = _attend(query[places], key[places], value[places], visible, scale)
         out[places.flatten()[real]] = mixed.flatten(0, 1)[real]
     return out
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor, scale: float) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, scale: float) -> Tensor:
     """All tensors are [sequences, tokens, heads, head size]."""
     query, keys, values = (tensor.transpose(1, 2).to(query.dtype) for tensor in (query, keys, values))
     output = functional.scaled_dot_product_attention(query, keys, values, visible, scale=scale, enable_gqa=True)

@@ -1,0 +1,1 @@
+"""From the images, videos and sounds of a request to what ranks encode."""

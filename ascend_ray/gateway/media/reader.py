@@ -1,0 +1,98 @@
+"""Reads a request's media off the event loop, and names the item that cannot be used."""
+
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ascend_ray.config import EngineSettings
+from ascend_ray.errors import RequestError, UserError
+from ascend_ray.gateway import audio
+from ascend_ray.gateway.media.decoding import MAX_FRAMES, read_image, read_video
+from ascend_ray.gateway.media.processor import MAX_AUDIO_SECONDS, Item, MediaProcessor, Resizing
+from ascend_ray.gateway.media.sources import Fetcher, Source
+from ascend_ray.gateway.tokenizer import Tokenizer
+from ascend_ray.messages import Media
+
+_THREADS = 4  # which bounds the memory that decoding takes
+
+
+class _Counts(msgspec.Struct, forbid_unknown_fields=True):
+    image: int = 32
+    video: int = 4
+    audio: int = 8
+
+
+class MediaReader:
+    def __init__(self, settings: EngineSettings, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
+        self._fetcher, self._processor = Fetcher(settings), MediaProcessor(folder, config, tokenizer)
+        self._threads = ThreadPoolExecutor(_THREADS, "media")
+        self._defaults = settings.mm_processor_kwargs or {}
+        self._resizing({})
+        try:
+            self._counts = msgspec.convert(settings.limit_mm_per_prompt or {}, _Counts)
+        except msgspec.ValidationError as error:
+            raise UserError(f"--limit-mm-per-prompt: {error}") from None
+
+    async def expand(
+        self, token_ids: list[int], sources: list[Source], context: int, options: dict[str, Any] | None, salt: str = ""
+    ) -> tuple[list[int], list[Media]]:
+        """The prompt with each placeholder written out, and what ranks need for them."""
+        resizing, items, room = self._resizing(options or {}), [], context - len(token_ids) + len(sources)
+        for kind, count in Counter(source.kind for source in sources).items():
+            if kind not in self._processor.kinds:
+                raise RequestError(f"this model takes no {kind}", "messages")
+            if count > (most := getattr(self._counts, kind)):
+                raise RequestError(
+                    f"a request may have {most} {kind} items at most (--limit-mm-per-prompt)", "messages"
+                )
+        for source in sources:
+            try:
+                value = await self._fetch(source.value)
+                loop = asyncio.get_running_loop()
+                items.append(await loop.run_in_executor(self._threads, self._read, source, value, resizing, room))
+            except Exception as error:  # decoders raise whatever they like for a damaged file
+                raise RequestError(f"{source.name} cannot be used: {error!s:.300}", "messages") from None
+            room -= items[-1].tokens * max(1, len(items[-1].labels))
+        return self._processor.expand(token_ids, items, salt)
+
+    def _resizing(self, options: dict[str, Any]) -> Resizing:
+        try:
+            return msgspec.convert(self._defaults | options, Resizing)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise RequestError(f"mm_processor_kwargs: {error!s:.200}", "mm_processor_kwargs") from None
+
+    async def _fetch(self, value: Any) -> Any:
+        if value is None:
+            raise ValueError("it has no URL")
+        if isinstance(value, list) and len(value) <= MAX_FRAMES:
+            return [await self._fetcher.fetch(frame) if isinstance(frame, str) else frame for frame in value]
+        return await self._fetcher.fetch(value) if isinstance(value, str) else value
+
+    def _read(self, source: Source, value: Any, resizing: Resizing, room: int) -> Item:
+        if source.kind == "image":
+            return self._processor.image(read_image(value), resizing, room)
+        if source.kind == "video":
+            return self._processor.video(read_video(value, resizing.fps), resizing, room)
+        try:
+            return self._processor.sound(_read_sound(value), room)
+        except ModuleNotFoundError:
+            raise ValueError('sound needs pip install ".[audio]"') from None
+
+
+def _read_sound(given: Any) -> audio.Floats:
+    """A file, or offline mono samples with their rate."""
+    if isinstance(given, bytes):
+        if audio.stated_seconds(given) > MAX_AUDIO_SECONDS:
+            raise ValueError(f"a sound may last {MAX_AUDIO_SECONDS} s at most")
+        return audio.read_audio(given)
+    import soxr
+
+    samples, rate = given if isinstance(given, tuple) else (given, audio.RATE)
+    if (mono := np.asarray(samples, np.float32)).ndim != 1:
+        raise ValueError("its samples must have one dimension")
+    return mono if rate == audio.RATE else np.asarray(soxr.resample(mono, rate, audio.RATE))

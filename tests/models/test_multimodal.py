@@ -1,0 +1,163 @@
+"""Models that see and hear, teacher-forced against transformers."""
+
+import json
+import threading
+from functools import partial
+
+import pytest
+
+from ascend_ray.config import PlanSettings
+from ascend_ray.models.qwen_vl import Multimodal
+from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.plan import make_plan
+from tests.support import multimodal
+from tests.support.checkpoints import with_tensors
+from tests.support.fleet import Fleet, finished
+from tests.support.harness import TOLERANCE, logprob_gaps
+from tests.support.multimodal import HEARD, IDS, OTHER_IMAGES, PLAIN, TWO_IMAGES, VIDEO, Case
+from tests.support.server import wait_until
+
+SCORED = {"max_tokens": 12, "logprobs": 3, "temperature": 1.0, "logit_bias": dict.fromkeys(IDS.values(), -100.0)}
+
+
+def begin(fleet, folder, cases, **sampling):
+    prompts, media = zip(*(case.prepare(folder) for case in cases), strict=True)
+    return fleet.begin(prompts, media=media, **SCORED | sampling)
+
+
+def assert_parity(folder, cases, results):
+    for case, result in zip(cases, finished(results), strict=True):
+        assert logprob_gaps(folder, result, partial(multimodal.reference_logprobs, case)).max() < TOLERANCE
+
+
+def cases_for(model_type):
+    return [TWO_IMAGES, PLAIN, VIDEO, *[HEARD] * ("omni" in model_type)]
+
+
+@pytest.mark.parametrize("model_type", multimodal.VISION)
+def test_batched_chunked_and_cached(seeing, model_type, monkeypatch):
+    folder, cases, encode, encoded = seeing(model_type), cases_for(model_type), Multimodal.encode, []
+    monkeypatch.setattr(Multimodal, "encode", lambda model, item: encoded.append(item.key) or encode(model, item))
+    with Fleet() as fleet:
+        assert fleet.add("both", folder).info.graph_sizes
+        assert_parity(folder, cases, begin(fleet, folder, cases, prompt_logprobs=3))
+        later = [TWO_IMAGES, OTHER_IMAGES, Case("Now " + TWO_IMAGES.text, TWO_IMAGES.data)]
+        assert_parity(folder, later, results := begin(fleet, folder, later))
+    assert [each.cached_tokens for each in results] == [(len(results[0].prompt) - 1) // 16 * 16, 16, 0]
+    assert len(encoded) == len(set(encoded)) >= 5
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"),
+    [
+        ("qwen3_vl", {"tp": 2, "pp": 2}),
+        ("qwen2_5_omni_thinker", {"tp": 3, "device": "portable"}),
+        ("qwen3_vl_moe", {"dp": 2, "ep": True, "dbo": True, "max_num_batched_tokens": 7}),
+        ("qwen2_5_vl", {"max_num_batched_tokens": 1}),  # every step looks like a decode
+        (
+            "qwen2_vl",
+            {
+                "speculative_config": {
+                    "method": "ngram",
+                    "num_speculative_tokens": 2,
+                    "prompt_lookup_min": 1,
+                    "adaptive": False,
+                }
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_with_other_features(seeing, model_type, layout):
+    folder, cases = seeing(model_type), cases_for(model_type)
+    with Fleet() as fleet:
+        fleet.add("both", folder, **layout)
+        assert_parity(
+            folder, cases, begin(fleet, folder, cases, frequency_penalty=-2.0, presence_penalty=-2.0, temperature=0)
+        )
+        assert "speculative_config" not in layout or fleet.metric("vllm:spec_decode_num_drafts_total")
+
+
+def test_through_the_pools_and_across_a_dead_replica(seeing, monkeypatch):
+    folder, run = seeing("qwen3_vl"), Forward.run
+    with Fleet(prefill_replicas=1, decode_max_replicas=2) as fleet:
+        fleet.add("prefill", folder, tp=2)
+        first = fleet.add("decode", folder)
+
+        def last(*args, **options):
+            if threading.current_thread() is first.threads[0] and any(
+                each.token_ids for each in fleet.results.values()
+            ):
+                first.__exit__()
+            return run(*args, **options)
+
+        monkeypatch.setattr(Forward, "run", last)
+        results = begin(fleet, folder, [TWO_IMAGES], max_tokens=60)
+        wait_until(lambda: fleet.router.held)
+        fleet.add("decode", folder)
+        assert_parity(folder, [TWO_IMAGES], results)
+        assert fleet.transfers == (2, 0)
+
+
+def as_omni_is_published(tensors):
+    for name in [*tensors]:
+        tensors["thinker." + name.removeprefix("thinker.")] = tensors.pop(name)
+    tensors["talker.codec_head.weight"] = tensors["thinker.lm_head.weight"].clone()
+
+
+def omni_config(config):
+    thinker = dict(config)
+    config.clear()
+    config.update(architectures=["Qwen2_5OmniModel"], thinker_config=thinker, talker_config={"hidden_size": 3})
+
+
+def flat_config(config):
+    config.update(config.pop("text_config"))
+    rope = config.pop("rope_parameters")
+    config.update(rope_theta=rope["rope_theta"], rope_scaling={"type": "mrope", "mrope_section": rope["mrope_section"]})
+
+
+def turn_experts(tensors):
+    names = [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]
+    assert names
+    tensors.update({name: tensors[name].transpose(1, 2).contiguous() for name in names})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tensors", "config"),
+    [
+        ("qwen2_5_omni_thinker", as_omni_is_published, omni_config),
+        ("qwen2_vl", len, flat_config),
+        ("qwen3_vl_moe", turn_experts, len),
+    ],
+)
+def test_the_other_forms_in_which_they_are_saved(seeing, tmp_path, model_type, tensors, config):
+    folder = with_tensors(seeing(model_type), tmp_path, tensors, config=config)
+    with Fleet() as fleet:
+        fleet.add("both", folder, tp=2)
+        assert_parity(seeing(model_type), [TWO_IMAGES], begin(fleet, folder, [TWO_IMAGES]))
+
+
+def test_qwen3s_video_has_a_time_before_each_frame(seeing):
+    text = multimodal.model_text(seeing("qwen3_vl")).tokenizer.decode(VIDEO.prepare(seeing("qwen3_vl"))[0])
+    frames = (f"<{time} seconds><vision_start>{'<video>' * 6}<vision_end>" for time in (0.2, 1.2, 2.0))
+    assert text.startswith(f"See {''.join(frames)}, then ")
+
+
+def test_plan_counts_the_encoder(tmp_path):
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = {
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+    }
+    config = AutoConfig.for_model("qwen2_5_vl", text_config=text, vision_config={"hidden_size": 1280}, dtype="bfloat16")
+    with multimodal.torch.device("meta"):
+        model = AutoModelForImageTextToText.from_config(config)
+    (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"architectures": [type(model).__name__]}))
+    plan = make_plan(tmp_path, PlanSettings(model=str(tmp_path), device="a2"))
+    assert plan.weight_bytes_per_rank == pytest.approx(2 * model.num_parameters(), rel=0.002)
+    assert plan.workspace_bytes_per_rank > 2 << 30

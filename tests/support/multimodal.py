@@ -1,0 +1,149 @@
+"""Small random checkpoints that see and hear, media for them, and what transformers makes of both."""
+
+import asyncio
+import base64
+import functools
+import io
+import json
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ascend_ray.config import EngineSettings
+from ascend_ray.gateway.media.sources import list_media
+from ascend_ray.gateway.model_text import ModelFolders, ModelText
+from tests.support import checkpoints
+
+NAMES = ["vision_start", "vision_end", "image", "video", "audio_start", "audio_end", "audio"]
+IDS = {f"{name}_token_id": 300 + number for number, name in enumerate(NAMES)}
+MARKS = {
+    kind: f"<{edge}_start><{kind}><{edge}_end>"
+    for kind, edge in (("image", "vision"), ("video", "vision"), ("audio", "audio"))
+}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    + "{% for part in m.content %}"
+    + "{{ part.text if part.type == 'text' else "
+    + json.dumps(MARKS)
+    + "[part.type] }}{% endfor %}{% endif %}; {% endfor %}assistant: "
+)
+SHAPE = {"patch_size": 4, "depth": 3, "num_heads": 2}
+WINDOWED = SHAPE | {"hidden_size": 24, "intermediate_size": 37, "window_size": 16, "fullatt_block_indexes": [1]}
+DEEP = SHAPE | {
+    "hidden_size": 24,
+    "intermediate_size": 37,
+    "num_position_embeddings": 25,
+    "deepstack_visual_indexes": [0, 1],
+}
+AUDIO = {"d_model": 20, "encoder_layers": 2, "encoder_attention_heads": 2, "encoder_ffn_dim": 33, "n_window": 10}
+VISION = {
+    "qwen2_vl": SHAPE | {"embed_dim": 24, "mlp_ratio": 2},
+    "qwen2_5_vl": WINDOWED | {"tokens_per_second": 3},
+    "qwen3_vl": DEEP,
+    "qwen3_vl_moe": DEEP,
+    "qwen2_5_omni_thinker": WINDOWED,
+}
+PROCESSOR = {
+    "patch_size": 4,
+    "min_pixels": 128,
+    "max_pixels": 4000,
+    "image_mean": [0.3, 0.5, 0.6],
+    "image_std": [0.2, 0.3, 0.4],
+}
+
+
+def save(model_type, folder, **sizes):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import AutoModelForImageTextToText, PreTrainedTokenizerFast
+
+    text = checkpoints.COMMON | {"num_hidden_layers": 4, "max_position_embeddings": 2048} | sizes
+    size, half = text["hidden_size"], text["hidden_size"] // text["num_attention_heads"] // 2
+    sections = [half - 2 * (half // 3), half // 3, half // 3]
+    text |= {"rope_parameters": {"rope_type": "default", "rope_theta": 90.0, "mrope_section": sections}}
+    text |= {"head_dim": 2 * half} | (
+        {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32} if "moe" in model_type else {}
+    )
+    vision = VISION[model_type] | {"hidden_size" if model_type == "qwen2_vl" else "out_hidden_size": size}
+    settings = {"text_config": text, "vision_config": vision, "tie_word_embeddings": False} | IDS
+    if "omni" in model_type:
+        settings |= {"audio_config": AUDIO | {"output_dim": size}} | {
+            f"{kind}_token_index": IDS[f"{kind}_token_id"] for kind in MARKS
+        }
+    checkpoints.random_model(model_type, settings, AutoModelForImageTextToText).save_pretrained(folder)
+
+    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("spare{}".format, range(44))]
+    tokenizer = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens([f"<{name}>" for name in NAMES])
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    (folder / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+    return folder
+
+
+def picture(seed, width, height):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def data_url(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+class Case(NamedTuple):
+    text: str
+    data: dict
+
+    def prepare(self, folder):
+        """Token ids and media, as the gateway sends them."""
+        text = model_text(folder)
+        token_ids = text.tokenizer.encode(self.text.format(**MARKS), add_special_tokens=False)
+        return asyncio.run(text.media.expand(token_ids, list_media(self.data), 2048, None))
+
+
+FRAMES = [picture(seed, 24, 16) for seed in range(5)]
+SOUND = np.random.default_rng(0).normal(0, 0.1, 8100).astype(np.float32)
+TWO_IMAGES = Case("Compare these two: {image} and {image}. Well?", {"image": [picture(1, 90, 61), picture(2, 23, 40)]})
+OTHER_IMAGES = Case(TWO_IMAGES.text, {"image": [picture(3, 90, 61), picture(2, 23, 40)]})
+VIDEO = Case("See {video}, then {image}", {"video": FRAMES, "image": picture(4, 5, 7)})
+HEARD = Case("Hear {audio} and see {image}!", {"audio": (SOUND, 16000), "image": picture(4, 30, 30)})
+PLAIN = Case("There is nothing to look at here.", {})
+
+
+@functools.cache
+def model_text(folder):
+    return ModelText(EngineSettings(model=str(folder)), ModelFolders(str(folder), str(folder)))
+
+
+@functools.cache
+def reference_model(folder, dtype):
+    from transformers import AutoModelForImageTextToText
+
+    return AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, experts_implementation="eager").eval()
+
+
+def reference_logprobs(case, folder, token_ids, dtype=torch.float32):
+    """transformers refuses tokens whose placeholders do not number what its own processor implies."""
+    from transformers import Qwen2VLImageProcessorPil, WhisperFeatureExtractor
+
+    model, processor = reference_model(folder, dtype), Qwen2VLImageProcessorPil.from_pretrained(folder)
+    ids, inputs, model_type = torch.tensor([token_ids]), {}, model.config.model_type
+    if "image" in case.data:
+        inputs |= processor(case.data["image"], return_tensors="pt")
+    if frames := case.data.get("video"):
+        cut = processor([*frames, frames[-1]], return_tensors="pt", do_resize=False)
+        pixels = cut["pixel_values"].view(3, 2, -1, 3, 2, 16)[:, :, :, :, 0].permute(0, 2, 3, 1, 4)
+        inputs |= {"pixel_values_videos": pixels.reshape(-1, 96), "video_grid_thw": torch.tensor([[3, 4, 6]])}
+        name = {"qwen2_5_vl": "second_per_grid_ts", "qwen2_5_omni_thinker": "video_second_per_grid"}.get(model_type)
+        inputs |= {name: torch.ones(1)} if name else {}
+    if "audio" in case.data:
+        heard = WhisperFeatureExtractor(128)(
+            SOUND, sampling_rate=16000, return_attention_mask=True, return_tensors="pt"
+        )
+        inputs |= {"input_features": heard["input_features"], "feature_attention_mask": heard["attention_mask"]}
+    if "omni" not in model_type:
+        inputs["mm_token_type_ids"] = (ids == IDS["image_token_id"]) + 2 * (ids == IDS["video_token_id"])
+    with torch.no_grad():
+        return model(input_ids=ids, attention_mask=torch.ones_like(ids), **inputs).logits[0].float().log_softmax(-1)
