@@ -265,7 +265,7 @@ class LLM:
         reasoning, reader = gateway.text.reasoning if is_chat else None, gateway.text.media
         for (text, token_ids, sources, resizing), own in zip(prompts, params, strict=True):
             demand = own.structured_outputs and demand_of(own.structured_outputs, "structured_outputs")
-            extra = Extras(await gateway.grammars.build(demand, reasoning, text or "") if demand else "")
+            extra = Extras(await gateway.grammars.build(demand, reasoning, text or "") if demand else None)
             if reader and sources:
                 token_ids, media = await reader.expand(token_ids, list(sources), gateway.rules.max_model_len, resizing)
                 extra = extra._replace(media=media)

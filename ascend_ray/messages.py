@@ -78,6 +78,11 @@ class TokenTable(Struct):
     eos_ids: list[int]
 
 
+class Grammar(Struct, frozen=True):
+    text: str  # in llguidance's JSON form, already checked
+    is_quick: bool = False  # a rank can compile it within a step
+
+
 class GrammarOrders(Struct):
     table: TokenTable | None = None  # with the first
     compile: dict[str, str] = {}  # by ticket
@@ -142,7 +147,7 @@ class SequenceRequest(Struct, omit_defaults=True):
     member: int = 0
     may_import: bool = False  # a prefill replica can be asked for the cache
     export: Transfer | None = None  # only compute the cache, and send it
-    grammar: str = ""  # in llguidance's JSON form, already checked
+    grammar: Grammar | None = None
     audio: bytes = b""  # float32 [mel bins, frames]
     media: list[Media] = []
 

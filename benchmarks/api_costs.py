@@ -26,7 +26,8 @@ def post(url: str, body: dict[str, Any]) -> Any:
 
 
 def timed(work: Callable[..., Any], *args: Any) -> tuple[float, Any]:
-    start, result = time.perf_counter(), work(*args)
+    start = time.perf_counter()
+    result = work(*args)
     return time.perf_counter() - start, result
 
 
@@ -37,27 +38,30 @@ def report(title: str, amount: float, ours: list[float], theirs: list[float]) ->
 
 
 def grammars(rounds: int) -> None:
-    """Every request has a schema that the server has not seen. Its free twin writes as many tokens."""
+    """A first pass checks the replies and counts their tokens. Then each request, and its free twin, writes so many."""
     import jsonschema
 
-    bound, free = [], []
     with serve(SMOL) as server, ThreadPoolExecutor(STREAMS) as pool:
+        url, messages = (
+            f"http://127.0.0.1:{server.port}/v1/chat/completions",
+            [{"role": "user", "content": "Some JSON?"}],
+        )
 
-        def ask(fields: dict[str, Any]) -> Any:
-            messages = [{"role": "user", "content": "Write some JSON."}]
-            return post(f"{server.url}/v1/chat/completions", {"messages": messages, "max_tokens": 400} | fields)
+        def ask(requests: list[dict[str, Any]]) -> list[Any]:
+            return [*pool.map(lambda own: post(url, {"messages": messages, "max_tokens": 400} | own), requests)]
 
-        ask({"guided_choice": ["warm"]})
-        for number in range(rounds):
-            schemas = [schema(seed) for seed in range(number * SCHEMAS, (number + 1) * SCHEMAS)]
-            seconds, replies = timed(lambda own: [*pool.map(ask, ({"guided_json": each} for each in own))], schemas)
-            for reply, wanted in zip(replies, schemas, strict=True):
-                jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), wanted)
-            twins = [{"max_tokens": each["usage"]["completion_tokens"], "ignore_eos": True} for each in replies]
-            tokens = sum(each["max_tokens"] for each in twins)
-            bound.append(seconds / tokens)
-            free.append(timed(lambda own: [*pool.map(ask, own)], twins)[0] / tokens)
-    report(f"Tokens under {rounds * SCHEMAS} schemas, all valid, and free", 1, bound, free)
+        # More schemas than the server remembers are each compiled again in every round.
+        for kinds in (SCHEMAS, 20):
+            bound: list[dict[str, Any]] = [
+                {"guided_json": schema(seed % kinds), "seed": seed} for seed in range(SCHEMAS)
+            ]
+            for request, reply in zip(bound, ask(bound), strict=True):
+                jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), request["guided_json"])
+                request["max_tokens"] = reply["usage"]["completion_tokens"]
+            free = [each | {"guided_json": None, "ignore_eos": True} for each in bound]
+            ours, theirs = zip(*((timed(ask, bound)[0], timed(ask, free)[0]) for _ in range(rounds)), strict=True)
+            tokens = sum(each["max_tokens"] for each in bound)
+            report(f"{tokens} tokens under {kinds} schemas, all valid, and free", tokens, [*ours], [*theirs])
 
 
 def embeddings(rounds: int) -> None:
@@ -69,7 +73,7 @@ def embeddings(rounds: int) -> None:
             texts = [" ".join(generator.choices(words, k=generator.randint(*lengths))) for _ in range(count)]
             body, ours, theirs = {"input": texts, "truncate_prompt_tokens": -1}, [], []
             for _ in range(1 + rounds):
-                seconds, reply = timed(post, f"{server.url}/v1/embeddings", body)
+                seconds, reply = timed(post, f"http://127.0.0.1:{server.port}/v1/embeddings", body)
                 ours.append(seconds)
                 seconds, expected = timed(peer.encode, texts)
                 theirs.append(seconds)

@@ -62,6 +62,7 @@ void experts(ThreadPool&, Arg out, Arg results, Arg x, Arg expert_ids, Arg weigh
              Index first_expert, Arg optional_addend, Arg optional_gate_up_scales, Arg optional_gate_up_format,
              Arg optional_down_scales, Arg optional_down_format);
 
+void ban_tokens(ThreadPool&, Arg logits, Arg rows, Arg allowed, Index first_id);
 // Column c holds the logit of token `optional_ids[row][c]`, or else of `first_id + c`. The result is a column.
 void sample(ThreadPool&, Arg out, Arg logits, Arg temperature, Arg top_k, Arg top_p, Arg min_p, Arg seeds,
             Arg positions, Index first_id, Arg optional_ids);
@@ -100,6 +101,7 @@ void for_each_kernel(Visit&& visit) {
   visit("delta_rule", delta_rule);
   visit("route", route);
   visit("experts", experts);
+  visit("ban_tokens", ban_tokens);
   visit("sample", sample);
   visit("post", post);
   visit("collect_sum", collect_sum);

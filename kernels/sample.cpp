@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "sequences.h"
 #include "simd.h"
 
 namespace ascend_ray {
@@ -120,6 +121,24 @@ int32_t race(const Logits& logits, float peak, float temperature, float floor, u
 }
 
 }  // namespace
+
+void ban_tokens(ThreadPool& pool, Arg logits, Arg rows, Arg allowed, Index first_id) {
+  const Index count = rows.shape[0], width = logits.shape[1];
+  require(logits.is(DType::f32, {Tensor::kAny, width}) && rows.is(DType::i32, {count}) &&
+              allowed.is(DType::i32, {count, Tensor::kAny}) && first_id >= 0 && first_id + width <= 32 * allowed.shape[1],
+          "ban_tokens: mismatched arguments");
+  require_indices(rows.at<int32_t>(), count, logits.shape[0], "ban_tokens: row out of range");
+  pool.for_each(count, [&](Index i) {
+    float* const row = logits.at(*rows.at<int32_t>(i));
+    const uint32_t* words = allowed.at<uint32_t>(i);
+    for (Index column = 0; column < width;) {
+      const Index token = first_id + column, lanes = std::min({Index(kLanes), 32 - token % 32, width - column});
+      const Ints is_allowed = (int32_t(words[token / 32] >> token % 32) - Ints{}) >> lane_numbers() & 1;
+      store(row + column, is_allowed ? load(row + column, lanes) : splat(-INFINITY), lanes);
+      column += lanes;
+    }
+  });
+}
 
 void sample(ThreadPool& pool, Arg out, Arg logits, Arg temperature, Arg top_k, Arg top_p, Arg min_p, Arg seeds,
             Arg positions, Index first_id, Arg optional_ids) {

@@ -82,7 +82,7 @@ class ChatForm:
         markers = [*calls, *(text.reasoning.markers if text.reasoning else ())]
         shown = frozenset(text.tokenizer.added_ids[each] for each in markers if each in text.tokenizer.added_ids)
         grammar = (
-            await self._gateway.grammars.build(self._demand, text.reasoning, prompt, calls) if self._demand else ""
+            await self._gateway.grammars.build(self._demand, text.reasoning, prompt, calls) if self._demand else None
         )
         return Extras(grammar, shown)
 

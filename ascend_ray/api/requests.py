@@ -64,7 +64,7 @@ class RequestReader:
             raise RequestError(f"the number of prompts times n may be at most {MAX_SEQUENCES}", "prompt")
         token_ids = [await self.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts]
         texts = [p if isinstance(p, str) and body.truncate_prompt_tokens is None else None for p in prompts]
-        grammar = await self.gateway.grammars.build(demand, None, "") if (demand := read_demand(body)) else ""
+        grammar = await self.gateway.grammars.build(demand, None, "") if (demand := read_demand(body)) else None
         return self._start(body, token_ids, params, Extras(grammar)), texts
 
     async def start_chat(self, body: schemas.ChatRequest) -> tuple[Generation, ChatForm]:
@@ -125,7 +125,7 @@ class RequestReader:
     def _start(
         self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams, extras: Extras
     ) -> Generation:
-        if len(extras.grammar) * len(prompts) * params.n > _MAX_GRAMMAR_CHARACTERS:
+        if extras.grammar and len(extras.grammar.text) * len(prompts) * params.n > _MAX_GRAMMAR_CHARACTERS:
             raise RequestError("the grammar is too large for so many prompts and choices; send fewer at once", "n")
         rules = self.gateway.rules
         reply_tokens = 1 if body.max_tokens is None else body.max_tokens

@@ -284,6 +284,13 @@ class Backend(ABC):
         """Start bringing results back, as [T, hidden] terms that add up over the tensor group."""
 
     @abstractmethod
+    def ban_tokens(self, logits: Tensor, rows: Tensor, allowed: Tensor, first_id: int) -> None:
+        """In place: in each of `rows`, a token whose bit in that row of `allowed` is 0 gets -inf.
+
+        Both are int32 and on the host. The logits begin at the token `first_id`.
+        """
+
+    @abstractmethod
     def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
         """float32 [B, columns] -> the chosen column, int32 [B]. `portable/sampling.py` defines the draw.
 

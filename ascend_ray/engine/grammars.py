@@ -1,4 +1,4 @@
-"""Which grammars the ranks have compiled. A sequence waits here for its own, so that no step ever does."""
+"""Which grammars the ranks have compiled. A sequence waits here for a slow one, so that no step does."""
 
 import secrets
 from collections import OrderedDict
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ascend_ray.engine.sequence import Sequence
-from ascend_ray.messages import GrammarOrders, TokenTable
+from ascend_ray.messages import Grammar, GrammarOrders, TokenTable
 
 _KEPT = 64  # beyond those in use
 
@@ -22,13 +22,13 @@ class Grammars:
         self._ranks = ranks
         self._by_text: OrderedDict[str, _Grammar] = OrderedDict()  # least recently used first
         self._compiling: dict[str, _Grammar] = {}
-        self._has_table = False
+        self._has_table = self._has_read_table = False
         self.held: dict[str, Sequence] = {}
         self.orders: GrammarOrders | None = None  # for the next step
 
-    def admit(self, sequence: Sequence, text: str, table: TokenTable | None, others: Iterable[Sequence]) -> bool:
+    def admit(self, sequence: Sequence, given: Grammar, table: TokenTable | None, others: Iterable[Sequence]) -> bool:
         """Whether it can start at once. `others` are the scheduler's own."""
-        if (grammar := self._by_text.get(text)) is None:
+        if (grammar := self._by_text.get(text := given.text)) is None:
             orders = self.orders = self.orders or GrammarOrders()
             if not self._has_table:
                 orders.table, self._has_table = table, True
@@ -37,9 +37,9 @@ class Grammars:
             self._compiling[grammar.ticket], orders.compile[grammar.ticket] = grammar, text
         self._by_text.move_to_end(text)
         sequence.grammar = grammar.ticket
-        if grammar.awaited:
+        if must_wait := grammar.awaited > 0 and not (given.is_quick and self._has_read_table):
             self.held[sequence.id] = sequence
-        return not grammar.awaited
+        return not must_wait
 
     def release(self, ticket: str) -> list[Sequence]:
         """Count one rank's report, and return the sequences that waited for the last."""
@@ -47,6 +47,7 @@ class Grammars:
             grammar.awaited -= 1
             if not grammar.awaited:
                 del self._compiling[ticket]
+                self._has_read_table = True
                 return [self.held.pop(key) for key, each in list(self.held.items()) if each.grammar == ticket]
         return []
 

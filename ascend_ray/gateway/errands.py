@@ -28,7 +28,7 @@ class Errands:
     def begin(self, journey: Journey, transfer: Transfer, now: float) -> None:
         assert journey.target
         export = structs.replace(transfer, doors=journey.target.doors)
-        request = structs.replace(journey.continuation(), id=transfer.ticket, export=export, grammar="")
+        request = structs.replace(journey.continuation(), id=transfer.ticket, export=export, grammar=None)
         journey.errand = Errand(journey, request)
         self._unfinished[transfer.ticket], journey.is_seated = journey.errand, False
         self._place(journey.errand, now)

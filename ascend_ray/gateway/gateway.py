@@ -21,7 +21,7 @@ from ascend_ray.gateway.model_text import ModelText
 from ascend_ray.gateway.params import ModelRules, SamplingParams
 from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
-from ascend_ray.messages import EngineInfo, Frame, Media, Pooling, SequenceRequest
+from ascend_ray.messages import EngineInfo, Frame, Grammar, Media, Pooling, SequenceRequest
 from ascend_ray.metrics import Metrics
 from ascend_ray.topology import ServedModel
 
@@ -36,7 +36,7 @@ _PURPOSES = {
 class Extras(NamedTuple):
     """What some prompts bring along."""
 
-    grammar: str = ""
+    grammar: Grammar | None = None
     shown_ids: frozenset[int] = frozenset()  # special tokens that a parser must see in the text
     audio: bytes = b""
     media: Sequence[Media] = ()

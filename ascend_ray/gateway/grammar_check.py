@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from typing import Any
 
@@ -27,8 +28,8 @@ class Checkers:
         self._first = threading.Lock()  # taken once, by the caller that need not wait
         weakref.finalize(self, _end_all, self._idle)
 
-    def check(self, kind: str, text: str) -> list[dict[str, Any]]:
-        """llguidance's form of the grammar. Raises ValueError with the reason why it cannot be used."""
+    def check(self, kind: str, text: str) -> tuple[list[dict[str, Any]], float]:
+        """llguidance's form of the grammar, and its CPU time. Raises ValueError with the reason if it is unusable."""
         process = self._take()
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):
@@ -41,7 +42,7 @@ class Checkers:
         answer = json.loads(line) if line else f"it is too deep, or too complex to compile in {CPU_SECONDS} s"
         if isinstance(answer, str):
             raise ValueError(answer)
-        return list(answer)
+        return answer[0], answer[1]
 
     def _take(self) -> subprocess.Popen[bytes]:
         with contextlib.suppress(queue.Empty):
@@ -79,7 +80,7 @@ def _serve() -> None:
     tokenizer, limits = LLTokenizer("byte"), LLParserLimits(verbose_errors=False)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process, even in native code
-        kind, text = json.loads(line)
+        (kind, text), start = json.loads(line), time.process_time()
         try:
             grammar = grammar_from(kind, text)
             is_lark = kind in ("lark", "grammar")
@@ -87,7 +88,7 @@ def _serve() -> None:
             matcher = LLMatcher(tokenizer, json.dumps({"grammars": answer}), log_level=0, limits=limits)
             if not matcher.is_error():
                 matcher.compute_bitmask()
-            print(json.dumps(matcher.get_error() or answer), flush=True)
+            print(json.dumps(matcher.get_error() or [answer, time.process_time() - start]), flush=True)
         except (ValueError, RecursionError) as error:
             print(json.dumps(str(error)), flush=True)
 

@@ -12,9 +12,10 @@ from ascend_ray.gateway.grammar_check import Checkers
 from ascend_ray.gateway.params import StructuredOutputsParams
 from ascend_ray.gateway.parsing import ReasoningFormat
 from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import TokenTable
+from ascend_ray.messages import Grammar, TokenTable
 
 MAX_CHARACTERS = 256 << 10
+_QUICK_S = 0.005
 _REMEMBERED = 128
 _CHECKERS = 16  # mostly waiting for their processes, so that a few slow grammars do not block a quick one
 _ANY_TEXT = "/(?s:.*)/"
@@ -79,13 +80,13 @@ class Grammars:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
         self._threads = ThreadPoolExecutor(_CHECKERS, "grammars")
         self._checkers = Checkers()
-        self._checked: OrderedDict[Demand, asyncio.Future[list[dict[str, Any]]]] = OrderedDict()
+        self._checked: OrderedDict[Demand, asyncio.Future[tuple[list[dict[str, Any]], float]]] = OrderedDict()
         self._reading: asyncio.Future[TokenTable] | None = None
         self.table: TokenTable | None = None  # from the first grammar on
 
     async def build(
         self, demand: Demand, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str] = ()
-    ) -> str:
+    ) -> Grammar:
         """The model may first reason freely, and with `call_markers` it may write a tool call instead."""
         if not self._eos_ids:
             raise RequestError("this model has no end-of-sequence token, so a grammar could not end", demand.param)
@@ -100,7 +101,7 @@ class Grammars:
         if len(self._checked) > _REMEMBERED:
             self._checked.popitem(last=False)
         try:
-            first, *others = await asyncio.shield(checking)
+            (first, *others), seconds = await asyncio.shield(checking)
         except ValueError as error:
             problem = " ".join(str(error).split())[:500]
             raise RequestError(f"{demand.param} cannot be enforced: {problem}", demand.param) from None
@@ -109,7 +110,7 @@ class Grammars:
             raise
         self.table = await asyncio.shield(self._reading)
         outline = {"lark_grammar": self._outline(reasoning, prompt, call_markers)}
-        return json.dumps({"grammars": [outline, first | {"name": "answer"}, *others]})
+        return Grammar(json.dumps({"grammars": [outline, first | {"name": "answer"}, *others]}), seconds < _QUICK_S)
 
     def _outline(self, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str]) -> str:
         rules = ['%llguidance {"no_forcing": true}']  # the model spells forced text with whichever tokens it likes

@@ -11,12 +11,12 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ascend_ray.backends.base import Backend
 from ascend_ray.messages import Compiled, GrammarOrders, Seating, TokenTable
 from ascend_ray.rank.batch import Ints
 
-_COMPILERS = 4  # so that a slow grammar does not hold up the next
+_COMPILERS = 16  # so that a slow grammar does not hold up the next
 _IRREVERSIBLE = re.compile(r"(stop|suffix|max_tokens)\s*=")  # Lark's attributes that cannot be rolled back
-_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 
 
 class _Masks(NamedTuple):
@@ -39,15 +39,16 @@ class _Vocabulary:
 class _Progress:
     """One reply in its grammar. It catches up from the reply's tokens, so preemption and failover need nothing more."""
 
-    def __init__(self, start: LLMatcher, can_roll_back: bool, length: int) -> None:
-        self._start, self._can_roll_back, self.length = start, can_roll_back, length
+    def __init__(self, compiled: Future[tuple[LLMatcher, bool]], length: int) -> None:
+        self._compiled, self.length = compiled, length
         self._matcher: LLMatcher | None = None
 
     def fill(self, masks: NDArray[np.uint8], unseen: list[int], drafts: list[int], eos_ids: list[int]) -> None:
         """A matcher that has failed, as by running out of its budget for one step, allows nothing."""
-        matcher = self._matcher = self._matcher or self._start.deep_copy()
+        start, can_roll_back = self._compiled.result()
+        matcher = self._matcher = self._matcher or start.deep_copy()
         matcher.consume_tokens(unseen)
-        if drafts and not self._can_roll_back:
+        if drafts and not can_roll_back:
             matcher = matcher.deep_copy()
         supposed = 0
         for mask in masks:
@@ -58,20 +59,20 @@ class _Progress:
             if (
                 supposed == len(drafts)
                 or (draft := drafts[supposed]) in eos_ids
-                or not _BITS[mask[draft // 8], draft % 8]
+                or not mask[draft // 8] >> draft % 8 & 1
             ):
                 break  # no later row can be kept
             matcher.consume_token(draft)
             supposed += 1
-        if supposed and self._can_roll_back:
+        if supposed and can_roll_back:
             matcher.rollback(supposed)
 
 
 class Constraints:
-    def __init__(self, token_ids: Ints, own: range, device: torch.device, *, samples: bool) -> None:
+    def __init__(self, token_ids: Ints, own: range, backend: Backend, *, samples: bool) -> None:
         """`token_ids` are the seats', and `own` the tokens that this rank has logits for."""
         self._token_ids, self._own, self._samples = token_ids, own, samples
-        self._offsets = torch.from_numpy(np.where(_BITS, 0, -np.inf).astype(np.float32)).to(device)  # by byte
+        self._backend = backend
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammars")
         self._masker = ThreadPoolExecutor(1, "masks")
         self._compiled: dict[str, Future[tuple[LLMatcher, bool]]] = {}
@@ -96,7 +97,7 @@ class Constraints:
     def take_seat(self, seating: Seating) -> None:
         self._progress.pop(seating.seat, None)
         if seating.grammar and self._samples:
-            self._progress[seating.seat] = _Progress(*self._compiled[seating.grammar].result(), seating.prompt_len)
+            self._progress[seating.seat] = _Progress(self._compiled[seating.grammar], seating.prompt_len)
 
     def begin(self, seats: Ints, lengths: Ints, drafts: Ints | None = None) -> None:
         """For a draw after the first `lengths` tokens of `seats`, and after each of their `drafts`."""
@@ -109,18 +110,12 @@ class Constraints:
         self._masks = _Masks(own_seats, self._masker.submit(self._compute, jobs)) if jobs else None
 
     def apply(self, logits: Tensor, seats: Ints) -> None:
-        """Only bits travel to the device, which spreads them out."""
         masks, self._masks = self._masks, None
-        if not masks:
-            return
-        own, device = self._own, logits.device
-        bits = torch.from_numpy(masks.bits.result()[:, own.start // 8 : -(-own.stop // 8)]).to(device)
-        offsets = self._offsets.index_select(0, bits.flatten().int()).view(len(bits), -1)[:, own.start % 8 :]
-        if len(bits) == len(logits):
-            logits += offsets[:, : len(own)]
-        else:
-            rows = torch.from_numpy(np.isin(seats, masks.seats).nonzero()[0]).to(device)
-            logits.index_add_(0, rows, offsets[:, : len(own)])
+        if masks:
+            rows = torch.from_numpy(np.isin(seats, masks.seats).nonzero()[0].astype(np.int32))
+            self._backend.ban_tokens(
+                logits, rows, torch.from_numpy(masks.bits.result().view(np.int32)), self._own.start
+            )
 
     def _compile(self, ticket: str, text: str) -> tuple[LLMatcher, bool]:
         try:

@@ -79,7 +79,7 @@ class Runner:
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences, limits.max_rows)
         self.constraints = self._sampler.constraints = Constraints(
-            self._seats.token_ids, model.vocabulary.share.own, model.backend.device, samples=self._samples
+            self._seats.token_ids, model.vocabulary.share.own, model.backend, samples=self._samples
         )
         self._task = task
         self._pooler = Pooler(model, self._seats, self._vocabulary) if task.pooling and mesh.is_last_stage else None
@@ -192,12 +192,12 @@ class Runner:
         if self.courier:
             for ticket in step.closed:
                 self.courier.close(ticket)
+        if step.grammars:
+            self.constraints.obey(step.grammars)
         for seating in step.seated:
             self._take_seat(seating)
             if self.courier and seating.transfer:
                 self.courier.open(seating.transfer, seating, step.new_pages[seating.seat])
-        if step.grammars:
-            self.constraints.obey(step.grammars)
         for seat, pages in step.new_pages.items():
             state.add_pages(seat, pages)
         if not (step.seats or gang_tokens):

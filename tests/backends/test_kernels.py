@@ -240,3 +240,13 @@ def test_full_attention(native, size):
     )
     for backend in (native(), portable):
         assert_close(backend.full_attention(query, key, value, starts, 0.3), expected, **CLOSE)
+
+
+@pytest.mark.parametrize(("first_id", "width"), [(0, 128), (37, 70), (127, 1)])
+def test_ban_tokens(native, first_id, width):
+    logits, is_allowed = torch.randn(4, width), np.random.default_rng(0).random((2, 128)) < 0.5
+    bits, expected = torch.from_numpy(np.packbits(is_allowed, 1, "little").view(np.int32)), logits.clone()
+    expected[[3, 1]] = logits[[3, 1]].where(torch.from_numpy(is_allowed[:, first_id:][:, :width]), -torch.inf)
+    for backend in (native(), portable):
+        backend.ban_tokens(banned := logits.clone(), ints([3, 1]), bits, first_id)
+        assert torch.equal(banned, expected)

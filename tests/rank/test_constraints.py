@@ -11,6 +11,7 @@ from ascend_ray.engine import grammars as bookkeeping
 from ascend_ray.gateway.grammars import Grammars, demand_of
 from ascend_ray.gateway.params import StructuredOutputsParams
 from ascend_ray.gateway.tokenizer import Tokenizer
+from ascend_ray.messages import Grammar
 from ascend_ray.rank import constraints
 from ascend_ray.rank.forward import Forward
 from tests.parallel.test_layouts import STREAM
@@ -121,7 +122,7 @@ def test_a_slow_grammar_holds_up_nobody_and_idle_ones_are_forgotten(tiny, tokeni
         fleet.add("both", tiny("chat"))
         words = ["tortoise", "hare", "fox", "hound", "deer", "hare"]
         first, *others = prepare(fleet, tokenizer, *({"choice": [word]} for word in words))
-        results = fleet.begin(PROMPTS[:1], first, **SAMPLING)
+        results = fleet.begin(PROMPTS[:1], Grammar(first.text, is_quick=False), **SAMPLING)
         for grammar in others:
             results += finished(fleet.begin(PROMPTS[:1], grammar, **SAMPLING))
         assert not results[0].token_ids

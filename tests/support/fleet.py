@@ -32,7 +32,7 @@ class Listener:
         self.results, self.engines, self.problems = {}, {}, []
         self._ids = map(str, itertools.count())
 
-    def start(self, prompts, sampling, grammar="", media=None):
+    def start(self, prompts, sampling, grammar=None, media=None):
         results = {next(self._ids): Result(prompt) for prompt in prompts}
         self.results |= results
         self.router.require_room()
@@ -96,7 +96,7 @@ class Fleet(Listener):
         wait_until(lambda: replica.info)
         return group
 
-    def begin(self, prompts, grammar="", media=None, **sampling):
+    def begin(self, prompts, grammar=None, media=None, **sampling):
         async def start():
             return self.start(prompts, Sampling(**sampling), grammar, media)
 

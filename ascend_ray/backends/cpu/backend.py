@@ -316,6 +316,9 @@ class CpuBackend(PortableBackend):
         self.stream.pack_tokens(out, x, ids, weights)
         return out
 
+    def ban_tokens(self, logits: Tensor, rows: Tensor, allowed: Tensor, first_id: int) -> None:
+        self.stream.ban_tokens(logits, rows, allowed, first_id)
+
     def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
         out = self._buffers.take(logits.shape[0], dtype=np.int32)
         options = params.temperature, params.top_k, params.top_p, params.min_p, params.seeds, params.positions

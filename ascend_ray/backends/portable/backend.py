@@ -245,6 +245,9 @@ class PortableBackend(Backend):
         ids = functional.pad(ids, padding, value=-1).view(torch.float32)
         return torch.cat([functional.pad(x.float(), padding), ids, functional.pad(weights, padding)], dim=1)
 
+    def ban_tokens(self, logits: Tensor, rows: Tensor, allowed: Tensor, first_id: int) -> None:
+        sampling.ban_tokens(logits, rows, allowed, first_id)
+
     def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
         return sampling.sample(logits, params, ids)
 

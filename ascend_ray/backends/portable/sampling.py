@@ -4,6 +4,8 @@ A draw therefore depends neither on the rest of the batch nor on how the vocabul
 another replica. Filters apply in the order min-p, top-k, top-p, and each keeps all tokens that tie with its last.
 """
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -55,3 +57,16 @@ def _mix(x: Tensor) -> Tensor:
     x = (x ^ x >> 16) * 0x7FEB352D & _WORD
     x = (x ^ x >> 15) * 0x846CA68B & _WORD
     return x ^ x >> 16
+
+
+def ban_tokens(logits: Tensor, rows: Tensor, allowed: Tensor, first_id: int) -> None:
+    """Only bits travel to the device, which spreads them out."""
+    width, device = logits.shape[1], logits.device
+    own = allowed.view(torch.uint8)[:, first_id // 8 : -(-(first_id + width) // 8)].to(device)
+    offsets = _offsets_by_byte(device).index_select(0, own.flatten().int()).view(len(own), -1)
+    logits.index_add_(0, rows.to(device), offsets[:, first_id % 8 :][:, :width])
+
+
+@cache
+def _offsets_by_byte(device: torch.device) -> Tensor:
+    return (torch.arange(256)[:, None] >> torch.arange(8) & 1).float().log().to(device)
