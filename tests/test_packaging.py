@@ -32,7 +32,8 @@ def serve_installed(requirement, folder, model, **environment):
 
 
 def test_a_wheel_built_from_the_source_archive_has_the_kernels(tiny, tmp_path):
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, "-Ccmake.define.CMAKE_CXX_FLAGS_RELEASE=-O0", ROOT)
+    quickly = [f"-Ccmake.define.{each}" for each in ("CMAKE_CXX_FLAGS_RELEASE=-O0", "GENERIC_ONLY=ON")]
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, *quickly, ROOT)
     [wheel] = tmp_path.glob("*.whl")
     assert "Back end: cpu" in serve_installed(wheel, tmp_path, tiny("chat"))
 

@@ -87,20 +87,25 @@ class Multimodal(Decoder[Any]):
 
 
 class Qwen2VL(Multimodal, Qwen2):
-    config_type, generation = Qwen2VLConfig, "2"
+    config_type = Qwen2VLConfig
+    generation = "2"
 
 
 class Qwen25VL(Multimodal, Qwen2):
-    config_type, generation = Qwen2VLConfig, "2.5"
+    config_type = Qwen2VLConfig
+    generation = "2.5"
 
 
 class Qwen25Omni(Multimodal, Qwen2):
-    config_type, generation = OmniConfig, "omni"
+    config_type = OmniConfig
+    generation = "omni"
 
 
 class Qwen3VL(Multimodal, Qwen3):
-    config_type, generation = Qwen3VLConfig, "3"
+    config_type = Qwen3VLConfig
+    generation = "3"
 
 
 class Qwen3VLMoe(Multimodal, Qwen3Moe):
-    config_type, generation = Qwen3VLMoeConfig, "3"
+    config_type = Qwen3VLMoeConfig
+    generation = "3"

@@ -32,7 +32,7 @@ def prompts(folder, smol):
 
 
 def test_alone_and_batched(folder, prompts):
-    engine = Harness(folder, enable_prefix_caching=False)
+    engine = Harness(folder, enable_prefix_caching=False, cpu_threads=2)
     assert engine.info.backend == "cpu"
     alone = [engine.generate([prompt], prompt_logprobs=5, **SCORED)[0] for prompt in prompts]
     assert_parity(folder, alone)

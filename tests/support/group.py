@@ -25,6 +25,7 @@ class ThreadGroup:
     def __init__(self, folder, ranks_per_node=64, transfer=None, **settings):
         """Ranks on different nodes talk through gloo."""
         defaults = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 45, "stall_timeout": 60}
+        defaults["cpu_threads"] = 1
         settings = EngineSettings(model=str(folder), **defaults | spell_out(settings))
         ranks = settings.total_ranks
         self.pairs = [socket.socketpair() for _ in range(ranks)]

@@ -37,7 +37,8 @@ class Result:
 
 class Harness:
     def __init__(self, folder, **settings):
-        settings = EngineSettings(model=str(folder), **{"dtype": "float32", "max_num_seqs": 12} | settings)
+        defaults = {"dtype": "float32", "max_num_seqs": 12, "cpu_threads": 1}  # more would only spin, on tiny models
+        settings = EngineSettings(model=str(folder), **defaults | settings)
         self.runner, self.info = start_rank(Launch(settings, str(folder)))
         self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.enable_prefix_caching)
         self.preemptions = 0
@@ -81,6 +82,12 @@ def reference_model(folder, dtype=torch.float32):
 
 def reference_logprobs(folder, token_ids, dtype=torch.float32):
     """transformers' result, or for Pangu, which it lacks, that of a naive version."""
+    return _reference_logprobs(folder, tuple(token_ids), dtype)
+
+
+@functools.lru_cache(maxsize=4)
+def _reference_logprobs(folder, token_ids, dtype):
+    token_ids = list(token_ids)
     if "PanguProMoE" in (folder / "config.json").read_text():
         return pangu.reference_logprobs(folder, token_ids, torch.float64 if dtype == torch.float32 else dtype)
     with torch.no_grad():

@@ -20,7 +20,8 @@ from ascend_ray.messages import MAX_ITEM_TOKENS, Media
 
 MAX_AUDIO_SECONDS = 300
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**31)]
-_PLACEHOLDERS = {"image": 151655, "video": 151656, "audio": 151646}  # transformers' defaults
+# transformers' defaults
+_TOKENS = {"image": 151655, "video": 151656, "audio": 151646, "vision_start": 151652, "vision_end": 151653}
 
 
 class Resizing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -49,7 +50,7 @@ class MediaProcessor:
             self._ticks_per_second = vision.get("tokens_per_second", 4)
         self.kinds: tuple[Kind, ...] = ("image", "video", "audio") if "audio_config" in config else ("image", "video")
         self._ids = {
-            kind: config.get(f"{kind}_token_id", config.get(f"{kind}_token_index", _PLACEHOLDERS[kind]))
+            kind: config.get(f"{kind}_token_id", config.get(f"{kind}_token_index", _TOKENS[kind]))
             for kind in self.kinds
         }
         self._shape = {
@@ -93,7 +94,9 @@ class MediaProcessor:
                 name = self._tokenizer.token_label(token)
                 problem = f"the prompt has {found} {name} for {len(queues[token])} {kind} items"
                 raise RequestError(f"{problem}; each needs one, and the text may have none of its own", "messages")
-        opening, closing = (self._config.get(f"vision_{end}_token_id") for end in ("start", "end"))
+        opening, closing = (
+            self._config.get(f"{name}_token_id", _TOKENS[name]) for name in ("vision_start", "vision_end")
+        )
         expanded: list[int] = []
         media, is_replaced = [], False
         for token in token_ids:
@@ -135,7 +138,7 @@ class MediaProcessor:
     ) -> Item:
         together, (height, width) = own.temporal_patch_size, (each // own.patch_size for each in size)
         gap = (times[-1] - times[0]) / max(1, len(times) - 1)
-        frames, times = (each + each[-1:] * (-len(each) % together) for each in (frames, times))  # type: ignore[assignment]
+        frames, times = (each + each[-1:] * (-len(each) % together) for each in (frames, times))
         count = len(frames) // together
         data = np.stack(frames).reshape(count, together, -1, 3, own.patch_size**2).transpose(0, 2, 3, 1, 4)
         labels, ticks = [], np.arange(count)
