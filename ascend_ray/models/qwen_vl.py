@@ -87,25 +87,25 @@ class Multimodal(Decoder[Any]):
 
 
 class Qwen2VL(Multimodal, Qwen2):
-    config_type = Qwen2VLConfig
+    config_type: type[Any] = Qwen2VLConfig
     generation = "2"
 
 
 class Qwen25VL(Multimodal, Qwen2):
-    config_type = Qwen2VLConfig
+    config_type: type[Any] = Qwen2VLConfig
     generation = "2.5"
 
 
 class Qwen25Omni(Multimodal, Qwen2):
-    config_type = OmniConfig
+    config_type: type[Any] = OmniConfig
     generation = "omni"
 
 
 class Qwen3VL(Multimodal, Qwen3):
-    config_type = Qwen3VLConfig
+    config_type: type[Any] = Qwen3VLConfig
     generation = "3"
 
 
 class Qwen3VLMoe(Multimodal, Qwen3Moe):
-    config_type = Qwen3VLMoeConfig
+    config_type: type[Any] = Qwen3VLMoeConfig
     generation = "3"
