@@ -72,6 +72,8 @@ class RequestReader:
         form = ChatForm(self.gateway, body)
         if body.tools and body.tool_choice == "auto" and not self.gateway.text.tool_format:
             self.warn_once("The model's tool calls are returned as text; name their format with --tool-call-parser")
+        if body.tools and "tools" not in self.gateway.text.template.source:
+            self.warn_once("The chat template has no place for tools, so the model does not see them")
         if effort := body.reasoning_effort:
             implied = {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
             body.chat_template_kwargs = implied | body.chat_template_kwargs

@@ -20,15 +20,18 @@ from ascend_ray.layers.shares import Rows
 from ascend_ray.models.model import Size
 
 Generation = Literal["2", "2.5", "omni", "3"]
+Activation = Literal["quick_gelu", "gelu_pytorch_tanh", "gelu", "silu"]
 Function = Callable[[Tensor], Tensor]
 _EPS = 1e-6
 
 
 class VisionConfig(msgspec.Struct, kw_only=True, frozen=True):
-    depth: Size
-    hidden_size: Size
+    """Defaults are transformers', since its releases before 5 saved only what differed from them."""
+
+    depth: Size = 32
+    hidden_size: Size = 3584
     num_heads: Size = 16
-    hidden_act: Literal["quick_gelu", "gelu_pytorch_tanh", "gelu", "silu"] = "quick_gelu"
+    hidden_act: Activation = "quick_gelu"
     patch_size: Size = 14
     temporal_patch_size: Size = 2
     spatial_merge_size: Size = 2
@@ -39,6 +42,15 @@ class VisionConfig(msgspec.Struct, kw_only=True, frozen=True):
     fullatt_block_indexes: tuple[int, ...] = (7, 15, 23, 31)
     num_position_embeddings: Size = 2304
     deepstack_visual_indexes: tuple[int, ...] = ()
+
+
+class Qwen3VisionConfig(VisionConfig, kw_only=True, frozen=True):
+    depth: Size = 27
+    hidden_size: Size = 1152
+    hidden_act: Activation = "gelu_pytorch_tanh"
+    patch_size: Size = 16
+    intermediate_size: Size = 4304
+    deepstack_visual_indexes: tuple[int, ...] = (8, 16, 24)
 
 
 class AudioConfig(msgspec.Struct, kw_only=True, frozen=True):

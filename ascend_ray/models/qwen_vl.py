@@ -14,7 +14,14 @@ from ascend_ray.models.decoder import Decoder
 from ascend_ray.models.qwen2 import Qwen2, QwenConfig
 from ascend_ray.models.qwen3 import Qwen3, Qwen3Config
 from ascend_ray.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig
-from ascend_ray.models.qwen_towers import AudioConfig, AudioTower, Generation, VisionConfig, VisionTower
+from ascend_ray.models.qwen_towers import (
+    AudioConfig,
+    AudioTower,
+    Generation,
+    Qwen3VisionConfig,
+    VisionConfig,
+    VisionTower,
+)
 from ascend_ray.parallel.mesh import Mesh
 
 
@@ -29,12 +36,12 @@ class OmniConfig(QwenConfig, kw_only=True, frozen=True):
 
 
 class Qwen3VLConfig(Qwen3Config, kw_only=True, frozen=True):
-    vision_config: VisionConfig
+    vision_config: Qwen3VisionConfig
 
 
 class Qwen3VLMoeConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
     norm_topk_prob: bool = True
-    vision_config: VisionConfig
+    vision_config: Qwen3VisionConfig
 
 
 class Multimodal(Decoder[Any]):

@@ -126,6 +126,14 @@ def test_video_as_frames_and_as_a_file(omni, seeing):
     assert [np.mean(frame) for frame in sampled] == pytest.approx([50 * time for time in times], abs=4)
 
 
+def test_a_long_video_shrinks_to_fit_and_a_part_can_have_its_own_bounds(omni):
+    def tokens(given, kind):
+        return omni.post(CHAT, ask(given))["prompt_token_ids"].count(IDS[f"{kind}_token_id"])
+
+    assert 1000 < tokens({"type": "video", "video": [data_url(picture(0, 64, 56))] * 100}, "video") < 1536
+    assert tokens(part(data_url(IMAGE)) | {"max_pixels": 256}, "image") == 2
+
+
 def test_every_source_gives_the_same_reply(omni, host, pictures):
     urls = [data_url(IMAGE), f"{host}/image", f"{host}/near", (pictures / "a b.png").as_uri()]
     first, *others = (omni.post(CHAT, ask(part(url)))["choices"] for url in urls)
@@ -161,6 +169,10 @@ def test_other_sources_are_refused(omni, host, pictures):
         (ask(part(data_url(picture(0, 900, 2)))), "aspect ratio"),
         (ask(part("data:image/png;base64,A")), "cannot be used"),
         (ask({"type": "image_url"}), "no URL"),
+        (ask({"type": "image_url", "image_url": ["a" * 999, ""]}), "no URL"),
+        (ask({"type": "video", "video": [["a"]]}), "no URL"),
+        (ask(part("data:video/jpeg;base64" + "," * 9999, "video")), "257 frames"),
+        (ask(part(data_url(IMAGE)) | {"min_pixels": 9, "max_pixels": 8}), "above max_pixels"),
         (ask(*[part(data_url(IMAGE))] * 3), "--limit-mm-per-prompt"),
         (ask(part(data_url(IMAGE)), "<image>"), "2 <image> for 1 image"),
         (

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from ascend_ray.gateway.media.sources import MAX_FRAMES
+
 MAX_PIXELS = 64_000_000
-MAX_FRAMES = 256  # that are given one by one
 MAX_VIDEO_SECONDS = 600
 _SAMPLED_FRAMES = 4, 32  # the fewest and the most that are taken from a file
 _MOST_VIDEO_PIXELS = 1 << 35  # over all frames of a file, since all must be decoded

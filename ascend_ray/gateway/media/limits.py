@@ -7,7 +7,7 @@ import numpy as np
 from ascend_ray.errors import OverloadedError, RequestError
 from ascend_ray.messages import Media
 
-_MOST_SENT_BYTES = 256 << 20  # for one prompt, whose every choice carries a copy
+MAX_SENT_BYTES = 256 << 20  # for one prompt, whose every choice carries a copy
 _MOST_HELD_BYTES = 4 << 30  # by a gateway, which keeps them in case a replica fails
 
 
@@ -18,7 +18,7 @@ def extra_positions(media: list[Media]) -> int:
 
 
 def require_memory(media: list[Media], choices: int, held: Iterable[Media]) -> None:
-    if choices * sum(len(item.data) for item in media) > _MOST_SENT_BYTES:
-        raise RequestError(f"the resized media, times n, may take {_MOST_SENT_BYTES >> 20} MiB at most", "n")
+    if choices * sum(len(item.data) for item in media) > MAX_SENT_BYTES:
+        raise RequestError(f"the resized media, times n, may take {MAX_SENT_BYTES >> 20} MiB at most", "n")
     if sum({id(item): len(item.data) for item in held}.values()) > _MOST_HELD_BYTES:
         raise OverloadedError(f"{_MOST_HELD_BYTES >> 30} GiB of media are already waiting; try again later")

@@ -31,6 +31,10 @@ class Resizing(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_pixels: _Pixels | None = None
     fps: Annotated[float, msgspec.Meta(ge=0.01, le=120)] = 2.0
 
+    def __post_init__(self) -> None:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError("min_pixels is above max_pixels")
+
 
 class Item(NamedTuple):
     kind: Kind
@@ -54,11 +58,13 @@ class MediaProcessor:
             for kind in self.kinds
         }
         self._shape = {
-            "patch_size": vision.get("patch_size", 14),
+            "patch_size": vision.get("patch_size", 16 if self._labels_frames else 14),
             "temporal_patch_size": vision.get("temporal_patch_size", 2),
             "merge_size": vision.get("spatial_merge_size", 2),
         }
         for_images = _settings(folder, "image_processor", "preprocessor_config.json")
+        if not for_images:
+            raise UserError(f"{folder} has no preprocessor_config.json; copy it from the model that this one came from")
         for_videos = _settings(folder, "video_processor", "video_preprocessor_config.json") or for_images
         self._images, self._videos = (Qwen2VLImageProcessorPil(**self._shape | own) for own in (for_images, for_videos))
         for own in (self._images, self._videos):
@@ -122,6 +128,8 @@ class MediaProcessor:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         unit, most = own.patch_size * own.merge_size, resizing.max_pixels or own.size["longest_edge"] / sharers
+        if runs > 1 and not resizing.max_pixels:  # a video shrinks to fit, and leaves some room for the reply
+            most = min(most, max(1, min(room * 3 // 4, MAX_ITEM_TOKENS) // runs) * unit**2)
         least = min(most, resizing.min_pixels or own.size["shortest_edge"] / sharers)
         height, width = smart_resize(image.height, image.width, unit, least, most)
         _require_room(runs * (height // unit) * (width // unit), room)
@@ -161,8 +169,13 @@ def _settings(folder: Path, key: str, name: str) -> dict[str, Any]:
 
 
 def _require_room(tokens: int, room: int) -> None:
-    if tokens > (most := min(room, MAX_ITEM_TOKENS)):
-        raise ValueError(f"it would take {tokens} tokens, where {most} fit; send less, or lower max_pixels")
+    if tokens > min(room, MAX_ITEM_TOKENS):
+        limit = (
+            f"the maximum context length leaves {room}"
+            if room < MAX_ITEM_TOKENS
+            else f"an item may take {MAX_ITEM_TOKENS}"
+        )
+        raise ValueError(f"it would take {tokens} tokens, and {limit}; send less, or lower max_pixels")
 
 
 def _media(data: Any, grid: tuple[int, ...], offsets: Any, levels: list[tuple[float, float]]) -> Media:

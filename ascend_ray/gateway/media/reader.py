@@ -10,15 +10,17 @@ import msgspec
 import numpy as np
 
 from ascend_ray.config import EngineSettings
+from ascend_ray.console import log
 from ascend_ray.errors import RequestError, UserError
 from ascend_ray.gateway import audio
-from ascend_ray.gateway.media.decoding import MAX_FRAMES, read_image, read_video
+from ascend_ray.gateway.media.decoding import read_image, read_video
+from ascend_ray.gateway.media.limits import MAX_SENT_BYTES
 from ascend_ray.gateway.media.processor import MAX_AUDIO_SECONDS, Item, MediaProcessor, Resizing
-from ascend_ray.gateway.media.sources import Fetcher, Source
+from ascend_ray.gateway.media.sources import MAX_BYTES, MAX_FRAMES, Fetcher, Source
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.messages import Media
 
-_THREADS = 4  # which bounds the memory that decoding takes
+_THREADS, _REQUESTS_AT_ONCE = 4, 16  # which bound the memory that decoding takes
 
 
 class _Counts(msgspec.Struct, forbid_unknown_fields=True):
@@ -31,6 +33,7 @@ class MediaReader:
     def __init__(self, settings: EngineSettings, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
         self._fetcher, self._processor = Fetcher(settings), MediaProcessor(folder, config, tokenizer)
         self._threads = ThreadPoolExecutor(_THREADS, "media")
+        self._turns, self._has_warned = asyncio.Semaphore(_REQUESTS_AT_ONCE), False
         self._defaults = settings.mm_processor_kwargs or {}
         self._resizing({})
         try:
@@ -42,7 +45,8 @@ class MediaReader:
         self, token_ids: list[int], sources: list[Source], context: int, options: dict[str, Any] | None, salt: str = ""
     ) -> tuple[list[int], list[Media]]:
         """The prompt with each placeholder written out, and what ranks need for them."""
-        resizing, items, room = self._resizing(options or {}), [], context - len(token_ids) + len(sources)
+        items: list[Item] = []
+        room = context - len(token_ids) + len(sources)
         for kind, count in Counter(source.kind for source in sources).items():
             if kind not in self._processor.kinds:
                 raise RequestError(f"this model takes no {kind}", "messages")
@@ -50,15 +54,25 @@ class MediaReader:
                 raise RequestError(
                     f"a request may have {most} {kind} items at most (--limit-mm-per-prompt)", "messages"
                 )
-        for source in sources:
-            try:
-                value = await self._fetch(source.value)
-                loop = asyncio.get_running_loop()
-                items.append(await loop.run_in_executor(self._threads, self._read, source, value, resizing, room))
-            except Exception as error:  # decoders raise whatever they like for a damaged file
-                raise RequestError(f"{source.name} cannot be used: {error!s:.300}", "messages") from None
-            room -= items[-1].tokens * max(1, len(items[-1].labels))
+        async with self._turns:
+            for source in sources:
+                items.append(await self._item(source, options or {}, room))
+                room -= items[-1].tokens * max(1, len(items[-1].labels))
+                if sum(len(item.media.data) for item in items) > MAX_SENT_BYTES:
+                    raise RequestError(f"the resized media may take {MAX_SENT_BYTES >> 20} MiB at most", "messages")
         return self._processor.expand(token_ids, items, salt)
+
+    async def _item(self, source: Source, options: dict[str, Any], room: int) -> Item:
+        own = dict(source.options)
+        if own.pop("detail", None) and not self._has_warned:
+            self._has_warned = True
+            log.warning("Ignoring an image's `detail`; give it max_pixels instead")
+        resizing, loop = self._resizing(options | own), asyncio.get_running_loop()
+        try:
+            value = await self._fetch(source.value)
+            return await loop.run_in_executor(self._threads, self._read, source, value, resizing, room)
+        except Exception as error:  # decoders raise whatever they like for a damaged file
+            raise RequestError(f"{source.name} cannot be used: {error!s:.300}", "messages") from None
 
     def _resizing(self, options: dict[str, Any]) -> Resizing:
         try:
@@ -70,10 +84,17 @@ class MediaReader:
         if value is None:
             raise ValueError("it has no URL")
         if isinstance(value, list) and len(value) <= MAX_FRAMES:
-            return [await self._fetcher.fetch(frame) if isinstance(frame, str) else frame for frame in value]
+            frames = []
+            for frame in value:
+                frames.append(await self._fetcher.fetch(frame) if isinstance(frame, str) else frame)
+                if isinstance(frames[-1], list) or sum(len(each) for each in frames if type(each) is bytes) > MAX_BYTES:
+                    raise ValueError(f"its frames must be single images, of {MAX_BYTES >> 20} MiB in all")
+            return frames
         return await self._fetcher.fetch(value) if isinstance(value, str) else value
 
     def _read(self, source: Source, value: Any, resizing: Resizing, room: int) -> Item:
+        if isinstance(value, list) and source.kind != "video":
+            raise ValueError("it is a list of frames")
         if source.kind == "image":
             return self._processor.image(read_image(value), resizing, room)
         if source.kind == "video":
@@ -93,6 +114,6 @@ def _read_sound(given: Any) -> audio.Floats:
     import soxr
 
     samples, rate = given if isinstance(given, tuple) else (given, audio.RATE)
-    if (mono := np.asarray(samples, np.float32)).ndim != 1:
-        raise ValueError("its samples must have one dimension")
+    if (mono := np.asarray(samples, np.float32)).ndim != 1 or not np.isfinite(mono).all():
+        raise ValueError("its samples must be finite, and have one dimension")
     return mono if rate == audio.RATE else np.asarray(soxr.resample(mono, rate, audio.RATE))

@@ -2,6 +2,7 @@
 
 import asyncio
 import binascii
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
@@ -12,6 +13,8 @@ from ascend_ray.errors import RequestError, UserError
 Kind = Literal["image", "video", "audio"]
 
 MAX_BYTES = 32 << 20
+MAX_FRAMES = 256  # that are given one by one
+_OPTIONS = ("min_pixels", "max_pixels", "fps", "detail", "resized_height", "resized_width", "total_pixels", "nframes")
 _MOST_REDIRECTS = 3
 _TIMEOUT_S = 15
 _PARTS: dict[str, Kind] = {
@@ -25,6 +28,7 @@ class Source(NamedTuple):
     kind: Kind
     name: str  # for errors
     value: Any  # a URL, a list of frames, or offline what vLLM takes
+    options: Mapping[str, Any] = {}  # given beside it
 
 
 def split_media(messages: list[Any]) -> tuple[list[Any], list[Source]]:
@@ -37,10 +41,16 @@ def split_media(messages: list[Any]) -> tuple[list[Any], list[Source]]:
         parts = []
         for place, part in enumerate(content):
             if isinstance(part, dict) and (kind := _PARTS.get(key := str(part.get("type")))):
-                value = part.get(key, part.get("url"))
+                value, fields = part.get(key, part.get("url")), part
                 if isinstance(value, dict):
+                    fields = part | value
                     value = f"data:;base64,{value.get('data')}" if key == "input_audio" else value.get("url")
-                sources.append(Source(kind, f"the {kind} in messages[{number}].content[{place}]", value))
+                if isinstance(value, list) and (
+                    kind != "video" or any(isinstance(each, list | dict) for each in value)
+                ):
+                    value = None
+                options = {name: fields[name] for name in _OPTIONS if fields.get(name) not in (None, "auto")}
+                sources.append(Source(kind, f"the {kind} in messages[{number}].content[{place}]", value, options))
                 part = {"type": kind}
             parts.append(part)
         stripped.append(message | {"content": parts})
@@ -72,11 +82,13 @@ class Fetcher:
         """A list for vLLM's `data:video/jpeg;base64,FRAME,FRAME`."""
         scheme = url[:8].partition(":")[0].lower()
         if scheme == "data":
-            head, *pieces = url.split(",")
+            head, *pieces = url.split(",", MAX_FRAMES + 1)
             if not head.endswith(";base64") or not pieces:
                 raise ValueError("a data URL must be in base64")
             decoded = await asyncio.to_thread(lambda: [*map(binascii.a2b_base64, pieces)])
-            return decoded if head.startswith("data:video/jpeg") else decoded[0]
+            if head.startswith("data:video/jpeg"):
+                return decoded
+            return b"".join(decoded)
         if scheme == "file":
             return await asyncio.to_thread(self._read, url)
         if scheme in ("http", "https"):
