@@ -10,6 +10,13 @@ from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError
 from ascend_ray.topology import ServedModel, needs_serve, served_models
 
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
+    "embed": ("/v1/embeddings", {"input": "Hello!"}),
+    "classify": ("/classify", {"input": "Hello!"}),
+    "transcribe": ("/v1/audio/transcriptions", {}),
+}
+
 
 def run(argv: list[str]) -> int:
     stopwatch = Stopwatch()
@@ -19,7 +26,7 @@ def run(argv: list[str]) -> int:
     if needs_serve(settings, models):
         from ascend_ray.cluster.launcher import serve_on_ray
 
-        serve_on_ray(settings, models, stopwatch, on_ready=lambda: _announce(settings))
+        serve_on_ray(settings, models, stopwatch, on_ready=lambda kind: _announce(settings, kind))
     else:
         _serve_one_engine(settings, models[0], stopwatch)
     return 0
@@ -49,7 +56,9 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
         async def serve() -> None:
             service = Service([await engine.connect()])
             app = build_app(service, [digest_key(key) for key in settings.api_key or []])
-            server = Server(app, service, settings, on_ready=lambda: _announce(settings))
+            server = Server(
+                app, service, settings, on_ready=lambda: _announce(settings, service.gateways[0].text.task.kind)
+            )
             engine.on_failure = server.stop  # exit, so that a supervisor restarts us
             gc.freeze()  # or each full collection would pause all streams to walk transformers
             log_summary(info, stopwatch)
@@ -62,11 +71,12 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
         engine.close()
 
 
-def _announce(settings: ServerSettings) -> None:
+def _announce(settings: ServerSettings, kind: str) -> None:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http{'s' if settings.ssl_certfile else ''}://{f'[{host}]' if ':' in host else host}:{settings.port}"
-    body = {"model": settings.model_names[0], "messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    name, (path, body) = settings.model_names[0], _EXAMPLES[kind]
     key = ' -H "Authorization: Bearer $OPENAI_API_KEY"' if settings.api_key else ""
-    curl = f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key}"
+    curl = f"curl {url}{path}" + " -H 'Content-Type: application/json'" * bool(body) + key
+    data = f"-d {shlex.quote(json.dumps({'model': name} | body))}" if body else "-F file=@speech.mp3"
     where = url if host == settings.host else f"{url} and on every other interface"
-    log.info("Ready at %s. Try:\n\n  %s \\\n    -d %s\n", where, curl, shlex.quote(json.dumps(body)))
+    log.info("Ready at %s. Try:\n\n  %s \\\n    %s\n", where, curl, data)

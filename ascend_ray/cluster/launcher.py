@@ -7,11 +7,14 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ascend_ray.api.server import reserve_port
+from ascend_ray.checkpoint.model_config import read_config
+from ascend_ray.checkpoint.task import Kind, read_task
 from ascend_ray.cluster.connection import use_ray
 from ascend_ray.cluster.replica_log import repeat
 from ascend_ray.config import ServerSettings
@@ -30,11 +33,13 @@ _CALL_TIMEOUT_S = 5.0
 
 
 def serve_on_ray(
-    settings: ServerSettings, models: list[ServedModel], stopwatch: Stopwatch, on_ready: Callable[[], None]
+    settings: ServerSettings, models: list[ServedModel], stopwatch: Stopwatch, on_ready: Callable[[Kind], None]
 ) -> None:
     reservation = reserve_port(settings)
     with stopwatch.phase("download"):
         folders = [fetch_model(model.settings) for model in models]
+    first = Path(folders[0].model)
+    kind = read_task(first, read_config(first, settings.hf_overrides), settings).kind
     if settings.ssl_certfile:
         log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
     log.info("Starting %d replicas on Ray", sum(pool.initial for model in models for pool in model.pools))
@@ -50,7 +55,7 @@ def serve_on_ray(
             gateways = _deploy(settings, assembly)
         _log_pools(assembly, stopwatch)
         try:
-            on_ready()
+            on_ready(kind)
             while True:
                 _relay_log(gateways)
                 time.sleep(_LOG_PERIOD_S)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_ray.backends.portable import PortableBackend
-from ascend_ray.checkpoint.catalogue import Entry, Source
+from ascend_ray.checkpoint.catalogue import Entry, Source, Transposed
 from ascend_ray.checkpoint.integers import quantise
 from ascend_ray.checkpoint.loader import match_tensors
 from ascend_ray.checkpoint.model_config import read_json_object
@@ -60,17 +60,18 @@ def _convert(
     choice = our_quantisation(scheme_name)
     with progress("Quantising", len(entries)) as advance:
         for declared_name, entry in entries.items():
-            assert isinstance(entry, Entry)
+            assert isinstance(entry, Entry | Transposed)
+            source = entry.entry if isinstance(entry, Transposed) else entry
             is_expert = ".experts." in declared_name
-            name = declared_name if is_expert else entry.stored.name
-            values = entry.read(range(entry.shape[0]), None) if entry.shape else entry.stored.read_all()
+            name = declared_name if is_expert else source.stored.name
+            values = entry.read(range(entry.shape[0]), None).contiguous() if entry.shape else source.stored.read_all()
             module, is_matrix = name.removesuffix(".weight"), values.dim() == 2 and name.endswith(".weight")
             scheme = choice.scheme(declared_name.removesuffix(".weight")) if is_matrix else None
             if scheme and values.shape[1] % (scheme.group or 1) == 0:
                 yield _pack(module, values, scheme, dtype)
             else:
                 kept += [module] * is_matrix
-                yield {name: values.to(dtype) if entry.scales else values}
+                yield {name: values.to(dtype) if source.scales else values}
             advance(1)
 
 

@@ -5,9 +5,13 @@ import threading
 from functools import partial
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from ascend_ray.config import PlanSettings
 from ascend_ray.models.qwen_vl import Multimodal
+from ascend_ray.quantize.writer import write_model
+from ascend_ray.rank.blueprint import Blueprint
 from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.plan import make_plan
 from tests.support import multimodal
@@ -138,6 +142,14 @@ def test_the_other_forms_in_which_they_are_saved(seeing, tmp_path, model_type, t
         assert_parity(seeing(model_type), [TWO_IMAGES], begin(fleet, folder, [TWO_IMAGES]))
 
 
+def test_transposed_experts_are_quantised_like_any(seeing, tmp_path):
+    sources = seeing("qwen3_vl_moe"), with_tensors(seeing("qwen3_vl_moe"), tmp_path / "turned", turn_experts)
+    for number, source in enumerate(sources):
+        (tmp_path / str(number)).mkdir()
+        write_model(Blueprint.read(source, PlanSettings(model="")), source, "w8a8", tmp_path / str(number), {})
+    torch.testing.assert_close(*(load_file(tmp_path / each / "model-00001.safetensors") for each in "01"))
+
+
 def test_qwen3s_video_has_a_time_before_each_frame(seeing):
     text = multimodal.model_text(seeing("qwen3_vl")).tokenizer.decode(VIDEO.prepare(seeing("qwen3_vl"))[0])
     frames = (f"<{time} seconds><vision_start>{'<video>' * 6}<vision_end>" for time in (0.2, 1.2, 2.0))
@@ -155,7 +167,7 @@ def test_plan_counts_the_encoder(tmp_path):
         "num_key_value_heads": 4,
     }
     config = AutoConfig.for_model("qwen2_5_vl", text_config=text, vision_config={"hidden_size": 1280}, dtype="bfloat16")
-    with multimodal.torch.device("meta"):
+    with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config)
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"architectures": [type(model).__name__]}))
     plan = make_plan(tmp_path, PlanSettings(model=str(tmp_path), device="a2"))
