@@ -23,11 +23,16 @@ def test_embeddings(tmp_path, smol, device, model_type):
             )
 
 
-def test_whisper(device):
-    folder = checkpoints.download("openai/whisper-tiny")
-    prompt, sampling = [50258, 50259, 50359], {"max_tokens": 2, "logprobs": 1}
-    [ours] = Harness(folder, device=device, dtype="float16", max_num_seqs=1).generate([prompt], **sampling)
-    [expected] = Harness(folder).generate([prompt], **sampling)
+def test_whisper(tmp_path, device):
+    def shorten(tensors):
+        name = "model.encoder.embed_positions.weight"
+        tensors[name] = tensors[name][:40].clone()
+
+    source = checkpoints.download("openai/whisper-tiny")
+    folder = checkpoints.with_tensors(source, tmp_path, shorten, config=lambda own: own.update(max_source_positions=40))
+    prompt, small = [50258, 50259, 50359], {"max_num_seqs": 1, "max_model_len": 8, "max_num_batched_tokens": 8}
+    [ours] = Harness(folder, device=device, dtype="float16", **small).generate([prompt], max_tokens=2, logprobs=1)
+    [expected] = Harness(folder, **small).generate([prompt], max_tokens=2, logprobs=1)
     assert ours.token_ids == expected.token_ids
     assert ours.scores[1].logprob == pytest.approx(expected.scores[1].logprob, abs=0.05)
 

@@ -19,7 +19,7 @@ X86 = ["-mavx2", "-mfma", "-mf16c"] if "avx2" in available_isas() else []
 
 # Name: the compiler with its flags, and what runs the result.
 DRIVERS = {
-    "address-sanitizer": (["g++", "-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", *X86], []),
+    "address-sanitizer": (["g++", "-O0", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", *X86], []),
     # This sanitizer cannot cope with the address randomisation of newer kernels.
     "thread-sanitizer": (["g++", "-O1", "-g1", "-fsanitize=thread", *X86], ["setarch", platform.machine(), "-R"]),
     "arm": (["aarch64-linux-gnu-g++", "-O3", "-static"], ["qemu-aarch64"]),

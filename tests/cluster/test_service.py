@@ -5,7 +5,7 @@ import os
 import random
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import psutil
 import pytest
@@ -212,7 +212,7 @@ def test_a_gang_is_resized_beside_its_traffic(server, tiny):
         scaled = pool.submit(server.post, "/scale_elastic_ep", {"model": "latent", "new_data_parallel_size": 2})
         wait_until(lambda: server.post("/is_scaling_elastic_ep", {}) == {"is_scaling_elastic_ep": True})
         results = []
-        while not scaled.done():
+        while not wait([scaled], timeout=1).done:  # the pause leaves the new ranks some time to start in
             results.append(server.scored(STREAM[len(results) % 99 :][:70], model="latent"))
         assert scaled.result() == {"message": "Scaled to 2 data parallel engines"}
     assert len(results) > 1

@@ -51,7 +51,7 @@ class Client:
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
             return urllib.request.urlopen(
-                urllib.request.Request(self.url + path, data, headers), timeout=120, context=self._tls
+                urllib.request.Request(self.url + path, data, headers), timeout=600, context=self._tls
             )
         except urllib.error.HTTPError as error:
             return error

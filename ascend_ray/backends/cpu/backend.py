@@ -3,6 +3,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.util import find_spec
 from types import ModuleType
 
 import numpy as np
@@ -41,9 +42,9 @@ _OS_PAGE = 4096
 
 
 def available_isas() -> list[str]:
-    """The instruction sets that this CPU can run, best first. Empty if the kernels were not built."""
+    """The instruction sets that were built and that this CPU can run, best first."""
     try:
-        return list(_kernels("generic").supported_isas())
+        return [isa for isa in _kernels("generic").supported_isas() if find_spec(f"{__package__}._kernels_{isa}")]
     except ModuleNotFoundError:
         return []
 
