@@ -15,6 +15,7 @@ import msgspec
 
 _LENGTH = struct.Struct("<I")
 _MOST_UNSENT_BYTES = 256 << 20
+_PIECE_BYTES = 1 << 20
 
 
 def pack(message: object) -> bytes:
@@ -54,7 +55,10 @@ def receive(connection: socket.socket, expected: Any) -> Iterator[Any]:
 def read_message(connection: socket.socket, expected: Any) -> Any:
     """Exactly one, so that raw bytes can follow it."""
     read_into(connection, header := bytearray(_LENGTH.size))
-    read_into(connection, body := bytearray(_LENGTH.unpack(header)[0]))
+    body, (size,) = bytearray(), _LENGTH.unpack(header)
+    while len(body) < size:  # in pieces, since a damaged length may claim 4 GiB
+        read_into(connection, piece := bytearray(min(size - len(body), _PIECE_BYTES)))
+        body += piece
     return msgspec.msgpack.decode(body, type=expected)
 
 

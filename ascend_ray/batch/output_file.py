@@ -14,6 +14,7 @@ from ascend_ray.errors import UserError
 FORMAT_VERSION = 1
 _ID_PREFIX = "batch_req_"
 _SYNC_PERIOD_S = 5.0
+_BLOCK_LINES = 512
 
 
 class _Row(msgspec.Struct):
@@ -30,7 +31,8 @@ class OutputFile:
     """Keeps 8 bytes for each line of the input."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._digests, self._synced_at = path, array("Q"), time.monotonic()
+        self._path, self._synced_at = path, time.monotonic()
+        self._digests: dict[int, array[int]] = {}  # in blocks, since a damaged row may name any line
         self.rows = 0
         try:
             if path.exists() and not path.is_file():
@@ -46,7 +48,8 @@ class OutputFile:
 
     def digest_of(self, line: int) -> int:
         """0 unless that line has a result."""
-        return self._digests[line] if line < len(self._digests) else 0
+        block, place = divmod(line, _BLOCK_LINES)
+        return self._digests[block][place] if block in self._digests else 0
 
     def append(self, line: int, digest: int, fields: dict[str, Any]) -> None:
         row = {"id": row_id(digest), **fields, "line": line, "format_version": FORMAT_VERSION}
@@ -70,7 +73,7 @@ class OutputFile:
             if text := data.removeprefix(b"\xef\xbb\xbf").strip():
                 try:
                     row = msgspec.json.decode(text, type=_Row)
-                except (msgspec.DecodeError, UnicodeError):
+                except (msgspec.DecodeError, UnicodeError, RecursionError):
                     opening = f'{{"id":"{_ID_PREFIX}'.encode()
                     if data.endswith(b"\n") or not opening.startswith(text[: len(opening)]):
                         raise UserError(
@@ -87,6 +90,8 @@ class OutputFile:
     def _remember(self, row: _Row) -> None:
         if row.format_version > FORMAT_VERSION:
             raise UserError(f"{self._path} was written by a later release of ascend-ray")
-        self._digests.frombytes(bytes(8 * max(0, row.line + 1 - len(self._digests))))
-        self.rows += not self._digests[row.line]
-        self._digests[row.line] = int(row.id.removeprefix(_ID_PREFIX), 16)
+        block, place = divmod(row.line, _BLOCK_LINES)
+        if block not in self._digests:
+            self._digests[block] = array("Q", bytes(8 * _BLOCK_LINES))
+        self.rows += not self._digests[block][place]
+        self._digests[block][place] = int(row.id.removeprefix(_ID_PREFIX), 16)

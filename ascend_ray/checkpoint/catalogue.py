@@ -146,6 +146,8 @@ def _split_experts(name: str, entry: Entry, is_transposed: bool) -> Iterator[tup
         return
     projections = ["gate_proj", "up_proj"] if fused[2] == "gate_up_proj" else ["down_proj"]
     experts, total_rows, columns = entry.shape
+    if experts > entry.stored.nbytes:  # sizes are otherwise checked on use, which is after this long loop
+        raise UserError(f"{entry.stored.path} is damaged: the size of {entry.stored.name} does not match its shape")
     if is_transposed:
         total_rows, columns = columns, total_rows
     rows = total_rows // len(projections)

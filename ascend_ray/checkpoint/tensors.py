@@ -8,6 +8,7 @@ import mmap
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 import torch
@@ -27,12 +28,13 @@ _DTYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
 }
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _HeaderEntry(msgspec.Struct):
     dtype: str
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +125,7 @@ def _read_header(path: Path) -> list[StoredTensor]:
         entries = {name: msgspec.json.decode(raw, type=_HeaderEntry) for name, raw in header.items()}
     except OSError as error:
         raise UserError(f"cannot read the shard {path}: {error.strerror}") from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise UserError(f"{path} has a damaged header ({error}); download it again") from None
 
     data_start = 8 + header_size

@@ -1,5 +1,6 @@
 import json
 import subprocess
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -99,6 +100,36 @@ def test_someone_elses_file_is_left_alone(tmp_path, text):
     with pytest.raises(UserError, match=r"name a new file|later release"):
         OutputFile(target)
     assert target.read_text() == text
+
+
+def test_a_deeply_nested_row_is_refused(tmp_path):
+    (target := tmp_path / "out.jsonl").write_text(VERSION_1.replace("null", "[" * 100_000, 1))
+    with pytest.raises(UserError, match="line 1, is not one of our results"):
+        OutputFile(target)
+
+
+def test_a_damaged_line_number_takes_no_memory_and_is_refused(tmp_path):
+    (source := tmp_path / "in.jsonl").write_text("{}\n")
+    (target := tmp_path / "out.jsonl").write_text(VERSION_1.replace('"line":1,', '"line":9999991,'))
+    tracemalloc.start()
+    try:
+        output = OutputFile(target)
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+    with pytest.raises(UserError, match="other requests"):
+        count_unfinished(source, output, "m")
+
+
+def test_distant_lines_keep_their_own_digests(tmp_path):
+    digests = {line: line + 7 for line in (1, 511, 512, 513, 70_000)}
+    output = OutputFile(path := tmp_path / "out.jsonl")
+    for line, digest in digests.items():
+        output.append(line, digest, {})
+    output.close()
+    output = OutputFile(path)
+    assert {line: output.digest_of(line) for line in filter(output.digest_of, range(80_000))} == digests
+    assert output.rows == len(digests)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

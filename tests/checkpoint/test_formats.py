@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from ascend_ray.checkpoint import loader
+from ascend_ray.checkpoint.catalogue import catalogue
+from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.errors import UserError
 from tests.support.checkpoints import with_tensors
 from tests.support.harness import Harness, reference_model
@@ -104,3 +106,20 @@ def test_draft_layers_are_skipped_with_a_notice(tiny, tmp_path, name, extra, ste
 def test_a_variant_that_we_do_not_compute_is_refused(tiny, name, overrides, message):
     with pytest.raises(UserError, match=message):
         Harness(tiny(name), hf_overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        '"shape": [2, 2], "data_offsets": [-1, 3]',
+        '"shape": [-2, -2], "data_offsets": [0, 4]',
+        '"shape": [100000, 2, 2], "data_offsets": [0, 4]',
+        '"shape": ' + "[" * 100_000,
+    ],
+    ids=["before the data", "negative sizes", "more experts than bytes", "deeply nested"],
+)
+def test_a_damaged_header_is_named(tmp_path, entry):
+    header = f'{{"mlp.experts.down_proj": {{"dtype": "F8_E4M3", {entry}}}}}'.encode()
+    (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
+    with pytest.raises(UserError, match=r"model\.safetensors (is|has a) damaged"):
+        catalogue(index_tensors(tmp_path), [], BLOCK, quantisation=None)
