@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from ascend_ray.cluster.application import Assembly
 
 _LOG_PERIOD_S = 1.0
+_POLL_S = 0.1
 _CALL_TIMEOUT_S = 5.0
 
 
@@ -54,15 +55,25 @@ def serve_on_ray(
         with stopwatch.phase("replicas"):
             gateways = _deploy(settings, assembly)
         _log_pools(assembly, stopwatch)
-        try:
-            on_ready(kind)
-            while True:
-                _relay_log(gateways)
-                time.sleep(_LOG_PERIOD_S)
-        except KeyboardInterrupt:
-            _drain(gateways, settings.shutdown_timeout)
-            for directory in (each for model in assembly.models for each in model.directories):
-                directory.erase()
+        signals = _record_signals()
+        on_ready(kind)
+        while not signals:
+            _relay_log(gateways)
+            due = time.monotonic() + _LOG_PERIOD_S
+            while not signals and time.monotonic() < due:
+                time.sleep(_POLL_S)
+        _drain(gateways, settings.shutdown_timeout, is_urgent=lambda: len(signals) > 1)
+        for directory in (each for model in assembly.models for each in model.directories):
+            directory.erase()
+
+
+def _record_signals() -> list[int]:
+    """An interrupt raised inside a call to Serve can leave its router half built, and every later call waiting."""
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda number, frame: received.append(number))
+    return received
 
 
 @contextlib.contextmanager
@@ -124,17 +135,12 @@ def _relay_log(gateways: Any) -> None:
         printed += [line for line in lines if not line.request_id]
 
 
-def _drain(gateways: Any, timeout: float) -> None:
+def _drain(gateways: Any, timeout: float, is_urgent: Callable[[], bool]) -> None:
     deadline = time.monotonic() + timeout
-    try:
-        if load := sum(_ask(gateways, "drain", False)):
-            log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, timeout)
-        while any(_ask(gateways, "drain", False)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-    except KeyboardInterrupt:
-        pass
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # what is left is short, and must not be cut off
+    if load := sum(_ask(gateways, "drain", False)):
+        log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, timeout)
+    while not is_urgent() and any(_ask(gateways, "drain", False)) and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
     _ask(gateways, "drain", True)
     time.sleep(0.3)  # for the last replies to pass the proxy
 
