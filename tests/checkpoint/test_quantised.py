@@ -7,8 +7,7 @@ import torch
 
 from ascend_ray.errors import UserError
 from tests.parallel.test_layouts import GANG, SCORED, STREAM
-from tests.pools.test_transfer import pools
-from tests.support import drafts, quantised
+from tests.support import quantised
 from tests.support.checkpoints import copy_with, with_tensors
 from tests.support.group import ThreadGroup
 from tests.support.harness import TOLERANCE, Harness, assert_parity, logprob_gaps
@@ -88,17 +87,6 @@ def test_modelslim_in_a_group(even, tmp_path, name, kind_of, layout):
     twin = quantised.modelslim(even(name), tmp_path, kind_of)
     with ThreadGroup(twin.folder, **layout) as group:
         assert_close_to_twin(twin, group.generate(PROMPTS, **SHORT))
-
-
-def test_with_speculation_through_the_pools(speculating, monkeypatch):
-    case, options = speculating("qwen3-next", "mtp"), {"max_tokens": 20, "temperature": 1.0, "logprobs": 1}
-    [plain] = Harness(case.folder, quantization="w8a8").generate([STREAM[:90]], **options)
-    drafts.tell_drafters(monkeypatch, [plain])
-    both = {"quantization": "w8a8", "speculative_config": case.config | {"num_speculative_tokens": 2}}
-    with pools(case.folder, both, both) as fleet:
-        [result] = fleet.generate([STREAM[:90]], **options)
-        assert fleet.transfers == (1, 0)
-    assert (result.token_ids, result.scores) == (plain.token_ids, plain.scores)
 
 
 def test_a_norm_with_a_bias(even, tmp_path):

@@ -1,7 +1,6 @@
 """Models that see and hear, teacher-forced against transformers."""
 
 import json
-import threading
 from functools import partial
 
 import pytest
@@ -12,14 +11,12 @@ from ascend_ray.config import PlanSettings
 from ascend_ray.models.qwen_vl import Multimodal
 from ascend_ray.quantize.writer import write_model
 from ascend_ray.rank.blueprint import Blueprint
-from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.plan import make_plan
 from tests.support import multimodal
 from tests.support.checkpoints import with_tensors
 from tests.support.fleet import Fleet, finished
 from tests.support.harness import TOLERANCE, logprob_gaps
 from tests.support.multimodal import HEARD, IDS, OTHER_IMAGES, PLAIN, TWO_IMAGES, VIDEO, Case
-from tests.support.server import wait_until
 
 SCORED = {"max_tokens": 12, "logprobs": 3, "temperature": 1.0, "logit_bias": dict.fromkeys(IDS.values(), -100.0)}
 
@@ -58,17 +55,6 @@ def test_batched_chunked_and_cached(seeing, model_type, monkeypatch):
         ("qwen2_5_omni_thinker", {"tp": 3, "device": "portable"}),
         ("qwen3_vl_moe", {"dp": 2, "ep": True, "dbo": True, "max_num_batched_tokens": 7}),
         ("qwen2_5_vl", {"max_num_batched_tokens": 1}),  # every step looks like a decode
-        (
-            "qwen2_vl",
-            {
-                "speculative_config": {
-                    "method": "ngram",
-                    "num_speculative_tokens": 2,
-                    "prompt_lookup_min": 1,
-                    "adaptive": False,
-                }
-            },
-        ),
     ],
     ids=str,
 )
@@ -79,28 +65,6 @@ def test_with_other_features(seeing, model_type, layout):
         assert_parity(
             folder, cases, begin(fleet, folder, cases, frequency_penalty=-2.0, presence_penalty=-2.0, temperature=0)
         )
-        assert "speculative_config" not in layout or fleet.metric("vllm:spec_decode_num_drafts_total")
-
-
-def test_through_the_pools_and_across_a_dead_replica(seeing, monkeypatch):
-    folder, run = seeing("qwen3_vl"), Forward.run
-    with Fleet(prefill_replicas=1, decode_max_replicas=2) as fleet:
-        fleet.add("prefill", folder, tp=2)
-        first = fleet.add("decode", folder)
-
-        def last(*args, **options):
-            if threading.current_thread() is first.threads[0] and any(
-                each.token_ids for each in fleet.results.values()
-            ):
-                first.__exit__()
-            return run(*args, **options)
-
-        monkeypatch.setattr(Forward, "run", last)
-        results = begin(fleet, folder, [TWO_IMAGES], max_tokens=60)
-        wait_until(lambda: fleet.router.held)
-        fleet.add("decode", folder)
-        assert_parity(folder, [TWO_IMAGES], results)
-        assert fleet.transfers == (2, 0)
 
 
 def as_omni_is_published(tensors):

@@ -56,9 +56,9 @@ def test_from_the_prefix_cache(folder, prompts):
     assert_parity(folder, [*later, third])
 
 
-@pytest.mark.parametrize("prefix_caching", [True, False])
-def test_after_preemption(folder, prompts, prefix_caching):
-    engine = Harness(folder, num_gpu_blocks_override=11, enable_prefix_caching=prefix_caching)
+def test_after_preemption(folder, prompts):
+    """tests/compatibility preempts with the prefix cache on."""
+    engine = Harness(folder, num_gpu_blocks_override=11, enable_prefix_caching=False)
     results = engine.generate(prompts[:4], prompt_logprobs=5, **SCORED | {"max_tokens": 50})
     assert engine.preemptions > 0
     assert_parity(folder, results)

@@ -22,11 +22,11 @@ LAYOUTS = [
     {"tp": 2, "ep": True},
     {"dp": 2, "ep": True},
     GANG,
-    {"dp": 2, "ep": True, "dbo": True},
-    {"pp": 2},
 ]
 CASES = [
     *((name, layout) for name in FAMILIES for layout in LAYOUTS),
+    ("deepseek-v3.2", {"dp": 2, "ep": True, "dbo": True}),  # tests/compatibility has these two without an indexer
+    ("deepseek-v3.2", {"pp": 2}),
     *((name, layout) for name in OTHERS for layout in ({"tp": 3, "pp": 2}, GANG)),
     ("qwen3-next", {"tp": 6}),  # more ranks than key heads, in both kinds of layer
     ("qwen3-next", {"pp": 3, "ranks_per_node": 1}),  # the middle stage has no state, and the others no pages
@@ -49,14 +49,6 @@ def test_batched_chunked_alone_and_cached(tiny, name, layout):
         results += [group.generate([STREAM[90:150]], **SCORED)[0] for _ in range(2)]  # any other member is idle
     assert results[-1].cached_tokens == 48
     assert_parity(tiny(name), results)
-
-
-@pytest.mark.parametrize("layout", [{"pp": 2, "tp": 2}, {"dp": 2, "ep": True}], ids=str)
-def test_after_preemption(tiny, layout):
-    with ThreadGroup(tiny("qwen3-next"), num_gpu_blocks_override=7, **layout) as group:
-        results = group.generate([STREAM[start : start + 9] for start in range(6)], **SCORED | {"max_tokens": 50})
-    assert group.preemptions > 0
-    assert_parity(tiny("qwen3-next"), results)
 
 
 def test_sampling_over_a_split_vocabulary_gives_the_same_tokens_and_gathers_only_if_it_must(tiny, monkeypatch):

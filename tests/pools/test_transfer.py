@@ -64,8 +64,10 @@ def test_a_cache_of_another_shape_has_no_route():
         *(
             (name, {"tp": prefill}, {"tp": decode})
             for name in ("llama-biased", "qwen3-next", "deepseek-v3.2")
-            for prefill, decode in ((1, 1), (2, 2), (3, 2), (1, 4))
+            for prefill, decode in ((3, 2), (1, 4))  # tests/compatibility has pools that are alike
         ),
+        ("qwen3-next", {"tp": 2}, {"tp": 2}),
+        ("deepseek-v3.2", {}, {}),
         ("qwen3-next", {"pp": 3}, {"tp": 2, "pp": 2}),
         ("qwen3-next", {"tp": 2}, {"pp": 3}),
         ("qwen3-next", {"device": "portable"}, {"tp": 2}),

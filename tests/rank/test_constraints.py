@@ -1,4 +1,4 @@
-"""Grammars in real engines: with drafts, groups, pools and failures."""
+"""Grammars in real engines: with drafts, in groups, and beside free replies."""
 
 import asyncio
 import json
@@ -13,10 +13,8 @@ from ascend_ray.gateway.params import StructuredOutputsParams
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.messages import Grammar
 from ascend_ray.rank import constraints
-from ascend_ray.rank.forward import Forward
 from tests.parallel.test_layouts import STREAM
 from tests.support.fleet import Fleet, finished
-from tests.support.server import wait_until
 
 PERSON = {"name": {"type": "string", "maxLength": 9}, "age": {"type": "integer", "minimum": 0, "maximum": 99}}
 PERSON = {"type": "object", "properties": PERSON, "required": ["name", "age"], "additionalProperties": False}
@@ -61,9 +59,6 @@ def expected(tiny, tokenizer):
     "layout",
     [
         {"tp": 3},
-        {"pp": 2},
-        {"dp": 2, "ep": True},
-        {"num_gpu_blocks_override": 14, "max_model_len": 220},
         {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "adaptive": False}, "tp": 2},
     ],
     ids=str,
@@ -73,28 +68,6 @@ def test_the_reply_is_the_same_however_it_is_run(tiny, tokenizer, expected, layo
         fleet.add("both", tiny("hybrid-chat"), **layout)
         assert run_beside_a_free_reply(fleet, tokenizer) == expected
         assert "speculative_config" not in layout or fleet.metric("vllm:spec_decode_num_accepted_tokens_total") > 0
-        assert "max_model_len" not in layout or fleet.metric("vllm:num_preemptions_total") > 0
-
-
-def test_through_the_pools_and_across_a_dead_replica(tiny, tokenizer, expected, monkeypatch):
-    run = Forward.run
-    with Fleet(prefill_replicas=1, decode_max_replicas=2) as fleet:
-        fleet.add("prefill", tiny("hybrid-chat"))
-        first = fleet.add("decode", tiny("hybrid-chat"))
-
-        def last(*args):
-            if threading.current_thread() is first.threads[0] and all(
-                len(each.token_ids) > 7 for each in fleet.results.values()
-            ):
-                first.__exit__()
-            return run(*args)
-
-        results = fleet.begin(PROMPTS, *prepare(fleet, tokenizer), **SAMPLING)
-        monkeypatch.setattr(Forward, "run", last)
-        wait_until(lambda: fleet.router.held)
-        fleet.add("decode", tiny("hybrid-chat"))
-        assert [result.token_ids for result in finished(results)] == expected[1:]
-        assert fleet.transfers[0] >= 2
 
 
 def test_drafts_in_a_grammar_that_cannot_roll_back(tiny, tokenizer):

@@ -123,7 +123,6 @@ def test_a_reply_that_was_drafted_is_reused_by_the_next_turn(speculating, tiny, 
         ("qwen3-next", "mtp", GANG),
         ("qwen3-next", "ngram", {"dp": 2, "ep": True}),
         ("qwen3-next", "eagle3", {"dp": 2}),
-        ("deepseek-v3", "mtp", GANG | {"dbo": True, "dbo_decode_token_threshold": 3}),
         ("deepseek-v3", "eagle3", {"dp": 3, "ep": True, "expert_exchange": "all-to-all"}),
     ],
     ids=str,
@@ -139,7 +138,7 @@ def test_in_a_group(speculating, tiny, monkeypatch, name, method, layout):
     assert_every_length_was_accepted([frame.stats for frame in group.frames])
 
 
-@pytest.mark.parametrize(("name", "method"), [("qwen3", "ngram"), ("qwen3-next", "mtp"), ("deepseek-v3", "eagle3")])
+@pytest.mark.parametrize(("name", "method"), [("qwen3-next", "mtp"), ("deepseek-v3", "eagle3")])
 def test_through_the_pools(speculating, tiny, monkeypatch, name, method):
     case, prompts, asked = speculating(name, method), [STREAM[:97]], []
     options = {"max_tokens": 30, "temperature": 0}
@@ -151,10 +150,9 @@ def test_through_the_pools(speculating, tiny, monkeypatch, name, method):
         accepted = fleet.metric("vllm:spec_decode_num_accepted_tokens_total")
         assert 0 < accepted == fleet.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total")
         assert accepted < fleet.metric("vllm:spec_decode_num_draft_tokens_total")
-    if method != "ngram":  # the head's own cache has moved too
-        tokens, guesses = next(seen for seen in asked if len(seen[0]) > 97)
-        columns = case.logits(tokens, guesses[:-1]).argmax(1)
-        assert guesses == getattr(case, "token_ids", torch.arange(1003))[columns].tolist()
+    tokens, guesses = next(seen for seen in asked if len(seen[0]) > 97)  # the head's own cache has moved too
+    columns = case.logits(tokens, guesses[:-1]).argmax(1)
+    assert guesses == getattr(case, "token_ids", torch.arange(1003))[columns].tolist()
 
 
 def test_tokens_after_a_draft_follow_the_models_distribution(tiny):

@@ -1,0 +1,50 @@
+"""A few runs, each with many features on, in which every possible pair occurs."""
+
+from tests.compatibility.features import FEATURES, IMPOSSIBLE, POOLS_OF_COPIES, both, pairs_of
+
+# These reorder sums or cut inputs, so int8 inputs round otherwise and only a coarse comparison is possible. Such a run
+# vouches for no other pair.
+CHANGE_ROUNDING = both("tp", "ep", "dbo", "portable")
+COARSE_RUNS = [both("w8a8", "logprobs", "graphs", "tp"), both("w8a8", "logprobs", "dp", "ep", "dbo", "portable")]
+TOO_MANY_RANKS = both("tp", "pp", "dp")
+
+
+def vouched_for(run):
+    if run in COARSE_RUNS:
+        return {both("w8a8", name) for name in run & CHANGE_ROUNDING}
+    return set(pairs_of(run))
+
+
+def _completed(run):
+    """With what its features need in order to do anything, or None if they cannot run together."""
+    if "dbo" in run or run >= POOLS_OF_COPIES:
+        run |= {"ep"}
+    if "ep" in run and not run & {"tp", "dp"}:
+        run |= {"dp"}
+    if "mtp" in run and not run & {"hybrid", "latent"}:
+        run |= {"latent"}
+    is_coarse = "w8a8" in run and run & CHANGE_ROUNDING
+    return None if is_coarse or any(run >= each for each in [*IMPOSSIBLE, TOO_MANY_RANKS]) else run
+
+
+def _cover():
+    """Greedily: a run starts from a missing pair, and takes on features for as long as they bring further ones."""
+    runs = list(COARSE_RUNS)
+    missing = set(pairs_of(FEATURES)).difference(IMPOSSIBLE, *map(vouched_for, runs))
+
+    def gain(run):
+        return sum(pair <= run for pair in missing)
+
+    for pair in pairs_of(FEATURES):
+        if pair in missing:
+            run = _completed(pair)
+            while (best := max(filter(None, (_completed(run | {name}) for name in FEATURES)), key=gain)) and (
+                gain(best) > gain(run)
+            ):
+                run = best
+            runs.append(run)
+            missing -= vouched_for(run)
+    return runs
+
+
+RUNS = _cover()

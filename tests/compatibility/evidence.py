@@ -1,0 +1,90 @@
+"""What shows that a feature took part in a run, and was not merely asked for."""
+
+import re
+from dataclasses import dataclass, field
+
+from ascend_ray.backends.cpu.graph import CpuGraph
+from ascend_ray.layers.delta_net import GatedDeltaNet
+from ascend_ray.layers.experts import SparseMLP
+from ascend_ray.layers.latent_attention import LatentAttention
+from ascend_ray.models.eagle3 import Eagle3Head
+from ascend_ray.rank.drafters import NgramDrafter
+from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.runner import Runner
+from tests.compatibility.models import PATTERN
+
+
+@dataclass
+class Witness:
+    """Watches the ranks, except while one starts up."""
+
+    is_watching: bool = False
+    runners: set = field(default_factory=set)  # that have had tokens to run
+    seen: set = field(default_factory=set)
+
+    def watch(self, monkeypatch):
+        def spy(owner, name, note):
+            original = getattr(owner, name)
+
+            def wrapper(*args, **more):
+                result = original(*args, **more)
+                if self.is_watching:
+                    note(result, *args)
+                return result
+
+            monkeypatch.setattr(owner, name, wrapper)
+
+        spy(CpuGraph, "replay", lambda *_: self.seen.add("graphs"))
+        spy(Forward, "_fill", self._note_lanes)
+        spy(Runner, "submit", self._note_step)
+
+    def _note_lanes(self, shapes, forward, seats, counts, size, *_):
+        if len(shapes) > 1 and counts.sum() > -(-size // 2):  # the second half is more than padding
+            self.seen.add("dbo")
+
+    def _note_step(self, _, runner, step, deliver):
+        if step.seats:
+            self.runners.add(runner)
+        counts, is_full = (
+            dict(zip(step.seats, step.counts, strict=True)),
+            sum(step.counts) == runner._limits.max_step_tokens,
+        )
+        if is_full and any(0 < counts.get(each.seat, 0) < each.prompt_len - each.cached_len for each in step.seated):
+            self.seen.add("chunks")
+
+
+def active_features(witness, fleet, results, tokenizer, unpenalised):
+    """`results` end with the batch of three. `unpenalised` are the replies that it would get without penalties."""
+    models, batch = [runner._model for runner in witness.runners], results[-3:]
+    layers = [layer for model in models for layer in model.layers]
+    sparse = [layer.feed_forward for layer in layers if isinstance(layer.feed_forward, SparseMLP)]
+    drafters = [runner.verifier.drafter for runner in witness.runners if runner.verifier]
+    accepted, drafted = (fleet.metric(f"vllm:spec_decode_num_{each}_tokens_total") for each in ("accepted", "draft"))
+    methods = {_method(drafter) for drafter in drafters if 0 < accepted < drafted}
+    replies = [result.token_ids for result in batch]
+    holds = {
+        "prefix": any(result.cached_tokens for result in results),
+        "preemption": fleet.metric("vllm:num_preemptions_total"),
+        "tp": any(model.vocabulary.share.own.start for model in models),
+        "pp": any(model.backend.links.previous_stage for model in models),
+        "dp": any(int(label) % 2 for label in fleet.engines.values()) and any(each.mesh.members > 1 for each in sparse),
+        "ep": any(each.experts.first for each in sparse),
+        "pools": fleet.transfers[0],
+        "resumption": fleet.metric("ascend_ray:requests_resumed_total"),
+        "w8a8": any(each.experts.down.scheme for each in sparse),
+        "grammar": all(re.fullmatch(PATTERN + "+", tokenizer.decode(reply)) for reply in replies),
+        "logprobs": all(result.scores and len(result.prompt_scores) == len(result.prompt) - 1 for result in batch),
+        "penalties": unpenalised and replies != [result.token_ids for result in unpenalised],
+        "hybrid": any(isinstance(layer.mixer, GatedDeltaNet) for layer in layers),
+        "latent": any(isinstance(layer.mixer, LatentAttention) for layer in layers),
+        "images": batch[0].prompt == batch[1].prompt and replies[0] != replies[1],
+        "pooling": all(result.pooled for result in results),
+        "portable": any(model.backend.name == "portable" for model in models),
+    }
+    return witness.seen | methods | {name for name, evidence in holds.items() if evidence}
+
+
+def _method(drafter):
+    if isinstance(drafter, NgramDrafter):
+        return "ngram"
+    return "eagle3" if isinstance(drafter._head, Eagle3Head) else "mtp"

@@ -1,0 +1,69 @@
+"""The features of the table, and the combinations that cannot be run."""
+
+from itertools import combinations
+
+# Name: the label of its row, and how a user gets it.
+FEATURES = {
+    "graphs": ("Captured steps", "On, unless `--enforce-eager`"),
+    "prefix": ("Prefix cache", "On by default"),
+    "chunks": ("Chunked prefill", "A prompt beyond `--max-num-batched-tokens`"),
+    "preemption": ("Preemption", "A full cache"),
+    "tp": ("Tensor parallelism", "`-tp`"),
+    "pp": ("Pipeline parallelism", "`-pp`"),
+    "dp": ("Data parallelism", "`-dp`"),
+    "ep": ("Expert parallelism", "`-ep`"),
+    "dbo": ("Dual-batch overlap", "`--enable-dbo`, with `-ep`"),
+    "pools": ("Prefill and decode pools", "`--prefill-replicas`"),
+    "resumption": ("Resumed streams", "A replica fails"),
+    "ngram": ("Speculation by ngram", "`--speculative-config`"),
+    "mtp": ("Speculation by mtp", "`--speculative-config`"),
+    "eagle3": ("Speculation by eagle3", "`--speculative-config`"),
+    "w8a8": ("Quantisation", "`--quantization w8a8`"),
+    "grammar": ("Grammars", "`structured_outputs`"),
+    "logprobs": ("Log-probabilities", "`logprobs` and `prompt_logprobs`"),
+    "penalties": ("Penalties", "Presence, frequency and repetition"),
+    "hybrid": ("Recurrent state", "A model like Qwen3-Next"),
+    "latent": ("Latent attention", "A model like DeepSeek V3"),
+    "images": ("Images", "A model like Qwen3-VL"),
+    "pooling": ("Embeddings", "A decoder with `--runner pooling`"),
+    "portable": ("Portable back end", "`--device portable`"),
+}
+DRAFTERS = ("ngram", "mtp", "eagle3")
+
+
+def both(*names):
+    return frozenset(names)
+
+
+def in_order(features):
+    return [name for name in FEATURES if name in features]
+
+
+def pairs_of(features):
+    return [both(*pair) for pair in combinations(in_order(features), 2)]
+
+
+NOT_APPLICABLE = {
+    **dict.fromkeys(pairs_of(DRAFTERS), "A model has one drafter."),
+    both("hybrid", "latent"): "No supported architecture has both.",
+    both("images", "latent"): "No supported architecture has both.",
+    both("graphs", "portable"): "The portable back end runs every step eagerly.",
+    both("graphs", "pooling"): "Only decode steps are captured, and an embedding has none.",
+    both("preemption", "pooling"): "A prompt gets all its pages when it starts, and an embedding needs no more.",
+}
+# These are expectations. The matrix tries each, and takes the reason from the error.
+REFUSED_AT_START = [
+    *(both("pp", drafter) for drafter in DRAFTERS),
+    *(both("pooling", drafter) for drafter in DRAFTERS),
+    both("pooling", "pools"),
+    both("images", "mtp"),
+]
+REFUSED_IN_A_REQUEST = [
+    *(both("pooling", name) for name in ("grammar", "logprobs", "penalties")),
+    both("images", "pooling"),
+    both("images", "hybrid"),
+]
+REFUSED_TRIPLES = [both("dbo", "hybrid", drafter) for drafter in DRAFTERS]
+POOLS_OF_COPIES = both("pools", "dp")  # refused unless the copies share their experts
+
+IMPOSSIBLE = [*NOT_APPLICABLE, *REFUSED_AT_START, *REFUSED_IN_A_REQUEST, *REFUSED_TRIPLES]

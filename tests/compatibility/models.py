@@ -1,0 +1,95 @@
+"""The checkpoints, options and requests that turn features on."""
+
+import asyncio
+import functools
+import random
+
+from ascend_ray.gateway.grammars import Demand, Grammars
+from ascend_ray.messages import Grammar
+from tests.support import checkpoints, drafts, multimodal
+
+# Two prompts fit in TIGHT_PAGES, and then neither can finish unless the other is preempted.
+PROMPT_TOKENS, REPLY_TOKENS, CONTEXT, TIGHT_PAGES = 27, 33, 80, 5
+PATTERN = "([a-m][0-9][N-Z])"  # which the grammar repeats
+PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 1.0, "repetition_penalty": 1.5}
+_END_OF_SEQUENCE = 299
+_RECIPES = {"hybrid": "qwen3-next", "latent": "deepseek-v3"}
+_OPTIONS = {
+    "graphs": {"enforce_eager": False},
+    "prefix": {"enable_prefix_caching": True},
+    "chunks": {"max_num_batched_tokens": 11},
+    "preemption": {"num_gpu_blocks_override": TIGHT_PAGES},
+    "tp": {"tensor_parallel_size": 2},
+    "pp": {"pipeline_parallel_size": 2},
+    "dp": {"data_parallel_size": 2},
+    "ep": {"enable_expert_parallel": True},
+    "dbo": {"enable_dbo": True},
+    "w8a8": {"quantization": "w8a8"},
+    "pooling": {"runner": "pooling"},
+    "portable": {"device": "portable"},
+}
+_ALL_OFF = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_batched_tokens": 3 * CONTEXT}
+
+
+class Models:
+    """All have experts, and share a tokenizer with one token for each byte."""
+
+    def __init__(self, root):
+        self._root = root
+        self._seeing = multimodal.save("qwen3_vl_moe", root / "seeing")
+        self._text = {
+            name: checkpoints.save(name, root / name, self._seeing) for name in ("qwen3-moe", *_RECIPES.values())
+        }
+        self._eagle3 = drafts.Eagle3(self._text["qwen3-moe"], root / "eagle3").config
+        self._with_mtp = {name: self._add_mtp(name) for name in _RECIPES.values()}
+        self.tokenizer = multimodal.model_text(self._seeing).tokenizer
+
+    def folder(self, features):
+        if name := next((name for feature, name in _RECIPES.items() if feature in features), None):
+            return (self._with_mtp if "mtp" in features else self._text)[name]
+        return self._seeing if "images" in features else self._text["qwen3-moe"]
+
+    def engine_options(self, features):
+        options = _ALL_OFF | {"max_model_len": CONTEXT, "max_num_seqs": 3}
+        for name in features:
+            options |= _OPTIONS.get(name, {})
+        for drafter in ({"method": "ngram"}, {"method": "mtp"}, self._eagle3):
+            if drafter["method"] in features:
+                options["speculative_config"] = drafter | {"num_speculative_tokens": 2, "adaptive": False}
+        return options
+
+    def prompts(self, features):
+        """Three, each with its media. Those with images differ in nothing else."""
+        if "images" not in features:
+            return [(random.Random(seed).choices(range(1000), k=PROMPT_TOKENS), []) for seed in range(3)]
+        cases = (multimodal.Case("Look: {image}, well?", {"image": multimodal.picture(n, 32, 24)}) for n in range(3))
+        prompts = [case.prepare(self._seeing) for case in cases]
+        assert {len(token_ids) for token_ids, _ in prompts} == {PROMPT_TOKENS}
+        return prompts
+
+    @functools.cached_property
+    def grammars(self):
+        return Grammars(self.tokenizer, checkpoints.COMMON["vocab_size"], frozenset([_END_OF_SEQUENCE]))
+
+    @functools.cached_property
+    def grammar(self):
+        """Never "quick", which would depend on the clock. Its end lies beyond that of a reply."""
+        demand = Demand("regex", PATTERN + "{50}", "")
+        return Grammar(asyncio.run(self.grammars.build(demand, None, "")).text, is_quick=False)
+
+    def _add_mtp(self, name):
+        model_type, changes = checkpoints.RECIPES[name]
+        return drafts.Mtp(self._text[name], self._root / f"{name}-mtp", model_type, checkpoints.COMMON | changes).folder
+
+
+def server_options(features):
+    options = {"prefill_replicas": 1, "prefill_threshold": 8, "kv_transfer_timeout": 600} if "pools" in features else {}
+    return options | ({"max_replicas": 2} if "resumption" in features else {})
+
+
+def sampling(features):
+    if "pooling" in features:
+        return {"max_tokens": 0, "pooling": "mean"}
+    options = {"max_tokens": REPLY_TOKENS, "temperature": 0.6, "top_k": 20, "seed": 1}
+    options |= {"logprobs": 3, "prompt_logprobs": 3} if "logprobs" in features else {}
+    return options | (PENALTIES if "penalties" in features else {})

@@ -1,0 +1,129 @@
+"""Runs with features on, behind a real router, and compares them with runs that have none."""
+
+import functools
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+
+from ascend_ray import options
+from ascend_ray.config import ServerSettings
+from ascend_ray.rank.forward import Forward
+from ascend_ray.topology import served_models
+from tests.compatibility.design import COARSE_RUNS
+from tests.compatibility.evidence import Witness, active_features
+from tests.compatibility.features import DRAFTERS, both, in_order
+from tests.compatibility.models import sampling, server_options
+from tests.support import drafts
+from tests.support.fleet import Fleet, finished
+from tests.support.harness import TOLERANCE, logprob_gaps
+from tests.support.server import wait_until
+
+# What a reply depends on. Every other feature must leave it as it is.
+_SHAPE_THE_REPLY = both("w8a8", "grammar", "penalties", "hybrid", "latent", "images", "pooling")
+_FATAL_LENGTH = 51  # in mid-reply, and past the point at which a tight cache must preempt
+
+
+def read_options(models, features, **more):
+    """As `ascend-ray serve` does."""
+    given = {"model": models.folder(features)} | models.engine_options(features) | server_options(features) | more
+    [model] = served_models(options.resolve(ServerSettings, given, as_flags=True))
+    return model
+
+
+@functools.cache
+def check(models, run):
+    """Raises unless exactly these features were at work, and gave the right output."""
+    read_options(models, run)
+    expected, witness = _plain(models, run & _SHAPE_THE_REPLY), Witness()
+    unpenalised = "penalties" in run and _plain(models, run & _SHAPE_THE_REPLY - {"penalties"})[-3:]
+    with pytest.MonkeyPatch.context() as monkeypatch, Fleet(**server_options(run)) as fleet:
+        witness.watch(monkeypatch)
+        if run.intersection(DRAFTERS):
+            drafts.tell_drafters(monkeypatch, expected)  # a random drafter would never be right
+
+        def add(role):
+            witness.is_watching = False
+            group = fleet.add(role, models.folder(run), **models.engine_options(run))
+            witness.is_watching = True
+            return group
+
+        if "pools" in run:
+            add("prefill")
+        first = add(role := "decode" if "pools" in run else "both")
+        results = _one_prompt_twice(models, fleet, run)
+        assert not fleet.problems  # recomputing would hide a failed transfer; later, a preemption may cut one short
+        if "resumption" in run:
+            _doom(first, monkeypatch, run)
+        results += _begin(models, fleet, run)
+        if "resumption" in run:
+            wait_until(lambda: fleet.router.held)
+            add(role)
+        finished(results)
+        assert fleet.metric("ascend_ray:replica_failures_total") == ("resumption" in run)
+    assert in_order(active_features(witness, fleet, results, models.tokenizer, unpenalised)) == in_order(run)
+    if run in COARSE_RUNS:
+        _assert_rounds_alike(models.folder(run), results, expected)
+    else:
+        for result, plain in zip(results, expected, strict=True):
+            _assert_same(result, plain, with_scores="logprobs" in run)
+
+
+@functools.cache
+def _plain(models, features):
+    """On one rank, eagerly, with whole prompts and one sequence at a time."""
+    scored = features | {"logprobs"}
+    with Fleet() as fleet:
+        fleet.add("both", models.folder(features), **models.engine_options(features) | {"max_num_seqs": 1})
+        return _one_prompt_twice(models, fleet, scored) + finished(_begin(models, fleet, scored))
+
+
+def _begin(models, fleet, features, count=3, **changes):
+    prompts, media = zip(*models.prompts(features)[:count], strict=True)
+    fleet.grammars, grammar = models.grammars, models.grammar if "grammar" in features else None
+    return fleet.begin(prompts, grammar, media, **sampling(features) | changes)
+
+
+def _one_prompt_twice(models, fleet, features):
+    """In a form that the prefix cache may serve, while nothing competes for its pages."""
+    changes = {"pooling": "last"} if "pooling" in features else {"max_tokens": 6, "prompt_logprobs": None}
+    return [finished(_begin(models, fleet, features, 1, **changes))[0] for _ in range(2)]
+
+
+def _doom(group, monkeypatch, features):
+    """It will die in mid-reply or, if there is no reply, as far into a prompt as it can."""
+    run, is_dead = Forward.run, threading.Event()
+    length = int("chunks" in features) if "pooling" in features else _FATAL_LENGTH
+
+    def dying(forward, seats, *args, **more):
+        is_first_rank = threading.current_thread() is group.threads[0]
+        if is_first_rank and not is_dead.is_set() and (forward._state.cached_len[seats] >= length).any():
+            is_dead.set()
+            group.__exit__()
+        return run(forward, seats, *args, **more)
+
+    monkeypatch.setattr(Forward, "run", dying)
+
+
+def _assert_same(result, plain, with_scores):
+    assert result.token_ids == plain.token_ids
+    assert_allclose(*(np.frombuffer(each.pooled, np.float32) for each in (result, plain)), atol=2e-4, rtol=2e-4)
+    if with_scores:
+        ours, theirs = (
+            [[score.logprob, *score.top_logprobs] for score in each.prompt_scores + each.scores]
+            for each in (result, plain)
+        )
+        assert_allclose(ours, theirs, atol=TOLERANCE, rtol=0)
+
+
+def _assert_rounds_alike(folder, results, plain):
+    """In prompts and in replies, the typical distance from transformers' floats is at most twice the plain run's."""
+
+    def distance(run, part):
+        return torch.cat([logprob_gaps(folder, part(each)) for each in run[-3:]]).median()
+
+    for part in (lambda each: replace(each, token_ids=[], scores=[]), lambda each: replace(each, prompt_scores=[])):
+        assert distance(results, part) <= 2 * distance(plain, part)
