@@ -64,7 +64,8 @@ def check(models, run):
             add(role)
         finished(results)
         assert fleet.metric("ascend_ray:replica_failures_total") == ("resumption" in run)
-    assert in_order(active_features(witness, fleet, results, models.tokenizer, unpenalised)) == in_order(run)
+    active = active_features(witness, fleet, results, models.tokenizer, unpenalised)
+    assert active == run, f"idle: {in_order(run - active)}; at work unasked: {in_order(active - run)}"
     if run in COARSE_RUNS:
         _assert_rounds_alike(models.folder(run), results, expected)
     else:
@@ -109,7 +110,7 @@ def _doom(group, monkeypatch, features):
 
 
 def _assert_same(result, plain, with_scores):
-    assert result.token_ids == plain.token_ids
+    assert result.token_ids == plain.token_ids, f"{result.token_ids}, but the plain run gave {plain.token_ids}"
     assert_allclose(*(np.frombuffer(each.pooled, np.float32) for each in (result, plain)), atol=2e-4, rtol=2e-4)
     if with_scores:
         ours, theirs = (
