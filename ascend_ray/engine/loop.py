@@ -74,6 +74,8 @@ class EngineLoop:
         self._depth = DraftDepth(limits, adaptive=speculation.adaptive) if speculation else None
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         self._audience = Audience()
+        self._updates: list[list[Update]] = [[] for _ in self._schedulers]  # yet to be told, by member
+        self._aborted: set[str] = set()  # since the last frame, so news of them may still be waiting
         self._is_in_pool = launch.transfer is not None
         self.stats = [EngineStats() for _ in self._schedulers]  # the latest
         self.last_step_time = 0.0
@@ -103,12 +105,11 @@ class EngineLoop:
         self.stopped.set()
 
     def _turn(self) -> None:
-        updates: list[list[Update]] = [[] for _ in self._schedulers]
         loads, stepped = [], False
         event = self._wait()
         while event is not None:
             if isinstance(event, Outcome):
-                self._complete(event, updates)
+                self._complete(event)
                 loads += event.expert_load
                 stepped = True
             elif isinstance(event, Exception):
@@ -122,19 +123,19 @@ class EngineLoop:
                 self._obey(*event)
             event = None if self._events.empty() else self._events.get()
         if self._is_in_pool:
-            for own, scheduler in zip(updates, self._schedulers, strict=True):
+            for own, scheduler in zip(self._updates, self._schedulers, strict=True):
                 own += scheduler.settle_transfers()
 
         planned = []
         while len(self._in_flight) < self._most_in_flight and (steps := self._plan()):
             planned.append(steps)
         if must_tell_first := any(scheduler.has_urgent_news for scheduler in self._schedulers):
-            self._tell(updates, loads)
+            self._tell(loads)
         for each in planned:
             self.executor.submit(each)
         # A frame tells the gateway that we are alive, so none is sent while a step is merely under way.
-        if not must_tell_first and (stepped or any(updates) or not self._in_flight):
-            self._tell(updates, loads)
+        if not must_tell_first and (stepped or any(self._updates) or not self._in_flight):
+            self._tell(loads)
 
     def _plan(self) -> list[Step] | None:
         depth = self._depth.choose(max(each.running for each in self._schedulers)) if self._depth else 0
@@ -150,10 +151,10 @@ class EngineLoop:
         self._in_flight.append(_Flight(members, time.monotonic(), is_decode, depth))
         return steps
 
-    def _complete(self, outcome: Outcome, updates: list[list[Update]]) -> None:
+    def _complete(self, outcome: Outcome) -> None:
         flight = self._in_flight.popleft()
         for member in flight.members:
-            updates[member] += self._schedulers[member].complete(outcome.results[member])
+            self._updates[member] += self._schedulers[member].complete(outcome.results[member])
         seconds = max(1e-6, outcome.time - max(flight.planned_at, self.last_step_time))
         for member in flight.members:
             self._schedulers[member].count_time(seconds, outcome.results[member].device_seconds)
@@ -174,12 +175,16 @@ class EngineLoop:
             for request in order.sequences:
                 if earlier := audience.owners.get(request.id):  # from a connection whose end is yet to be noticed
                     self._obey(Abort([request.id]), earlier)
+            if any(request.id in self._aborted for request in order.sequences):
+                self._tell([])  # while those ids have no owner, or news of an earlier run would pass for the new one's
+            for request in order.sequences:
                 audience.accept(gateway, request.member, request.id)
                 self._schedulers[request.member].add(request, order.table)
         elif isinstance(order, Abort | None):
             for sequence_id in order.ids if order else audience.leave(gateway):
                 if audience.owners.get(sequence_id) is gateway:
                     del audience.owners[sequence_id]
+                    self._aborted.add(sequence_id)
                     for scheduler in self._schedulers:
                         scheduler.abort(sequence_id)
         elif isinstance(order, Subscribe):
@@ -193,7 +198,9 @@ class EngineLoop:
         for scheduler in self._schedulers:
             scheduler.leases.record(event)
 
-    def _tell(self, updates: list[list[Update]], expert_loads: list[list[int]]) -> None:
+    def _tell(self, expert_loads: list[list[int]]) -> None:
+        updates, self._updates = self._updates, [[] for _ in self._schedulers]
+        self._aborted.clear()
         for member, scheduler in enumerate(self._schedulers):
             news = scheduler.take_news()
             news.updates, self.stats[member] = updates[member], news.stats

@@ -187,3 +187,13 @@ def test_a_pipeline_has_a_batch_in_flight_for_each_stage():
     assert scheduler.plan() is None
     scheduler.complete(StepResult([[7]] * 6))
     assert [scheduler.plan().fed for _ in range(3)] == [{0: 7, 1: 7}, {2: 7, 3: 7}, {4: 7, 5: 7}]
+
+
+def test_a_preempted_sequence_goes_before_those_that_came_after_it():
+    scheduler, seated = Scheduler(Limits(12, 2, 100, 4, 4), prefix_caching=False), []
+    for number in (1, 2, 3):
+        scheduler.add(request(str(number), [number] * 3))
+    while step := scheduler.plan():
+        seated += [seating.token_ids[0] for seating in step.seated]
+        scheduler.complete(StepResult([[7]] * len(step.seats)))
+    assert seated[:4] == [1, 2, 2, 3]
