@@ -249,6 +249,7 @@ class Place(Struct, frozen=True):
     address: str
     device: str
     pid: int
+    npu: int | None = None  # the one that Ray has assigned
 
     def __str__(self) -> str:
         return f"node {self.address}, {self.device}, pid {self.pid}"
@@ -272,6 +273,7 @@ class EngineInfo(Struct, tag=True):
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     members: int = 1
     fallbacks: dict[str, str] = {}  # fused operators that failed the self-check, and how
+    has_own_memory: bool = False  # the device's memory is apart from its host's
 
 
 class Admission(Struct, array_like=True):
@@ -337,12 +339,18 @@ class Failure(Struct, tag=True):
     restarting: bool = False  # an EngineInfo or another Failure will follow
     planned: bool = False  # no request is to blame
 
+    @classmethod
+    def of(cls, error: Exception) -> "Failure":
+        if isinstance(error, UserError | EngineError):
+            return cls(str(error), user_error=isinstance(error, UserError))
+        return cls(". ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])]))
+
     def as_error(self) -> Exception:
         return UserError(self.message) if self.user_error else EngineError(self.message)
 
 
 class LogLine(Struct, tag=True):
-    """From a replica, which has no terminal."""
+    """From a replica or a rank, which has no terminal."""
 
     level: int
     message: str

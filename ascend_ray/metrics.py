@@ -1,7 +1,7 @@
 """Prometheus metrics, under vLLM's names and labels wherever it has them."""
 
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, cast
 
@@ -46,14 +46,14 @@ class Metrics:
         self.replica_failures = self._own(Counter, "replica_failures", "Replicas that died or froze.")
         labels = "model_name", "role", "state"
         self._replicas = Gauge("ascend_ray:replicas", "Replicas of each pool.", labels, registry=self.registry)
-        self.welcome(info, [])
 
-    def welcome(self, info: EngineInfo, engines: list[str]) -> None:
+    def welcome(self, engines: list[str]) -> None:
         """A replica has become ready."""
-        if info.fallbacks:
-            self._fallbacks.set(len(info.fallbacks))
         for engine in engines:
             self.engine(engine)
+
+    def count_fallbacks(self, live: Iterable[EngineInfo]) -> None:
+        self._fallbacks.set(len({name for info in live for name in info.fallbacks}))
 
     def observe_replicas(self, counts: Mapping[Any, int], longest_silence: float, held: int) -> None:
         """`counts` is by role and state."""

@@ -53,13 +53,20 @@ class Backend(ABC):
     links: Links
     most_draft_rows = 64  # in a step; beyond this, a row costs too much for a guess to pay
     largest_graph_at_start: int | None = None  # larger ones are captured when they are first needed
+    longest_chain: int | None = None  # of a token and its drafts, on recurrent state
     cache_share = 1.0  # of the spare memory
     is_asynchronous = False  # operators return before they have run, so reading a result stalls the device
+    has_own_memory = False  # apart from its host's
+    can_pair = False  # with a device of another engine
+    fuses_all_to_all = False  # with the experts' operators, for small steps and on a communicator of its own
     folds_shared_experts = False  # `route` and `experts` take a rule with shared experts
     has_wide_norm_weights = True  # norms take float32 weights
 
     @abstractmethod
     def describe_device(self) -> str: ...
+
+    def name_place(self) -> str:
+        return "CPU"
 
     def bind_thread(self) -> None:  # noqa: B027 (only some devices care)
         """Called by each thread before it uses the device."""
@@ -137,7 +144,7 @@ class Backend(ABC):
     def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link: ...
 
     def pair(self, meeting: Meeting) -> Pair:
-        """A link to one device of another engine. Only asynchronous back ends have them."""
+        """A link to one device of another engine. Only for a back end that `can_pair`."""
         raise NotImplementedError
 
     # Graphs

@@ -37,13 +37,14 @@ def _describe(plan: "Plan") -> str:
             f"{format_bytes(plan.state_bytes_per_rank)}: {plan.max_num_seqs} sequences and {plan.state_snapshots} "
             f"snapshots of {format_bytes(plan.state_bytes_per_sequence)}"
         )
+    cache = f"{format_bytes(plan.kv_cache_bytes_per_rank)}: {plan.kv_cache_tokens:,} tokens"
     rows = {
         "Device": f"{plan.device}, {format_bytes(plan.device_memory_bytes)}",
         "Ranks": f"{plan.ranks}" + ("; the figures below are for the fullest" if plan.ranks > 1 else ""),
         "Weights": f"{format_bytes(plan.weight_bytes_per_rank)} in {plan.dtype}",
         "Workspace": f"{format_bytes(plan.workspace_bytes_per_rank)} (an estimate)",
         "State": state,
-        "KV cache": f"{format_bytes(plan.kv_cache_bytes_per_rank)}: {plan.kv_cache_tokens:,} tokens",
+        "KV cache": cache if plan.kv_cache_bytes_per_rank else "no pages",
         "Concurrency": f"{plan.concurrency_at_full_length} at the full {plan.max_model_len:,} tokens",
         "Floor": (
             f"{plan.estimated_floor_ms_per_token:.1f} ms a token (an estimate: "

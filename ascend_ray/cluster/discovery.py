@@ -13,6 +13,7 @@ from ascend_ray.cluster.replica_log import repeat
 from ascend_ray.console import log
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.router import Router
+from ascend_ray.gateway.summary import log_notices
 from ascend_ray.messages import EngineInfo, LogLine, News, Notice, Role
 
 _PERIOD_S = 0.5
@@ -64,8 +65,10 @@ class Discovery:
             if isinstance(news, LogLine):
                 repeat(news)
             elif not closed.is_set():
-                if self._has_started and isinstance(news, EngineInfo):
-                    log.info("%s is ready: %s", str(replica).capitalize(), "; ".join(map(str, news.ranks)))
+                if isinstance(news, EngineInfo):
+                    if self._has_started:
+                        log.info("%s is ready: %s", str(replica).capitalize(), "; ".join(map(str, news.ranks)))
+                    log_notices(str(replica).capitalize(), news)
                 elif isinstance(news, Notice) and news.state == "draining" and not router.refusal:
                     log.info("%s is being removed", str(replica).capitalize())
                 router.on_news(replica, news)

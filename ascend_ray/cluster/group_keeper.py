@@ -81,7 +81,7 @@ class GroupKeeper:
         weights = weights_per_rank(folder, new.settings) if folder.exists() else old.weight_bytes
         if self._demand.resource == "NPU" or new.settings.ray_address:
             needed, free, freed = weights, 0, old.weight_bytes + old.cache_bytes + old.state_bytes
-            needed *= old.backend == "ascend"  # a cluster's CPU ranks check their own nodes
+            needed *= old.has_own_memory  # a cluster's CPU ranks check their own nodes
         else:
             needed, free = new.settings.total_ranks * (weights + _PROCESS_BYTES), host.free_memory_bytes()
             freed = len(old.ranks) * (old.weight_bytes + _PROCESS_BYTES)

@@ -15,6 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ascend_ray import sockets
 from ascend_ray.cluster.placement import Bundle, Demand, reserve_tensor_group
+from ascend_ray.cluster.replica_log import relay_log
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
@@ -34,9 +35,12 @@ class Rank:
         context = ray.get_runtime_context()
         npus = context.get_accelerator_ids().get("NPU")
         device = f"NPU {npus[0]}" if npus else "CPU"
-        place = Place(context.get_node_id(), ray.util.get_node_ip_address(), device, os.getpid())
+        npu = int(npus[0]) if npus and npus[0].isdigit() else None
+        place = Place(context.get_node_id(), ray.util.get_node_ip_address(), device, os.getpid(), npu)
         with sockets.dial(msgspec.msgpack.decode(message, type=Endpoint)) as connection:
-            RankService(connection, place).run()
+            service = RankService(connection, place)
+            relay_log(service.relay)
+            service.run()
 
 
 class RankActors:

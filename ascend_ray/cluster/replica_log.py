@@ -1,4 +1,4 @@
-"""Where a replica's log goes: along to the command that launched it or, without one, to the node's Ray logs."""
+"""Where an actor's log goes: along to the command that launched it or, without one, to the node's Ray logs."""
 
 import logging
 from collections.abc import Callable
@@ -20,7 +20,13 @@ def start_log(log_format: str, relay: Callable[[LogLine], None] | None) -> None:
     configure_logging()
     use_log_format(log_format)
     if relay:
-        log.addHandler(_Relay(relay))
+        relay_log(relay)
+
+
+def relay_log(send: Callable[[LogLine], None]) -> None:
+    """All of this process's lines, so whoever repeats them must be in another."""
+    log.setLevel(logging.INFO)
+    log.addHandler(_Relay(send))
 
 
 def repeat(line: LogLine) -> None:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ascend_ray import wire
+from ascend_ray.console import log
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import Failure, Place
+from ascend_ray.messages import Failure, LogLine, Place
 from ascend_ray.parallel import protocol
 
 _GRACE_S = 1.5  # for the ranks that wait on the same peer to say so too
@@ -32,7 +33,7 @@ class RankSockets:
             self._connections[rank].sendall(data)
 
     def receive(self, timeout: float) -> Iterator[tuple[int, Any]]:
-        """What arrives first. Raises if a rank has died or failed, and notes those that are stuck."""
+        """What arrives first. Raises if a rank has died or failed, notes those that are stuck, and logs their lines."""
         for key, _ in self._selector.select(timeout):
             rank, unpacker = key.data
             data = b""
@@ -45,6 +46,8 @@ class RankSockets:
                     raise (UserError if message.user_error else EngineError)(f"{self.name(rank)}: {message.message}")
                 if isinstance(message, protocol.Stuck):
                     self.stuck[rank] = message.message
+                elif isinstance(message, LogLine):
+                    log.log(message.level, "From %s: %s", self.name(rank), message.message)
                 else:
                     yield rank, message
 

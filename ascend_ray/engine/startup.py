@@ -1,7 +1,6 @@
 """Starts an engine, in whichever process a launcher has given it."""
 
 import gc
-import os
 import socket
 from collections.abc import Sequence
 from functools import partial
@@ -12,7 +11,7 @@ from ascend_ray.engine.group_startup import start_group
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.rank_sockets import RankSockets
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import EngineInfo, Failure, Launch, Place
+from ascend_ray.messages import EngineInfo, Failure, Launch
 from ascend_ray.parallel.mesh import Mesh
 
 
@@ -21,8 +20,6 @@ def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:
     from ascend_ray.rank.driver import run_steps, start_rank  # imports torch, which the engine of a group does without
 
     runner, info = start_rank(launch)
-    device = "NPU 0" if info.backend == "ascend" else "CPU"
-    info.ranks = [Place("", launch.address or "127.0.0.1", device, os.getpid())]
     gc.freeze()  # or each full collection would pause a step to walk all of torch
     return EngineLoop(InProcess(partial(run_steps, runner), runner.take_expert_load), info.limits, launch), info
 
@@ -41,9 +38,6 @@ def start_group_engine(launches: Sequence[Launch], connections: list[socket.sock
 
 def describe_failure(error: Exception) -> Failure:
     if isinstance(error, UserError | EngineError):
-        return Failure(str(error), user_error=isinstance(error, UserError))
+        return Failure.of(error)
     log.error("The engine could not start", exc_info=error)
-    notes = getattr(error, "__notes__", [])
-    return Failure(
-        f"the engine could not start: {type(error).__name__}: {error}" + "".join(f". {note}" for note in notes)
-    )
+    return Failure(f"the engine could not start: {Failure.of(error).message}")

@@ -13,6 +13,8 @@ import time
 import weakref
 from typing import Any
 
+from ascend_ray import host
+
 CPU_SECONDS = 3
 _MEMORY_BYTES = 2 << 30
 _STACK_BYTES = 1 << 20  # at most half of what any thread of a rank has
@@ -55,7 +57,7 @@ class Checkers:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=os.environ | host.python_path(),
             start_new_session=True,  # away from Ctrl-C
         )
 

@@ -17,7 +17,7 @@ from ascend_ray.errors import EngineError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelText, fetch_model
 from ascend_ray.gateway.replicas import Replica
-from ascend_ray.gateway.summary import log_ranks
+from ascend_ray.gateway.summary import log_notices, log_ranks
 from ascend_ray.messages import EngineInfo, Failure, Launch, News
 from ascend_ray.topology import ServedModel
 
@@ -110,6 +110,7 @@ class LocalEngine:
             if isinstance(news, EngineInfo):
                 log.info("A new group is serving")
                 log_ranks(news)
+                log_notices("The new group", news)
             self._gateway.router.on_news(self._replica, news)
 
     def _fail(self, message: str) -> None:

@@ -101,7 +101,8 @@ class Router:
                 pool.most > 1 for pool in self._model.pools if pool.role == replica.role
             )
             replica.send(Subscribe(news.id, has_choice and not self._model.queueing.round_robin))
-            self._listener.metrics.welcome(news, [target.label for target in replica.targets])
+            self._listener.metrics.welcome([target.label for target in replica.targets])
+            self._count_fallbacks()
             self._dispatch(list(self._held.values()))
         elif isinstance(news, Failure):
             self._evacuate(replica, news)
@@ -185,6 +186,7 @@ class Router:
         for target in replica.targets:
             self._listener.on_frame(Frame([], EngineStats()), target.label)
         replica.info, replica.targets, replica.silent_since = None, [], None
+        self._count_fallbacks()
         if not (failure.planned or self.refusal):
             log.error("%s of %s has failed: %s", str(replica).capitalize(), self._model.names[0], failure.message)
             self._listener.metrics.replica_failures.inc()
@@ -198,6 +200,9 @@ class Router:
             self._outage = f"no replica is ready: {failure.message}"
             own = [each for each in self._journeys.values() if each.target and each.target.replica is replica]
             self._resume(own, engine, failure)
+
+    def _count_fallbacks(self) -> None:
+        self._listener.metrics.count_fallbacks(each.info for each in self.replicas if each.info)
 
     def _resume(self, journeys: list[Journey], engine: str, failure: Failure) -> None:
         present = [journey for journey in journeys if journey.is_seated]

@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
 import msgspec
 from torch import Tensor
 
+from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import Batch
 from ascend_ray.checkpoint.catalogue import Renames
 from ascend_ray.layers.linear import Vocabulary
 from ascend_ray.layers.scope import Scope
+from ascend_ray.messages import Media
 
 if TYPE_CHECKING:
     from ascend_ray.models.decoder import DraftHead
@@ -29,6 +31,19 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
     @property
     def rotary_size(self) -> int:
         return 0
+
+
+class MediaReader(Protocol):
+    backend: Backend
+
+    @property
+    def cos_sin(self) -> Tensor: ...
+
+    @property
+    def axes(self) -> Tensor:
+        """For each column of `cos_sin`, whether its position is that in time, height or width."""
+
+    def encode(self, item: Media) -> Tensor: ...
 
 
 class Model(ABC):
@@ -50,6 +65,14 @@ class Model(ABC):
     @abstractmethod
     def __call__(self, batches: Sequence[Batch], inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """The hidden states of each micro-batch, from those of the pipeline stage before."""
+
+    def media_reader(self) -> MediaReader | None:
+        """For a model whose prompts may hold images, videos or sounds."""
+        return None
+
+    def hear(self, slot: int, features: bytes) -> None:
+        """Begin a sequence, if the task is speech."""
+        raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.vocabulary.logits(hidden)

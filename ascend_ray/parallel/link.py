@@ -87,6 +87,11 @@ class Links:
     previous_stage: Link | None = None
     next_stage: Link | None = None
 
+    @property
+    def communicators(self) -> int:
+        links = self.tensor, self.gang, self.experts, self.previous_stage, self.next_stage
+        return sum(link.size > 1 for link in links if link)
+
     def describe(self) -> list[str]:
         links = {"tensor group": self.tensor, "gang": self.gang, "experts": self.experts, "stages": self.next_stage}
         return [f"{name} by {link.kind}" for name, link in links.items() if link and link.size > 1]

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ascend_ray.config import EngineSettings
 from ascend_ray.messages import Launch
 
 
@@ -23,6 +24,11 @@ class Mesh:
         settings = launch.settings
         sizes = launch.members, settings.pipeline_parallel_size, settings.tensor_parallel_size
         return cls(*sizes, settings.enable_expert_parallel, rank)
+
+    @classmethod
+    def planned(cls, settings: EngineSettings) -> "Mesh":
+        """Of one replica, before it is launched."""
+        return cls.of(Launch(settings, "", settings.data_parallel_size // settings.replicas))
 
     @property
     def size(self) -> int:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from ascend_ray.messages import EngineInfo, Failure, Holding, Launch, Limits, Place, Report, Step, StepResult
+from ascend_ray.messages import EngineInfo, Failure, Holding, Launch, Limits, LogLine, Place, Report, Step, StepResult
 
 
 class Hello(Struct, tag=True):
@@ -83,4 +83,4 @@ class Stuck(Struct, tag=True):
 
 
 ToRank = Join | Load | Measure | Capture | WarmUp | Step | Put
-FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | Report | Stuck | Failure
+FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | Report | Stuck | Failure | LogLine

@@ -20,7 +20,6 @@ _WORKING_COPIES = 3  # allocators round sizes up, and keep the blocks of smaller
 _LOGIT_COPIES = 3  # the logits, their unedited copy and their log-probabilities
 _SNAPSHOTS_PER_SEAT = 4
 _DRAFT_STATE_SHARE = 0.1
-_LONGEST_CHAIN = 8  # that Ascend's recurrent operator takes
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class Budget:
     dtype: torch.dtype
     weight_bytes: int
     workspace_bytes: int  # an estimate
-    page_bytes: int
+    page_bytes: int  # 0 if the model keeps no pages; the scheduler still counts them
     sequence_state_bytes: int
     read_bytes_per_token: int  # weights and state, for one sequence with a short context
     wanted_seats: int
@@ -111,7 +110,7 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
 
     room = int(memory.for_caches(declared.weight_bytes + workspace) * outline.cache_share)
     seats, snapshots = wanted_seats, None
-    max_yield, draft_rows = _room_for_drafts(settings, min(step_tokens, outline.most_draft_rows), state, room)
+    max_yield, draft_rows = _room_for_drafts(settings, outline, step_tokens, state, room)
     room -= draft_rows * state
     if state:
         seats, snapshots = _count_states(settings, seats, state, room, context_pages * page_bytes)
@@ -123,8 +122,9 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
         min(wanted_len, capacity), seats, step_tokens, pages, page_size, max_yield, snapshots, draft_rows, whole_prompts
     )
     read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
+    kept_bytes = page_bytes if declared.paged_caches or mesh.stages > 1 else 0  # another stage may keep some
     budget = Budget(
-        limits, outline.dtype, declared.weight_bytes, workspace, page_bytes, state, read_bytes, wanted_seats
+        limits, outline.dtype, declared.weight_bytes, workspace, kept_bytes, state, read_bytes, wanted_seats
     )
 
     if not affordable:
@@ -139,15 +139,19 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
     return budget
 
 
-def _room_for_drafts(settings: EngineSettings, most_rows: int, state: int, room: int) -> tuple[int, int]:
+def _room_for_drafts(
+    settings: EngineSettings, outline: Backend, step_tokens: int, state: int, room: int
+) -> tuple[int, int]:
     """The most that a step yields, and its most rows. Each of those needs a recurrent state."""
     if not (speculation := settings.speculation):
         return 1, 0
-    width = 1 + speculation.num_speculative_tokens
+    width, most_rows = 1 + speculation.num_speculative_tokens, min(step_tokens, outline.most_draft_rows)
     if width > most_rows:
         raise UserError(f"--max-num-batched-tokens must be at least {width} for {width - 1} speculative tokens")
-    if state and width > _LONGEST_CHAIN:
-        raise UserError(f"a model with recurrent state can verify at most {_LONGEST_CHAIN - 1} speculative tokens")
+    if state and (longest := outline.longest_chain) and width > longest:
+        raise UserError(
+            f"on {outline.name}, a model with recurrent state can verify at most {longest - 1} speculative tokens"
+        )
     if state and settings.enable_dbo:
         raise UserError("--enable-dbo cannot cut a step that verifies drafts on recurrent state; drop one of the two")
     affordable = int(room * _DRAFT_STATE_SHARE) // state if state else most_rows

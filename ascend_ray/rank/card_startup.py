@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from msgspec import structs
 
-from ascend_ray import npu_host
+from ascend_ray import npu_cores, npu_host
 from ascend_ray.backends.ascend import self_check
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card, open_card
@@ -96,7 +96,7 @@ class CardStartup(RankStartup):
         else:
             torch.set_num_threads(1)
             visible = npu_host.visible_devices() or [0]
-            if cores := npu_host.cores_near(visible[0] if launch.npu is None else launch.npu):
+            if cores := npu_cores.cores_near(visible[0] if launch.npu is None else launch.npu):
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, cores)
         dtype = card.choose_dtype(self.blueprint.dtype, self._settings.dtype != "auto")
@@ -104,7 +104,7 @@ class CardStartup(RankStartup):
         return self.backend, self._make_budget()
 
     def _outline(self) -> AscendBackend:
-        outline = AscendBackend(Card(self.backend.card.chip, torch.device("meta")), self.backend.dtype)
+        outline = AscendBackend.outline(self.backend.card, self.backend.dtype)
         outline.fused = self.backend.fused
         return outline
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from ascend_ray import host, npu_host
 from ascend_ray.backends import create_backend, needs
 from ascend_ray.backends.ascend import self_check
 from ascend_ray.backends.ascend.backend import AscendBackend
-from ascend_ray.backends.ascend.card import Card, is_ascend
+from ascend_ray.backends.ascend.card import is_ascend
 from ascend_ray.backends.ascend.hccl import HcclLink
 from ascend_ray.backends.ascend.self_check import OperatorReport
 from ascend_ray.backends.base import Backend
@@ -50,16 +51,14 @@ def examine_operators(settings: EngineSettings, folder: Path | None) -> tuple[st
     if is_ascend(settings.device):
         card, _ = open_launch_card(Launch(settings, ""))
         dtype = card.choose_dtype(dtype, settings.dtype != "auto")
-        backend, outline = AscendBackend(card, dtype), AscendBackend(Card(card.chip, torch.device("meta")), dtype)
+        backend, outline = AscendBackend(card, dtype), AscendBackend.outline(card, dtype)
     else:
         backend, outline = (
             create_backend(settings.device, dtype, host.usable_cores(), [], meta=m) for m in (False, True)
         )
     wanted = _USUAL_NEEDS
     if blueprint:
-        members = settings.data_parallel_size // settings.replicas
-        mesh = Mesh(members, 1, settings.tensor_parallel_size, settings.enable_expert_parallel)
-        wanted = list(blueprint.build(outline, 1, mesh)[1].needs)
+        wanted = list(blueprint.build(outline, 1, replace(Mesh.planned(settings), stages=1))[1].needs)
     page_size = settings.block_size or backend.choose_page_size(wanted)
     use_graphs = isinstance(backend, AscendBackend) and not settings.enforce_eager
     reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs, timed=True)

@@ -63,7 +63,7 @@ class Forward:
         }
         wanted = [*((size, 1) for size in reversed(sizes)), *sorted(chained, reverse=True)]
         # Capturing may run collectives, so only a rank that is alone can put it off.
-        most = self._backend.largest_graph_at_start if not self._backend.links.describe() else None
+        most = self._backend.largest_graph_at_start if not self._backend.links.communicators else None
         self._postponed = {key for key in wanted if most and key[0] > most}
         # The largest first: the others then fit in its memory, and it can stand in for any that fails.
         for size, chain in (key for key in wanted if key not in self._postponed):

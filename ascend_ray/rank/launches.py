@@ -66,7 +66,7 @@ class _CountedLink(Link):
 def trace_decode_step(blueprint: Blueprint, mesh: Mesh, card: Card, limits: Limits) -> Trace:
     """Of the first rank of the last stage: everything that its graph holds, which ends with the logits."""
     mesh, traces = replace(mesh, rank=(mesh.stages - 1) * mesh.tensor_size), [Trace()]
-    backend = AscendBackend(replace(card, device=torch.device("meta")), blueprint.dtype)
+    backend = AscendBackend.outline(card, blueprint.dtype)
     groups = mesh.tensor_group, mesh.gang_group
     backend.links = Links(*(_CountedLink(len(group), traces) if group[1:] else Link() for group in groups))
     model, declared = blueprint.build(backend, limits.page_size, mesh)

@@ -42,18 +42,18 @@ def connect_links(backend: Backend, join: Join, store: Store, largest_message: i
         place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
         meeting = Meeting(*place, store, deadline, largest_message, may_spin)
         link = backend.connect(meeting, lanes, all_to_all=all_to_all)
-        if all_to_all and backend.is_asynchronous:
+        if all_to_all and backend.fuses_all_to_all:
             return link  # MC2 must have its communicator to itself, and the self-check tries it
         if (count := link.all_reduce(torch.ones(1, 1, device=backend.device))().item()) != link.size:
             raise EngineError(f"a test collective over {link.kind} counted {count:g} of {link.size} ranks")
         return link
 
     links, experts = Links(connect("tensor", mesh.tensor_group, lanes)), mesh.expert_group
-    is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.is_asynchronous or not is_on_one_host(experts))
+    is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.fuses_all_to_all or not is_on_one_host(experts))
     by_all_to_all = is_large if settings.expert_exchange == "auto" else settings.expert_exchange == "all-to-all"
     if mesh.expert_parallel and by_all_to_all and len(experts) > 1:
         links.experts = connect("experts", experts, lanes, all_to_all=True)
-    if not links.experts or backend.is_asynchronous:  # a card's all-to-all takes only small steps
+    if not links.experts or backend.fuses_all_to_all:  # a fused one takes only small steps
         links.gang = connect("gang", mesh.gang_group, lanes)
     if not mesh.is_first_stage:
         links.previous_stage = connect("stage", [mesh.rank - mesh.tensor_size, mesh.rank], 1)

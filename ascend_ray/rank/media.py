@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ascend_ray.backends.operands import Batch, MediaInputs
 from ascend_ray.messages import MAX_ITEM_TOKENS, Media, Seating
-from ascend_ray.models.qwen_vl import Multimodal
+from ascend_ray.models.model import MediaReader
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.seats import Seats
 
 
 class MediaSeats:
-    def __init__(self, model: Multimodal, seats: Seats, *, encodes: bool) -> None:
+    def __init__(self, model: MediaReader, seats: Seats, *, encodes: bool) -> None:
         self._model, self._encodes = model, encodes
         self._shifts = seats.position_shifts = np.zeros_like(seats.length)
         self._prompts: dict[int, tuple[list[Media], Ints]] = {}  # by seat, with [3, tokens] positions

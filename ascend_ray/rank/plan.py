@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
-import torch
 
 from ascend_ray import host
 from ascend_ray.backends.ascend.backend import AscendBackend
@@ -83,7 +82,7 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
 
 
 def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Plan:
-    blueprint, mesh = Blueprint.read(folder, settings), _mesh(settings)
+    blueprint, mesh = Blueprint.read(folder, settings), Mesh.planned(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
     device = settings.device.removeprefix("emulated-")
     if settings.count_launches and device == settings.device:
@@ -94,9 +93,10 @@ def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> P
         found = open_card(device)
         device, size = found.chip, size or found.runtime.mem_get_info()[1]
     if card := _CARDS.get(device):
-        size, bandwidth, sizes = size or card.memory_gib * _GIB, card.gb_per_s, Card(card.chip, torch.device("meta"))
+        size, bandwidth, sizes = size or card.memory_gib * _GIB, card.gb_per_s, Card(card.chip)
         blueprint = replace(blueprint, dtype=sizes.choose_dtype(blueprint.dtype, settings.dtype != "auto"))
-        memory, outline = Memory(size, settings.gpu_memory_utilization, True), AscendBackend(sizes, blueprint.dtype)
+        memory = Memory(size, settings.gpu_memory_utilization, is_card=True)
+        outline = AscendBackend.outline(sizes, blueprint.dtype)
         budget_of = partial(make_budget, blueprint, settings, outline=outline, memory=memory)
     else:
         ranks, size = ranks_on_host, size or host.free_memory_bytes()
@@ -119,7 +119,7 @@ def check_fit(folder: Path, settings: EngineSettings) -> None:
     blueprint = Blueprint.read(folder, settings)
     budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=settings.total_ranks)
     is_on_this_cpu = not (settings.ray_address or is_ascend(settings.device))
-    if (problem := tightest_budget(_mesh(settings), budget_of).problem) and is_on_this_cpu:
+    if (problem := tightest_budget(Mesh.planned(settings), budget_of).problem) and is_on_this_cpu:
         raise UserError(problem)
 
 
@@ -127,14 +127,7 @@ def weights_per_rank(folder: Path, settings: EngineSettings) -> int:
     """Raises if the model cannot be divided so."""
     portable = msgspec.structs.replace(settings, device="portable")
     budget_of = partial(budget_for_host, Blueprint.read(folder, portable), portable, ranks_on_host=1, free_bytes=2**60)
-    return tightest_budget(_mesh(settings), budget_of).weight_bytes
-
-
-def _mesh(settings: EngineSettings) -> Mesh:
-    members = settings.data_parallel_size // settings.replicas
-    return Mesh(
-        members, settings.pipeline_parallel_size, settings.tensor_parallel_size, settings.enable_expert_parallel
-    )
+    return tightest_budget(Mesh.planned(settings), budget_of).weight_bytes
 
 
 def _larger_mesh_that_fits(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> Mesh | None:
@@ -165,7 +158,7 @@ def _report(
         state_bytes_per_sequence=budget.sequence_state_bytes,
         state_snapshots=limits.num_snapshots or 0,
         kv_cache_bytes_per_rank=budget.cache_bytes,
-        kv_cache_tokens=limits.num_pages * limits.page_size,
+        kv_cache_tokens=limits.num_pages * limits.page_size if budget.page_bytes else 0,
         max_model_len=length,
         max_num_seqs=limits.max_sequences,
         concurrency_at_full_length=min(limits.max_sequences, limits.num_pages // -(-length // limits.page_size)),

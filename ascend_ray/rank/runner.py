@@ -1,6 +1,5 @@
 """Runs steps on one device."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -15,8 +14,6 @@ from ascend_ray.config import EngineSettings
 from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.model import Model
-from ascend_ray.models.qwen_vl import Multimodal
-from ascend_ray.models.whisper import Whisper
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.constraints import Constraints
@@ -25,7 +22,8 @@ from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.media import MediaSeats
 from ascend_ray.rank.pooler import Pooler
 from ascend_ray.rank.profile import Profile
-from ascend_ray.rank.sampler import Draw, Sampler, score_tokens
+from ascend_ray.rank.prompt_scorer import PromptScorer
+from ascend_ray.rank.sampler import Draw, Sampler
 from ascend_ray.rank.seats import Seats
 from ascend_ray.rank.speech_rules import SpeechRules
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
@@ -33,17 +31,8 @@ from ascend_ray.rank.states import States
 from ascend_ray.rank.transfer.courier import Courier
 from ascend_ray.rank.verifier import Verifier
 
-SCORED_ROWS = 64  # bounds the logits held at once while a prompt is scored
 _WARM_UP_TOKENS = 32
 _STEPS_PER_LOAD_READ = 64  # on a card, where reading the experts' load stalls the device
-
-
-class _PromptScoring(NamedTuple):
-    """Prompt tokens from `start` up to `stop` need log-probabilities."""
-
-    start: int
-    stop: int
-    alternatives: int
 
 
 class _Unfinished(NamedTuple):
@@ -84,10 +73,9 @@ class Runner:
         self._task = task
         self._pooler = Pooler(model, self._seats, self._vocabulary) if task.pooling and mesh.is_last_stage else None
         self._speech = SpeechRules(task.speech, self._seats, model.backend.device) if task.speech else None
-        self._media = (
-            MediaSeats(model, self._seats, encodes=mesh.is_first_stage) if isinstance(model, Multimodal) else None
-        )
-        self._scoring: dict[int, _PromptScoring] = {}
+        reader = model.media_reader()
+        self._media = MediaSeats(reader, self._seats, encodes=mesh.is_first_stage) if reader else None
+        self._scorer = PromptScorer(model, self._seats, self._vocabulary)
         self.courier: Courier | None = None
         self.profile: Profile | None = None
         self._forwards = [self.forward]
@@ -225,8 +213,8 @@ class Runner:
 
         if self._pooler:
             self._pooler.pool(step, hidden, result)
-        if self._scoring and self._samples:
-            self._score_prompts(step, hidden, result)
+        if self._scorer.pending and self._samples:
+            self._scorer.score(step, hidden, result)
         state.cached_len[seats] = cached = state.cached_len[seats] + counts
         lengths = cached.tolist() if self.courier else []
         [rows], draw = (cached == state.length[seats]).nonzero(), None  # the rest are in mid-prompt
@@ -307,29 +295,7 @@ class Runner:
             self._media.take_seat(seating)
         if self._pooler:
             self._pooler.take_seat(seating)
-        if isinstance(self._model, Whisper) and self._speech:
+        if self._speech:
             self._model.hear(1 + seating.seat, seating.audio)
             self._speech.take_seat(seating)
-        self._scoring.pop(seating.seat, None)
-        if seating.sampling.prompt_logprobs is not None and seating.scored_len < seating.prompt_len:
-            scoring = _PromptScoring(seating.scored_len, seating.prompt_len, seating.sampling.prompt_logprobs)
-            self._scoring[seating.seat] = scoring
-
-    def _score_prompts(self, step: Step, hidden: Tensor, result: StepResult) -> None:
-        first_token = 0
-        for row, (seat, count) in enumerate(zip(step.seats, step.counts, strict=True)):
-            states, first_token = hidden[first_token : first_token + count], first_token + count
-            if (scoring := self._scoring.get(seat)) is None:
-                continue
-            predicted = int(self._seats.cached_len[seat]) + 1  # the token that the first of `states` predicts
-            stop = min(scoring.stop, predicted + count)
-            scores = []
-            for start in range(max(scoring.start, predicted), stop, SCORED_ROWS):
-                targets = self._seats.token_ids[seat, start : min(stop, start + SCORED_ROWS)].tolist()
-                logits = self._model.logits(states[start - predicted :][: len(targets)])
-                scores += score_tokens(self._vocabulary.whole(logits), targets, [scoring.alternatives] * len(targets))
-            result.prompt_scores[row] = scores
-            if any(math.isnan(score.logprob) for score in scores):
-                result.not_finite.add(row)
-            if stop == scoring.stop:
-                del self._scoring[seat]
+        self._scorer.take_seat(seating)

@@ -16,12 +16,13 @@ from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import Failure, Launch, Place, StepResult
+from ascend_ray.messages import Failure, Launch, LogLine, Place, StepResult
 from ascend_ray.parallel import protocol
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.driver import begin_startup, run_steps
 from ascend_ray.rank.links import connect_links, probe_nodes
-from ascend_ray.rank.runner import SCORED_ROWS, Runner
+from ascend_ray.rank.prompt_scorer import SCORED_ROWS
+from ascend_ray.rank.runner import Runner
 from ascend_ray.rank.startup import RankStartup
 
 _HEARTBEAT_S = 1.0
@@ -56,6 +57,10 @@ class RankService:
                 while True:  # stay, or the engine would take this rank for dead
                     self._orders.take()
 
+    def relay(self, line: LogLine) -> None:
+        with contextlib.suppress(OSError):  # the engine has gone, which `run` finds out
+            self._send(line)
+
     def put(self, key: str, value: bytes) -> None:
         self._send(protocol.Put(key, value))
 
@@ -67,8 +72,7 @@ class RankService:
             join: protocol.Join = self._ask(protocol.Hello(self._place, available_isas(), probe.getsockname()[1]))
             probe_nodes(join)
             launch, source = self._find_model(join.launch)
-            number = self._place.device.removeprefix("NPU ")
-            launch = structs.replace(launch, npu=int(number) if number.isdigit() else None, address=self._place.address)
+            launch = structs.replace(launch, npu=self._place.npu, address=self._place.address)
             mesh = Mesh.of(launch, join.rank)
             startup = begin_startup(launch, mesh, _common_isa(join))
             largest = _largest_message(startup, mesh)
@@ -150,7 +154,6 @@ def _largest_message(startup: RankStartup, mesh: Mesh) -> int:
 def _report(error: Exception) -> protocol.Stuck | Failure:
     if isinstance(error, TimeoutError | ConnectionError):
         return protocol.Stuck(str(error))
-    if isinstance(error, UserError | EngineError):
-        return Failure(str(error), user_error=isinstance(error, UserError))
-    log.exception("The rank has failed")
-    return Failure(f"{type(error).__name__}: {error}")
+    if not isinstance(error, UserError | EngineError):
+        log.exception("The rank has failed")
+    return Failure.of(error)

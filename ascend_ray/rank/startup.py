@@ -1,5 +1,6 @@
 """Takes a rank from settings to ready: budget, back end, weights, caches, graphs, warm-up."""
 
+import os
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,7 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_weights, load_weights, match_tensors
 from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
-from ascend_ray.messages import EngineInfo, Holding, Launch, Limits
+from ascend_ray.messages import EngineInfo, Holding, Launch, Limits, Place
 from ascend_ray.models import eagle3
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.parallel.mesh import Mesh
@@ -94,7 +95,9 @@ class RankStartup:
             phase_seconds=self._stopwatch.phases,
             notices=self._notices,
             links=self.backend.links.describe(),
+            ranks=[Place("", self._launch.address or "127.0.0.1", self.backend.name_place(), os.getpid())],
             fallbacks=self.fallbacks,
+            has_own_memory=self.backend.has_own_memory,
         )
 
     def _open_device(self, isa: str | None) -> tuple[Backend, Budget]:

@@ -42,6 +42,7 @@ def assert_close_to_transformers(folder, results, dtype):
 def test_one_card(model, device, name):
     engine = Harness(model(name), device=device, **SMALL)
     assert (engine.info.backend, engine.info.fallbacks, engine.info.graph_sizes) == ("ascend", {}, [1, 2, 4])
+    assert engine.info.ranks[0].device.startswith("NPU ") == ("EMULATION" not in engine.info.device)
     results = engine.generate(PROMPTS, **SCORED)
     results += engine.generate(PROMPTS[-1:], **SCORED | {"prompt_logprobs": None})
     assert results[-1].cached_tokens == 128

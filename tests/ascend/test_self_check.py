@@ -6,7 +6,6 @@ import torch
 from ascend_ray.backends import emulator
 from ascend_ray.backends.ascend.device import _NpuGraph
 from ascend_ray.errors import UserError
-from ascend_ray.metrics import Metrics
 from tests.ascend.test_models import PROMPTS, SCORED, SMALL, assert_close_to_transformers
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness
@@ -53,10 +52,6 @@ def test_a_broken_operator_is_replaced(model, monkeypatch, name, operator, is_mi
     info = serves_correctly(model(name))
     assert info.fallbacks.keys() == fallbacks
     assert sum("is replaced by a slower form" in notice for notice in info.notices) == len(fallbacks)
-    gauge = Metrics("m", info, prefix_caching=True).registry.get_sample_value(
-        "ascend_ray:operator_fallbacks", {"model_name": "m"}
-    )
-    assert gauge == len(fallbacks)
 
 
 def test_strict_operators_refuses_instead(model, monkeypatch):

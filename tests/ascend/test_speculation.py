@@ -2,6 +2,7 @@
 
 import pytest
 
+from ascend_ray.errors import UserError
 from ascend_ray.rank.forward import Forward
 from tests.ascend.conftest import RECIPES, SIZES
 from tests.ascend.test_models import SCORED, SMALL, STREAM, assert_close_to_transformers
@@ -54,3 +55,9 @@ def test_a_gang(model, with_head, monkeypatch):
         results = group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10})
     assert sum(sum(frame.stats.accepted) for frame in group.frames) > 4
     assert_close_to_transformers(model("qwen3-next"), results, group.info.dtype)
+
+
+def test_a_longer_chain_than_the_recurrent_operator_takes_is_refused(model):
+    drafting = {"method": "ngram", "num_speculative_tokens": 8}
+    with pytest.raises(UserError, match="at most 7 speculative tokens"):
+        Harness(model("qwen3-next"), device="emulated-a2", speculative_config=drafting, **TWO_SEATS)

@@ -132,3 +132,15 @@ def test_serve_refuses_before_downloading_weights(tiny, monkeypatch):
     monkeypatch.setattr(ModelSource, "fetch_weights", lambda self: pytest.fail("the download began"))
     with pytest.raises(UserError, match="the weights need"):
         fetch_model(EngineSettings(model=str(tiny("qwen3"))))
+
+
+@pytest.mark.parametrize("device", ["cpu", "a2"])
+def test_an_encoder_has_no_cache(plan, tmp_path, capsys, device):
+    from transformers import BertConfig
+
+    BertConfig(architectures=["BertModel"]).save_pretrained(tmp_path)
+    flags = str(tmp_path), "--device", device, "--device-memory-gb", "32"
+    result = plan(*flags)
+    assert (result["fits"], result["kv_cache_bytes_per_rank"], result["kv_cache_tokens"]) == (True, 0, 0)
+    main(["plan", *flags])
+    assert re.search(r"KV cache: +no pages", capsys.readouterr().out)

@@ -35,6 +35,13 @@ def test_a_group_has_its_own_cores_and_closed_ports_and_ends_with_its_llm(smol):
     assert not any(map(is_alive, processes))
 
 
+def test_a_ranks_log_reaches_the_terminal(tiny, tmp_path, capfd):
+    llm = LLM(str(tiny("chat")), tensor_parallel_size=2, max_num_seqs=2, profile=str(tmp_path), profile_steps=1)
+    llm.generate(["Hello"], SamplingParams(max_tokens=4, ignore_eos=True))
+    del llm
+    assert sorted(re.findall(r"From rank (\d) .*: Wrote the trace", capfd.readouterr().err)) == ["0", "1"]
+
+
 def test_it_contacts_nothing_outside_without_any_help(tiny, tmp_path):
     """Runs where there is only a loopback device, with none of Ray's settings inherited, and logs every attempt."""
     if os.geteuid() != 0 or not all(map(shutil.which, ("unshare", "ip", "strace"))):

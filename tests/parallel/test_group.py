@@ -131,3 +131,11 @@ def test_a_node_that_cannot_be_reached_is_named_before_any_weight_is_read(tiny, 
     monkeypatch.setattr(Entry, "read", lambda *args: pytest.fail("a weight was read"))
     with pytest.raises(EngineError, match=r"rank \d .*: node 127.0.0.1 cannot reach node 127.0.0.1 \(refused\)"):
         ThreadGroup(tiny("qwen2"), tp=2, ranks_per_node=1)
+
+
+def test_no_stage_of_a_pipeline_puts_off_a_capture(tiny, monkeypatch):
+    captured, capture = [], Forward._capture
+    monkeypatch.setattr(Forward, "_capture", lambda self, *key: captured.append(key[0]) or capture(self, *key))
+    with ThreadGroup(tiny("qwen3"), pp=2) as group:
+        assert group.info.graph_sizes[-1] > CpuBackend.largest_graph_at_start
+        assert Counter(captured) == dict.fromkeys(group.info.graph_sizes, 2)

@@ -66,6 +66,16 @@ def test_replies_are_those_of_plain_decoding(speculating, tiny, monkeypatch, nam
         assert results == plain  # log-probabilities too, to the last bit
 
 
+@pytest.mark.parametrize(("method", "device"), [("mtp", "cpu"), ("ngram", "portable")])
+def test_a_cpu_verifies_the_longest_drafts_on_recurrent_state(speculating, tiny, monkeypatch, method, device):
+    case, common = speculating("qwen3-next", method), {"device": device, "max_model_len": 128, "max_num_seqs": 5}
+    plain = Harness(tiny("qwen3-next"), **common).generate(PROMPTS, SAMPLINGS)
+    drafts.tell_drafters(monkeypatch, plain)
+    engine = Harness(case.folder, **common | settings(case, 15))
+    assert tokens_of(engine.generate(PROMPTS, SAMPLINGS)) == tokens_of(plain)
+    assert sum(engine.stats.accepted[8:]) > 0
+
+
 @pytest.mark.parametrize(("name", "method"), [case for case in CASES if case[1] != "ngram"])
 def test_a_heads_logits_are_those_of_a_naive_version(speculating, tiny, monkeypatch, name, method):
     assert_head_is_right(speculating(name, method), tiny(name), monkeypatch)
@@ -194,7 +204,6 @@ def test_the_ngram_drafter_goes_on_from_the_latest_of_the_longest_matches(tiny):
     [
         ("qwen3", "mtp", 1, {}, "needs a Qwen3-Next, Qwen3.5 or DeepSeek V3 model"),
         ("qwen3-next", "mtp", 1, {}, r"lacks the tensors mtp\."),
-        ("qwen3-next", "ngram", 8, {}, "at most 7 speculative tokens"),
         ("qwen3-next", "ngram", 1, {"enable_dbo": True}, "drop one of the two"),
         ("qwen3", "ngram", 4, {"max_num_batched_tokens": 4, "max_num_seqs": 1}, "must be at least 5"),
     ],

@@ -12,18 +12,25 @@ from ascend_ray.errors import UserError
 
 Chip = Literal["a2", "a3", "310p"]
 _SOC_VERSIONS: dict[Chip, range] = {"310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}
+_NO_DEVICE = torch.device("meta")
 
 
 @dataclass(frozen=True)
 class Card:
     chip: Chip
-    device: torch.device
+    device: torch.device = _NO_DEVICE
     ops: Any = None  # torch_npu; None for an outline, which only knows sizes
     is_emulated: bool = False
 
     @property
     def runtime(self) -> Any:
         return self.ops.npu
+
+    @property
+    def number(self) -> int:
+        """As the host and Ray count its NPUs, hidden ones included."""
+        visible = npu_host.visible_devices()
+        return visible[self.device.index] if visible else self.device.index
 
     def choose_dtype(self, wanted: torch.dtype, is_explicit: bool) -> torch.dtype:
         usable = [torch.float16] if self.chip == "310p" else [torch.bfloat16, torch.float16]

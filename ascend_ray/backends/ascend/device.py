@@ -4,7 +4,8 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -39,7 +40,11 @@ class AscendDevice(PortableBackend):
     default_page_size = 128  # meets every documented case of the attention operators
     page_size_multiple = 16
     most_draft_rows = 256
+    longest_chain = 8  # that the recurrent operator takes
     is_asynchronous = True
+    has_own_memory = True
+    can_pair = True
+    fuses_all_to_all = True
     folds_shared_experts = True
     has_wide_norm_weights = False
 
@@ -56,8 +61,16 @@ class AscendDevice(PortableBackend):
         self._replayed: Any = None  # an event at the end of the latest replay of any graph
         self._captured_lengths: list[NDArray[np.int32]] | None = None
 
+    @classmethod
+    def outline(cls, card: Card, dtype: torch.dtype) -> Self:
+        """With the real layouts and sizes, but no memory."""
+        return cls(replace(card, device=torch.device("meta")), dtype)
+
     def describe_device(self) -> str:
         return self.card.describe()
+
+    def name_place(self) -> str:
+        return super().name_place() if self.card.is_emulated else f"NPU {self.card.number}"
 
     def bind_thread(self) -> None:
         if self.device.type == "npu":
@@ -170,7 +183,7 @@ class AscendDevice(PortableBackend):
 
     def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
         sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
-        communicators = len(self.links.describe())
+        communicators = self.links.communicators
         most = _STREAMS // (1 + 2 * communicators)
         if communicators and self.is_310p:
             most = 2

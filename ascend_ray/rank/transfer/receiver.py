@@ -30,7 +30,7 @@ class Receiver(Courier):
         channel = Channel(connection, caches.backend, self.rules.timeout)
         begun: set[Consignment] = set()
         try:
-            channel.say(Welcome(caches.terms, list(caches.holdings.values()), caches.backend.is_asynchronous))
+            channel.say(Welcome(caches.terms, list(caches.holdings.values()), caches.backend.can_pair))
             manifest: Manifest = channel.hear(Manifest)
             if manifest.communicator:
                 channel.pair_up(manifest.communicator, is_sender=False)

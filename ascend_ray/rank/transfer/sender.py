@@ -95,7 +95,7 @@ class _Peer:
             return
         try:
             if not self.is_connected():
-                self._meet(self._rules.may_use_hccl and caches.backend.is_asynchronous)
+                self._meet(self._rules.may_use_hccl and caches.backend.can_pair)
             if paged := caches.of_kind(self._parts, paged=True):
                 most = max(1, _PIECE_BYTES // (sum(caches.numbers(paged, 1)) * caches.dtype(1).itemsize))
                 for first in job.pages[::most]:
