@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: run setup test test-slow test-emulator test-deploy lint docs bench clean
+.PHONY: run setup test test-slow test-emulator test-deploy test-lm-eval lint docs bench soak clean
 
 run: setup
 	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
@@ -18,7 +18,7 @@ $(VENV)/installed: pyproject.toml $(wildcard kernels/*)
 	touch $@
 
 test: setup
-	$(BIN)/pytest -m 'not slow and not emulator and not deploy'
+	$(BIN)/pytest -m 'not slow and not emulator and not deploy and not lm_eval'
 
 test-slow: setup
 	$(BIN)/pytest -m 'slow and not emulator'
@@ -30,6 +30,17 @@ test-emulator: setup $(VENV)/torch-npu
 
 $(VENV)/torch-npu: | setup
 	$(BIN)/pip install --no-deps --target $@ torch-npu==2.13.0
+
+test-lm-eval: setup $(VENV)/lm-eval/installed
+	$(VENV)/lm-eval/bin/python -m pytest -m lm_eval tests/qualify
+
+# A layer over the environment, so that all other tests show that they do without the extra.
+$(VENV)/lm-eval/installed: $(VENV)/installed
+	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
+	$(@D)/bin/python -m pip install 'ascend-ray[qualify]' accelerate
+	touch $@
 
 # CONTRIBUTING.md lists the programs that this needs.
 test-deploy: setup
@@ -43,6 +54,7 @@ lint: setup
 
 docs: setup
 	$(BIN)/python -m ascend_ray.cli.reference > docs/options.md
+	$(BIN)/python -m tests.compatibility.table > docs/compatibility.md
 
 # Builds the peers in build/bench, and measures for about half an hour. Nothing else should run meanwhile.
 bench: setup
@@ -56,6 +68,9 @@ bench: setup
 	$(BIN)/python -m benchmarks.faster_decoding quantisation --rounds 3 --model build/bench/granite
 	$(BIN)/python -m benchmarks.api_costs grammars
 	$(BIN)/python -m benchmarks.api_costs embeddings
+
+soak: setup
+	$(BIN)/python -m benchmarks.soak
 
 clean:
 	rm -rf $(VENV) build dist

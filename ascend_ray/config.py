@@ -63,7 +63,8 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
         bool, _help("Refuse to start unless that format is known. Calls are parsed without this too.")
     ] = False
     reasoning_parser: Annotated[
-        str | None, _help("Split reasoning from content, in this format: `qwen3`, `deepseek_r1` or `pangu`.")
+        str | None,
+        _help("Split reasoning from content, in this format: `qwen3`, `deepseek_r1`, `deepseek_v3` or `pangu`."),
     ] = None
     limit_mm_per_prompt: Annotated[
         dict[str, Any] | None, _help('Most items in a request. By default `{"image": 32, "video": 4, "audio": 8}`.')
@@ -167,7 +168,7 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     ] = 0.9
     block_size: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
-        _help("Tokens in a cache page. A multiple of 16; by default 16 on CPUs and 128 on NPUs."),
+        _help("Tokens in a cache page. A multiple of 16; by default 16 on CPUs and up to 128 on NPUs."),
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, _help("Give the cache exactly this many pages.")] = None
     enable_prefix_caching: Annotated[bool, _help("Reuse the cache of prompts that start alike.")] = True
@@ -179,6 +180,9 @@ class EngineSettings(msgspec.Struct, kw_only=True, frozen=True):
     max_logprobs: Annotated[
         Annotated[int, Meta(ge=0)], _help("Most alternatives that a request may ask log-probabilities for.")
     ] = 20
+    max_n: Annotated[Count, _help("Most choices that a request may ask for, for each prompt.")] = 128
+    max_stop_strings: Annotated[Count, _help("Most stop strings in a request.")] = 64
+    max_stop_length: Annotated[Count, _help("Most characters in a stop string.")] = 1024
     seed: Annotated[int | None, _help("Makes the seeds given to unseeded requests repeat from run to run.")] = None
     stall_timeout: Annotated[
         Annotated[float, Meta(gt=0)],
@@ -221,13 +225,19 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     served_model_name: Annotated[
         list[str] | None, _help("Names that the API answers to, instead of MODEL. Replies carry the first.")
     ] = None
-    api_key: Annotated[list[str] | None, _help("Require one of these bearer tokens. VLLM_API_KEY sets one too.")] = None
+    api_key: Annotated[list[str] | None, _help("Require one of these bearer tokens. By default, VLLM_API_KEY.")] = None
     ssl_keyfile: Annotated[str | None, _help("The private key for HTTPS, in PEM form.")] = None
     ssl_certfile: Annotated[str | None, _help("The certificate for HTTPS, in PEM form.")] = None
     shutdown_timeout: Annotated[
         Annotated[float, Meta(ge=0)],
         _help("Seconds that running requests get to finish after Ctrl-C or SIGTERM, or on a replica that is removed."),
     ] = 30.0
+    max_body_size: Annotated[Count, _help("Most bytes in a request's body, like 32M.")] = 32 << 20
+    max_body_nesting: Annotated[Annotated[int, Meta(ge=4, le=200)], _help("Most levels in a JSON body.")] = 64
+    max_body_values: Annotated[
+        Count, _help("Most values in a JSON body, such as token ids. An object and each of its keys count as 8.")
+    ] = 1 << 20
+    max_prompts: Annotated[Count, _help("Most prompts, inputs or documents in a request, times its `n`.")] = 2048
     extra_models: Annotated[
         dict[str, Any] | None,
         _help('More models behind the same port, each with its options: `{"NAME": {"model": "MODEL", ...}}`.'),
@@ -239,7 +249,7 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
         _help("`soonest` weighs the prefix that each replica holds against its load."),
     ] = "soonest"
     max_waiting_requests: Annotated[
-        Count, _help("Requests that may wait for each replica. Further ones get 503 with Retry-After.")
+        Count, _help("Requests that may wait for each replica. Further ones get 429 with Retry-After.")
     ] = 1024
     replica_wait_timeout: Annotated[
         Timeout, _help("Seconds that a request waits while no replica is ready, as after scaling to zero.")
@@ -307,3 +317,26 @@ class PlanSettings(ServerSettings, kw_only=True, frozen=True):
         bool, _help("With an emulated device, trace a decode step and count what it launches.")
     ] = False
     json: Annotated[bool, _help("Print the plan as JSON, and nothing else on standard output.")] = False
+
+
+class DoctorSettings(EngineSettings, kw_only=True, frozen=True):
+    """What `ascend-ray doctor` adds to the engine's flags."""
+
+    model: Annotated[str, _help("Optional: a model whose shapes the operators are checked at.")] = ""
+    json: Annotated[bool, _help("Print the report as JSON, and nothing else on standard output.")] = False
+
+
+class QualifySettings(ServerSettings, kw_only=True, frozen=True):
+    """What `ascend-ray qualify` adds to serve's flags."""
+
+    model: Annotated[str, _help("The model to serve. With --url, the checkpoint behind it, if you have it.")] = ""
+    url: Annotated[str | None, _help("Qualify the server that runs here, instead of starting one.")] = None
+    output: Annotated[str | None, _help("The folder for report.json, report.html and the logs.", "-o")] = None
+    quick: Annotated[bool, _help("Use short loads, and run only the lm-eval tasks that are named.")] = False
+    baseline: Annotated[str | None, _help("The output of an earlier run, to flag regressions against.")] = None
+    tasks: Annotated[
+        list[str] | None, _help("lm-eval tasks, or their YAML files. By default gsm8k and ceval-valid.")
+    ] = None
+    include_path: Annotated[str | None, _help("A folder with more tasks for lm-eval.")] = None
+    limit: Annotated[Count | None, _help("Ask only this many questions of each task.")] = None
+    apply_chat_template: Annotated[bool, _help("Have lm-eval put its questions in the chat template.")] = False

@@ -13,6 +13,12 @@ class RequestError(UserError):
         self.param = param
 
 
+class ContextLengthError(RequestError):
+    def __init__(self, context: int, problem: str, param: str = "prompt") -> None:
+        # Clients look for this opening, which is OpenAI's, to tell an overflow from other errors.
+        super().__init__(f"This model's maximum context length is {context} tokens, but {problem}", param)
+
+
 class EngineError(RuntimeError):
     """The engine could not start, or could not finish a valid request."""
 

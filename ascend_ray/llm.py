@@ -116,6 +116,8 @@ class LLM:
         conversations: list[Any] = list(messages) if messages and isinstance(messages[0], list) else [messages]
         self._gateway.require("generate")
         model_text, prompts = self._gateway.text, []
+        if mm_processor_kwargs and not model_text.media:
+            log.warning("mm_processor_kwargs is ignored: the model takes only text")
         for given in conversations:
             conversation, sources = split_media(given) if model_text.media else (given, [])
             text = model_text.template.render(
@@ -141,10 +143,7 @@ class LLM:
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
         """A vector for each prompt. One that is too long is refused, unless `truncate_prompt_tokens` is given."""
         self._gateway.require("embed")
-        inputs = [self._read_input(prompt) for prompt in _listed(prompts)]
-        pooled = self._pool(
-            lambda pooler: pooler.pool(inputs), len(inputs), truncate_prompt_tokens, pooling_params, use_tqdm
-        )
+        pooled = self._pool_each(prompts, truncate_prompt_tokens, pooling_params, use_tqdm)
         return self._pooled_outputs(pooled, lambda values: EmbeddingOutput(values.tolist()))
 
     def classify(
@@ -157,10 +156,7 @@ class LLM:
     ) -> list[PoolingRequestOutput[ClassificationOutput]]:
         """Each label's probability, for each prompt."""
         self._gateway.require("classify")
-        inputs = [self._read_input(prompt) for prompt in _listed(prompts)]
-        pooled = self._pool(
-            lambda pooler: pooler.pool(inputs), len(inputs), truncate_prompt_tokens, pooling_params, use_tqdm
-        )
+        pooled = self._pool_each(prompts, truncate_prompt_tokens, pooling_params, use_tqdm)
         return self._pooled_outputs(pooled, lambda values: ClassificationOutput(values.tolist()))
 
     def score(
@@ -216,6 +212,12 @@ class LLM:
         if (read := self._read_prompt(prompt)).sources:
             raise RequestError("only text can be embedded or classified", "multi_modal_data")
         return read.token_ids
+
+    def _pool_each(
+        self, prompts: Prompt | Sequence[Prompt], truncate: int | None, params: PoolingParams | None, show: bool
+    ) -> list[Pooled]:
+        inputs = [self._read_input(prompt) for prompt in _listed(prompts)]
+        return self._pool(lambda pooler: pooler.pool(inputs), len(inputs), truncate, params, show)
 
     def _pool(
         self,

@@ -118,6 +118,11 @@ def spell(name: str, as_flag: bool = True) -> str:
     return "--" + name.replace("_", "-") if as_flag else name
 
 
+def name_of(key: object) -> str:
+    """The setting that a flag, or a key in a file, stands for."""
+    return str(key).lstrip("-").replace("-", "_")
+
+
 def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags: bool = False) -> Settings:
     """Check `given` and build the settings. None stands for the default."""
     options = {option.name: option for option in describe(settings_type)}
@@ -136,7 +141,7 @@ def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags
                 kind = options[name].type
                 choices = f"; use one of {', '.join(map(str, kind.values))}" if hasattr(kind, "values") else ""
                 raise UserError(f"{label}: {error}{choices}".replace(" | null", "")) from None
-    if not values.get("model"):
+    if not values.get("model") and options["model"].default is None:
         raise UserError("name a model: a local folder, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct")
     if values.get("speculative_config"):
         values["speculative_config"] = _read_speculation(
@@ -233,10 +238,16 @@ def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
         )
     if settings.strict_emulation and not settings.device.startswith("emulated-"):
         log.warning("%s is ignored: the device is not emulated", spell("strict_emulation", as_flags))
+    if settings.strict_operators and settings.device in ("cpu", "portable"):
+        log.warning("%s is ignored: only NPUs have a self-check", spell("strict_operators", as_flags))
+    if settings.cpu_threads and settings.device == "npu":
+        log.warning("%s is ignored: the device is an NPU", spell("cpu_threads", as_flags))
     if settings.enforce_eager:
         log.warning("%s is the slow path: Python dispatches every operator", spell("enforce_eager", as_flags))
     if isinstance(settings, ServerSettings):
         if bool(settings.ssl_keyfile) != bool(settings.ssl_certfile):
             raise UserError("--ssl-keyfile and --ssl-certfile must be given together")
+        if settings.api_key is None and os.environ.get("VLLM_API_KEY") == "":
+            log.warning("VLLM_API_KEY is set but empty, so no key is required")
         if settings.api_key is not None and not (settings.api_key and all(map(str.strip, settings.api_key))):
             raise UserError("--api-key is empty; leave it out to serve without a key")

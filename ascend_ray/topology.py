@@ -26,10 +26,12 @@ _INHERITED = (
     "stall_timeout",
     "disable_log_stats",
     "enable_log_requests",
+    *("max_logprobs", "max_n", "max_stop_strings", "max_stop_length", "max_prompts"),
 )
 _SERVER_WIDE = (
     *("host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "shutdown_timeout"),
     *("ray_address", "api_server_count", "extra_models", "served_model_name", "log_format"),
+    *("max_body_size", "max_body_nesting", "max_body_values"),
 )
 
 
@@ -52,10 +54,24 @@ class Queueing(Struct, frozen=True):
     round_robin: bool = False
 
 
+class RequestLimits(Struct, frozen=True):
+    """The server's settings of the same names."""
+
+    max_body_size: int
+    max_body_nesting: int
+    max_body_values: int
+    max_prompts: int
+
+    @classmethod
+    def of(cls, settings: ServerSettings) -> "RequestLimits":
+        return cls(*(getattr(settings, name) for name in cls.__struct_fields__))
+
+
 class ServedModel(Struct, frozen=True):
     names: list[str]
     pools: list[Pool]  # the last writes the replies
     queueing: Queueing
+    limits: RequestLimits = RequestLimits.of(_DEFAULTS)
 
     @property
     def settings(self) -> EngineSettings:
@@ -97,7 +113,7 @@ def _extra_settings(server: ServerSettings, name: str, given: Any) -> ServerSett
     if not isinstance(given, str | dict):
         raise UserError('give its options, as in {"model": "MODEL"}')
     listed = {"model": given} if isinstance(given, str) else given
-    own = {str(key).lstrip("-").replace("-", "_"): value for key, value in listed.items()}
+    own = {options.name_of(key): value for key, value in listed.items()}
     if shared := [key for key in own if key in _SERVER_WIDE]:
         raise UserError(f"{options.spell(shared[0])} cannot be set for one model")
     inherited = {key: getattr(server, key) for key in (*_INHERITED, "ray_address", "log_format")}
@@ -116,7 +132,7 @@ def _served_model(settings: ServerSettings) -> ServedModel:
     delays += ["upscale_delay", "downscale_delay"] * (fixed == pools)
     _warn_of_unused(settings, delays, "the number of replicas is fixed")
     queueing = Queueing(settings.max_waiting_requests, settings.replica_wait_timeout, settings.routing == "round-robin")
-    return ServedModel(settings.model_names, pools, queueing)
+    return ServedModel(settings.model_names, pools, queueing, RequestLimits.of(settings))
 
 
 def _pool(settings: ServerSettings, role: Role) -> Pool:

@@ -8,8 +8,9 @@ from fastapi import FastAPI, Response
 
 from ascend_ray import __version__
 from ascend_ray.api import schemas
+from ascend_ray.api.bodies import BoundedRoute
 from ascend_ray.api.errors import install_handlers, json_response, parse_body
-from ascend_ray.api.guards import BoundedRoute, RequireApiKey
+from ascend_ray.api.guards import RequireApiKey
 from ascend_ray.api.operator_routes import add_operator_routes
 from ascend_ray.api.pooling_routes import QUERY_NAMES, PoolingRequest, PoolingRoutes, RerankRequest, ScoreRequest
 from ascend_ray.api.replies import ChatReply, CompletionReply
@@ -18,13 +19,16 @@ from ascend_ray.api.requests import Readers
 from ascend_ray.api.responses.routes import add_response_routes
 from ascend_ray.api.speech_routes import add_speech_routes
 from ascend_ray.api.streaming import deliver
-from ascend_ray.errors import RequestError
+from ascend_ray.errors import ContextLengthError, RequestError
+from ascend_ray.gateway.media.sources import split_media
 from ascend_ray.gateway.service import Service
+
+_MOST_COUNTED = 1 << 17
 
 
 def build_app(service: Service, key_digests: Sequence[bytes], *, is_under_serve: bool = False) -> FastAPI:
     app = FastAPI(title="ascend-ray", version=__version__, redoc_url=None)
-    app.router.route_class = BoundedRoute
+    app.router.route_class, app.state.limits = BoundedRoute, service.gateways[0].model.limits
     install_handlers(app)
     if key_digests:
         app.add_middleware(RequireApiKey, key_digests=key_digests)
@@ -92,9 +96,15 @@ def _add_model_routes(app: FastAPI, readers: Readers) -> None:
         gateway = (reader := readers.of(body)).gateway
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", "prompt")
+        if gateway.text.media and split_media([dict(message) for message in body.messages or ()])[1]:
+            raise RequestError("media are not tokenised here; a chat reply has them, with return_token_ids", "messages")
         text = body.prompt or "" if body.messages is None else await reader.render(body.messages, body)
         add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-        ids, most = await reader.encode(text, add_special_tokens), gateway.rules.max_model_len
+        most = gateway.rules.max_model_len
+        try:  # clients count texts here to learn that they do not fit
+            [ids] = await gateway.text.encode([text], limit := max(most, _MOST_COUNTED), add_special_tokens)
+        except ContextLengthError:
+            raise RequestError(f"the text has more than {limit} tokens; send it in parts", "prompt") from None
         pieces = gateway.text.tokenizer.hf.convert_ids_to_tokens(ids) if body.return_token_strs else None
         return json_response({"count": len(ids), "max_model_len": most, "tokens": ids, "token_strs": pieces})
 

@@ -13,7 +13,7 @@ from ascend_ray.errors import EngineError, GenerationError, OverloadedError, Req
 Body = TypeVar("Body", bound=BaseModel)
 
 _RETRY_AFTER_S = 2
-_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError"}
+_TYPES = {400: "BadRequestError", 401: "AuthenticationError", 404: "NotFoundError", 429: "RateLimitError"}
 
 
 class NotFoundError(RequestError):
@@ -64,8 +64,9 @@ def install_handlers(app: FastAPI) -> None:
 
     @app.exception_handler(EngineError)
     async def engine_failed(request: Request, error: EngineError) -> Response:
-        headers = {"Retry-After": str(_RETRY_AFTER_S)} if isinstance(error, OverloadedError) else None
-        return error_response(500 if isinstance(error, GenerationError) else 503, str(error), headers=headers)
+        if isinstance(error, OverloadedError):
+            return error_response(429, str(error), headers={"Retry-After": str(_RETRY_AFTER_S)})
+        return error_response(500 if isinstance(error, GenerationError) else 503, str(error))
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:

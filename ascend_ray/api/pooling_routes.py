@@ -12,7 +12,7 @@ from ascend_ray.api import schemas
 from ascend_ray.api.errors import json_response
 from ascend_ray.api.replies import Json
 from ascend_ray.api.request_ids import current_request_id
-from ascend_ray.api.requests import MAX_SEQUENCES, Readers
+from ascend_ray.api.requests import Readers
 from ascend_ray.api.streaming import Attended
 from ascend_ray.checkpoint.task import Kind
 from ascend_ray.errors import RequestError
@@ -21,7 +21,6 @@ from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Ve
 
 QUERY_NAMES = ("text_1", "queries", "data_1")
 _DOCUMENT_NAMES = ("text_2", "documents", "items", "data_2")
-_Texts = Annotated[list[str], Field(max_length=MAX_SEQUENCES)]
 
 
 class PoolingFields(schemas.ModelBody):
@@ -38,9 +37,7 @@ class PoolingFields(schemas.ModelBody):
 
 
 class PoolingRequest(schemas.ChatFields, PoolingFields):
-    input: str | list[StrictInt] | _Texts | Annotated[list[list[StrictInt]], Field(max_length=MAX_SEQUENCES)] | None = (
-        None
-    )
+    input: str | list[StrictInt] | list[str] | list[list[StrictInt]] | None = None
     messages: list[schemas.Message] | None = None
     add_generation_prompt: bool = False
     add_special_tokens: bool | None = Field(None, description="By default true for input and false for messages.")
@@ -52,8 +49,8 @@ class PoolingRequest(schemas.ChatFields, PoolingFields):
 
 
 class ScoreRequest(PoolingFields):
-    queries: str | _Texts = Field(validation_alias=AliasChoices(*QUERY_NAMES))
-    documents: str | _Texts = Field(validation_alias=AliasChoices(*_DOCUMENT_NAMES))
+    queries: str | list[str] = Field(validation_alias=AliasChoices(*QUERY_NAMES))
+    documents: str | list[str] = Field(validation_alias=AliasChoices(*_DOCUMENT_NAMES))
 
 
 class Document(schemas.Body):
@@ -62,7 +59,7 @@ class Document(schemas.Body):
 
 class RerankRequest(PoolingFields):
     query: str
-    documents: str | Annotated[list[str | Document], Field(max_length=MAX_SEQUENCES)]
+    documents: str | list[str | Document]
     top_n: Annotated[StrictInt, Field(ge=0)] = Field(0, description="0 returns all.")
     return_documents: bool = True
 
@@ -132,6 +129,7 @@ class PoolingRoutes:
             raise RequestError(f"the task {body.task} belongs to /pooling", "task")
         given: Any = await reader.render(body.messages, body) if body.messages is not None else body.input
         inputs: list[Input] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
+        reader.check_count(len(inputs), "input")
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         pooler = _pooler(
             gateway, body, add_special_tokens=special, dimensions=body.dimensions, each_token=body.task == "token_embed"
@@ -153,8 +151,9 @@ class PoolingRoutes:
         prefix: str,
         describe: Callable[[list[Pooled]], Json],
     ) -> Response:
-        gateway = self._readers.of(body).gateway
+        gateway = (reader := self._readers.of(body)).gateway
         gateway.require("embed", "classify")
+        reader.check_count(len(documents), "documents")
         return _answer(gateway, prefix, lambda: _pooler(gateway, body).score(queries, documents), describe)
 
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.demands import ChatForm
+from ascend_ray.api.chat_form import ChatForm
 from ascend_ray.gateway.chat_template import text_of
 from ascend_ray.gateway.generation import Choice, Delta, Generation
 from ascend_ray.gateway.text_stream import Characters

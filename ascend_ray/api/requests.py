@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.demands import ChatForm, read_demand
+from ascend_ray.api.chat_form import ChatForm
+from ascend_ray.api.demands import read_demand
 from ascend_ray.api.errors import NotFoundError
 from ascend_ray.api.request_ids import current_request_id
 from ascend_ray.console import log
@@ -14,8 +15,9 @@ from ascend_ray.gateway.generation import Generation
 from ascend_ray.gateway.media.sources import Source, split_media
 from ascend_ray.gateway.params import SamplingParams
 
-MAX_SEQUENCES = 2048  # prompts times n
-_MAX_GRAMMAR_CHARACTERS = 32 << 20  # over all of them, since each carries its own
+# Over all of a request's sequences, since each carries its own.
+_MAX_GRAMMAR_CHARACTERS = 32 << 20
+_MAX_LISTED_TOKENS = 1 << 18
 _MAX_WARNINGS = 256
 
 
@@ -60,9 +62,8 @@ class RequestReader:
         prompts: list[Any] = [prompt] if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int) else prompt
         scores_prompt = body.echo and body.prompt_logprobs is None
         params = self._params(body, 16, body.logprobs, body.logprobs if scores_prompt else body.prompt_logprobs)
-        if len(prompts) * params.n > MAX_SEQUENCES:
-            raise RequestError(f"the number of prompts times n may be at most {MAX_SEQUENCES}", "prompt")
-        token_ids = [await self.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts]
+        self.check_count(len(prompts) * params.n, "prompt")
+        token_ids = await self._encode(prompts, body) if isinstance(prompts[0], str) else prompts
         texts = [p if isinstance(p, str) and body.truncate_prompt_tokens is None else None for p in prompts]
         grammar = await self.gateway.grammars.build(demand, None, "") if (demand := read_demand(body)) else None
         return self._start(body, token_ids, params, Extras(grammar)), texts
@@ -74,6 +75,8 @@ class RequestReader:
             self.warn_once("The model's tool calls are returned as text; name their format with --tool-call-parser")
         if body.tools and "tools" not in self.gateway.text.template.source:
             self.warn_once("The chat template has no place for tools, so the model does not see them")
+        if body.tool_choice not in ("auto", "none") and read_demand(body):
+            self.warn_once("Ignoring the reply's format, since tool_choice forces a call")
         if effort := body.reasoning_effort:
             implied = {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
             body.chat_template_kwargs = implied | body.chat_template_kwargs
@@ -82,13 +85,14 @@ class RequestReader:
         if body.max_completion_tokens is not None:
             body.max_tokens = body.max_completion_tokens
         params = self._params(body, None, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
+        self.check_count(params.n, "n")
         messages, sources = [dict(message) for message in body.messages], list[Source]()
         if media := self.gateway.text.media:
             messages, sources = split_media(messages)
         elif body.mm_processor_kwargs:
             self.warn_once("Ignoring mm_processor_kwargs, since the model takes only text")
         text = await self.render(messages, body, with_media=bool(sources))
-        prompt, extras = await self.encode(text, body.add_special_tokens), await form.extras(text)
+        [prompt], extras = await self._encode([text], body, has_media=bool(sources)), await form.extras(text)
         if media and sources:
             context = self.gateway.rules.max_model_len
             prompt, items = await media.expand(prompt, sources, context, body.mm_processor_kwargs, body.cache_salt)
@@ -106,9 +110,16 @@ class RequestReader:
             with_media=with_media,
         )
 
-    async def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def check_count(self, sequences: int, param: str) -> None:
+        if sequences > (most := self.gateway.model.limits.max_prompts):
+            raise RequestError(f"{param}: a request may have {most} prompts or inputs, times n (--max-prompts)", param)
+
+    async def _encode(
+        self, texts: list[str], body: schemas.CompletionRequest | schemas.ChatRequest, has_media: bool = False
+    ) -> list[list[int]]:
+        truncates = body.truncate_prompt_tokens is not None and not has_media
         limit = self.gateway.rules.max_model_len
-        return await self.gateway.text.encode(text, limit, add_special_tokens=add_special_tokens)
+        return await self.gateway.text.encode(texts, limit, body.add_special_tokens, may_lose_start=truncates)
 
     def _params(
         self, body: schemas.GenerationRequest, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
@@ -122,13 +133,21 @@ class RequestReader:
         if defaults["max_tokens"] is not None:
             defaults["max_tokens"] = max(defaults["max_tokens"], body.min_tokens or 0)
         fields: dict[str, Any] = defaults | given | {"logprobs": logprobs, "prompt_logprobs": prompt_logprobs}
-        return SamplingParams(**fields)
+        self.gateway.rules.check_limits(params := SamplingParams(**fields))
+        return params
 
     def _start(
         self, body: schemas.GenerationRequest, prompts: list[list[int]], params: SamplingParams, extras: Extras
     ) -> Generation:
         if extras.grammar and len(extras.grammar.text) * len(prompts) * params.n > _MAX_GRAMMAR_CHARACTERS:
             raise RequestError("the grammar is too large for so many prompts and choices; send fewer at once", "n")
+        if (len(params.logit_bias or ()) + len(params.stop_token_ids or ())) * len(
+            prompts
+        ) * params.n > _MAX_LISTED_TOKENS:
+            problem = (
+                f"logit_bias and stop_token_ids may list {_MAX_LISTED_TOKENS} tokens, over all prompts and choices"
+            )
+            raise RequestError(problem, "logit_bias" if params.logit_bias else "stop_token_ids")
         rules = self.gateway.rules
         reply_tokens = 1 if body.max_tokens is None else body.max_tokens
         if (kept := body.truncate_prompt_tokens) is not None:

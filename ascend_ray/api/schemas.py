@@ -2,13 +2,26 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, GetCoreSchemaHandler, StrictInt, model_validator
+
+
+def _stop_at_first_error(schema: Any) -> None:
+    """Or a list of a million wrong items would cost a million errors."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+        _stop_at_first_error(inner)
 
 
 class Body(BaseModel):
     """A null stands for the default. Unknown fields are kept, so that they can be warned about."""
 
     model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        _stop_at_first_error(schema := handler(source))
+        return schema
 
     @model_validator(mode="before")
     @classmethod

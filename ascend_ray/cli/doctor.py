@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import logging
 import os
 import platform
 import re
@@ -10,16 +9,13 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import Meta
 
 from ascend_ray import __version__, npu_host
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import EngineSettings
-from ascend_ray.console import log
-from ascend_ray.errors import UserError
+from ascend_ray.config import DoctorSettings, EngineSettings
 from ascend_ray.measure.findings import Finding, check_host, failure
 
 _SUMMARY = (
@@ -34,15 +30,6 @@ _RELEVANT_VARIABLE = re.compile(
 _SECRET_VARIABLE = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|_[AS]K$", re.IGNORECASE)
 _HIDDEN = "(hidden)"
 _REPORT_IT = "put this output into a bug report"
-
-
-class DoctorSettings(EngineSettings, kw_only=True, frozen=True):
-    """What `ascend-ray doctor` adds to the engine's flags. `model` is empty if none was named."""
-
-    json: Annotated[
-        bool,
-        Meta(description="Print the report as JSON, and nothing else on standard output.", extra={"short_flags": ()}),
-    ] = False
 
 
 class OperatorFinding(Finding, frozen=True):
@@ -65,31 +52,11 @@ class Report(msgspec.Struct, kw_only=True):
 
 
 def run(argv: list[str]) -> int:
-    settings = _parse(argv)
+    settings = parse_settings(DoctorSettings, argv, "ascend-ray doctor", _SUMMARY)
     with _stdout_to_stderr():
         report = diagnose(settings)
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if settings.json else describe(report))
     return 0 if report.ok else 1
-
-
-def _parse(argv: list[str]) -> DoctorSettings:
-    """Settings demand a model, so if none is named they are parsed again with a stand-in."""
-    logged: Counter[str] = Counter()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        logged[record.getMessage()] += 1
-        return logged[record.getMessage()] == 1
-
-    log.addFilter(is_new)
-    try:
-        return parse_settings(DoctorSettings, argv, "ascend-ray doctor", _SUMMARY)
-    except UserError as error:
-        if not str(error).startswith("name a model"):
-            raise
-        settings = parse_settings(DoctorSettings, ["--model=none", *argv], "ascend-ray doctor", _SUMMARY)
-        return msgspec.structs.replace(settings, model="")
-    finally:
-        log.removeFilter(is_new)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,8 @@
 """Builds command-line flags from the declared settings, and reads `--config` files."""
 
 import argparse
+import contextlib
+import json
 import re
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,7 +27,8 @@ def parse_settings(settings_type: type[options.Settings], argv: list[str], prog:
     for option in options.describe(settings_type):
         _add_flag(parser, option)
 
-    own, foreign = _split_foreign(_normalise(argv), parser)
+    rest, dotted = _split_dotted(_normalise(argv), options.describe(settings_type))
+    own, foreign = _split_foreign(rest, parser)
     namespace, extra = parser.parse_known_args(own)
     given = vars(namespace)
     positional = given.pop("MODEL")
@@ -36,7 +39,17 @@ def parse_settings(settings_type: type[options.Settings], argv: list[str], prog:
     given["model"] = positional or given["model"]
     from_file = read_config_file(Path(path)) if (path := given.pop("config")) else {}
     flags = {name: value for name, value in given.items() if value is not None}
-    return options.resolve(settings_type, from_file | flags | foreign, as_flags=True)
+    merged = from_file | flags | foreign
+    for name, keys in dotted.items():
+        merged[name] = _as_object(name, merged.get(name)) | keys
+    return options.resolve(settings_type, merged, as_flags=True)
+
+
+def _as_object(name: str, given: Any) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(given) if isinstance(given, str) else given or {}, dict):
+            return value
+    raise UserError(f"{options.spell(name)} must be a JSON object")
 
 
 def describe_value(option: options.Option) -> str:
@@ -59,7 +72,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
             raise UserError(f"{path} must hold lines of the form `option: value`")
         values: dict[str, Any] = {}
         for key, node in root.value:
-            name = str(key.value).lstrip("-").replace("-", "_")
+            name = options.name_of(key.value)
             value = _yaml_value(node)
             if name.startswith("no_") and isinstance(value, bool):
                 name, value = name.removeprefix("no_"), not value
@@ -88,7 +101,7 @@ def _yaml_value(node: Any) -> Any:
 
 
 def _add_flag(parser: argparse.ArgumentParser, option: options.Option) -> None:
-    text = option.help if option.default in (None, False) else f"{option.help} Default: {option.default}."
+    text = option.help if option.default in (None, False, "") else f"{option.help} Default: {option.default}."
     extras: dict[str, Any] = {"metavar": describe_value(option)}
     if option.name == "model":
         parser.add_argument("MODEL", nargs="?", help=text)
@@ -105,6 +118,29 @@ def _normalise(argv: list[str]) -> list[str]:
     return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
 
 
+def _split_dotted(argv: list[str], known: list[options.Option]) -> tuple[list[str], dict[str, dict[str, Any]]]:
+    """Take out vLLM's way to give one key of a JSON option: `--limit-mm-per-prompt.image 2`."""
+    objects = {options.spell(each.name): each.name for each in known if isinstance(each.type, inspect.DictType)}
+    rest: list[str] = []
+    dotted: dict[str, dict[str, Any]] = {}
+    words = iter(argv)
+    for word in words:
+        flag, has_value, text = word.partition("=")
+        option, _, path = flag.partition(".")
+        if not path or option not in objects:
+            rest.append(word)
+            continue
+        *outer, key = path.replace("-", "_").split(".")
+        place = dotted.setdefault(objects[option], {})
+        for step in outer:
+            if not isinstance(place := place.setdefault(step, {}), dict):
+                raise UserError(f"{flag} contradicts an earlier flag")
+        place[key] = text if has_value else next(words, "")
+        with contextlib.suppress(ValueError):
+            place[key] = json.loads(place[key])
+    return rest, dotted
+
+
 def _split_foreign(argv: list[str], parser: argparse.ArgumentParser) -> tuple[list[str], dict[str, Any]]:
     """Take out the flags that are not ours, with their values, for `options.resolve` to judge."""
     own: list[str] = []
@@ -116,12 +152,7 @@ def _split_foreign(argv: list[str], parser: argparse.ArgumentParser) -> tuple[li
         if not re.match(r"--?[A-Za-z]", flag) or flag in parser._option_string_actions:
             own.append(word)
             continue
-        if flag.startswith("--speculative-config."):  # vLLM's way to give one key
-            foreign.setdefault("speculative_config", {})[flag.partition(".")[2].replace("-", "_")] = (
-                value if has_value or not words else words.pop()
-            )
-            continue
-        name = flag.lstrip("-").partition(".")[0].replace("-", "_")  # `--compilation-config.level 3`
+        name = options.name_of(flag.partition(".")[0])  # `--compilation-config.level 3`
         name = options.SHORT_FLAGS.get(re.sub(r"^O\d$", "O", name), name)
         if name.startswith("no_"):
             foreign[name.removeprefix("no_")] = False

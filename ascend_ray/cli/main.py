@@ -17,6 +17,7 @@ COMMANDS = {
     "doctor": "check this host, its devices and every operator",
     "chat": "talk to a running server from the terminal",
     "bench": "measure the throughput and latency of any OpenAI-compatible server",
+    "qualify": "check a model's function, accuracy and speed here, and write a report",
 }
 
 

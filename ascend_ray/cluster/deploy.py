@@ -19,7 +19,8 @@ _HTTP = "set it in the Serve config's http_options"
 _NOT_HERE = {
     "api_key": "a Serve config is no secret; set VLLM_API_KEY on every node",
     "ray_address": "the application runs on the cluster that it is deployed to",
-    **dict.fromkeys(("host", "port", "ssl_keyfile", "ssl_certfile"), _HTTP),
+    **dict.fromkeys(("host", "port"), _HTTP),
+    **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), "Serve's HAProxy has no TLS, so end it in front"),
 }
 _MOST_OF_A_NODE = 0.6
 
@@ -27,7 +28,7 @@ _MOST_OF_A_NODE = 0.6
 def build(args: dict[str, Any]) -> serve.Application:
     """`args` are the options of `ascend-ray serve`, and `dedicated-nodes`, which docs/deploying.md describes."""
     configure_logging()
-    given = {str(name).lstrip("-").replace("-", "_"): value for name, value in args.items()}
+    given = {options.name_of(name): value for name, value in args.items()}
     for name in given.keys() & _NOT_HERE:
         raise UserError(f"{options.spell(name)} cannot be among the application's args: {_NOT_HERE[name]}")
     if not isinstance(dedicated := given.pop("dedicated_nodes", False), bool):

@@ -49,6 +49,8 @@ def serve_on_ray(
         for number in (signal.SIGTERM, signal.SIGHUP):  # after Ray has put in its own
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
+        if settings.ssl_certfile and settings.ray_address:
+            _require_python_proxy()
         from ascend_ray.cluster.application import Assembly
 
         assembly = Assembly(settings, models, folders)
@@ -65,6 +67,23 @@ def serve_on_ray(
         _drain(gateways, settings.shutdown_timeout, is_urgent=lambda: len(signals) > 1)
         for directory in (each for model in assembly.models for each in model.directories):
             directory.erase()
+
+
+def _require_python_proxy() -> None:
+    """HAProxy would ignore the certificate and speak plain HTTP. A cluster's own environment decides on it."""
+    import ray
+
+    def uses_haproxy() -> bool:
+        from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+
+        return RAY_SERVE_ENABLE_HA_PROXY
+
+    on_head = ray.remote(uses_haproxy).options(num_cpus=0, resources={"node:__internal_head__": 0.001})
+    if ray.get(on_head.remote()):
+        raise UserError(
+            "--ssl-certfile cannot be used on this cluster, since Serve's HAProxy has no TLS; "
+            "end TLS in front, or start Ray without RAY_SERVE_ENABLE_HA_PROXY"
+        )
 
 
 def _record_signals() -> list[int]:

@@ -61,7 +61,7 @@ class Gateway:
     def __init__(self, model: ServedModel, text: ModelText, info: EngineInfo) -> None:
         self.model, self.text, settings = model, text, model.settings
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
-        self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.max_logprobs, eos_ids)
+        self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings, eos_ids)
         self.metrics = Metrics(model.names[0], info, prefix_caching=settings.enable_prefix_caching)
         self.grammars = Grammars(text.tokenizer, info.vocab_size, eos_ids)
         self.router = Router(model, self)

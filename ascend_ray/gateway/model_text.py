@@ -14,12 +14,12 @@ from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.task import read_task
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
-from ascend_ray.errors import RequestError, UserError
+from ascend_ray.errors import ContextLengthError, RequestError, UserError
 from ascend_ray.gateway.chat_template import ChatTemplate, Message
 from ascend_ray.gateway.params import SamplingParams
 from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
 from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.models import find_architecture
+from ascend_ray.models import find_architecture, takes_media
 from ascend_ray.options import spell
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ Format = TypeVar("Format")
 _DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _MEDIA_OPTIONS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path")
 _INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that other streams keep flowing
+_INLINE_ITEMS = 16
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class ModelText:
         self.config, self.task = config, read_task(Path(folders.model), config, settings)
         self.label_ids = tuple(map(self._label_id, self.task.label_tokens))
         self.media: MediaReader | None = None
-        if ".qwen_vl:" in find_architecture(config):
+        if takes_media(config):
             from ascend_ray.gateway.media import reader  # imports Pillow, which text does without
 
             self.media = reader.MediaReader(settings, Path(folders.model), config, self.tokenizer)
@@ -122,23 +123,30 @@ class ModelText:
             raise UserError(f"the model is to score by the token {token!r}, which it does not have")
         return number
 
-    async def encode(self, text: str, max_tokens: int, *, add_special_tokens: bool) -> list[int]:
-        """Text that cannot possibly fit `max_tokens` is refused without being tokenised."""
-        if len(text) <= _INLINE_CHARACTERS:
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    async def encode(
+        self, texts: list[str], context: int, add_special_tokens: bool, *, may_lose_start: bool = False
+    ) -> list[list[int]]:
+        """A text that is far longer than the context is refused, or cut, without being tokenised whole."""
 
-        def encode_long() -> list[int]:
-            if len(text) > max_tokens * self.tokenizer.longest_token:
-                problem = f"the prompt has {len(text)} characters, far more than that. Shorten the prompt."
-                raise RequestError(
-                    f"This model's maximum context length is {max_tokens} tokens, but {problem}", "prompt"
-                )
-            return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        def encode_one(text: str) -> list[int]:
+            if not may_lose_start and len(text) > context and len(text) > context * self.tokenizer.longest_token:
+                part = ""
+            else:
+                part = self.tokenizer.shorten(text, context, keep_end=True)
+            if len(part) < len(text) and not may_lose_start:
+                problem = f"the prompt has {len(text)} characters, which make far more. Shorten the prompt."
+                raise ContextLengthError(context, problem)
+            token_ids = self.tokenizer.encode(part, add_special_tokens=add_special_tokens)
+            if len(token_ids) > context and not may_lose_start:
+                raise ContextLengthError(context, f"the prompt has {len(token_ids)} tokens. Shorten the prompt.")
+            return token_ids
 
-        return await asyncio.to_thread(encode_long)
+        if len(texts) <= _INLINE_ITEMS and sum(map(len, texts)) <= _INLINE_CHARACTERS:
+            return [*map(encode_one, texts)]
+        return await asyncio.to_thread(lambda: [*map(encode_one, texts)])
 
     async def render(self, messages: list[Message], **options: Any) -> str:
-        if len(messages) <= 16:
+        if len(messages) <= _INLINE_ITEMS:
             return self.template.render(messages, **options)
         return await asyncio.to_thread(self.template.render, messages, **options)
 

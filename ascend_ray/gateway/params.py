@@ -5,12 +5,10 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_ray.errors import RequestError
+from ascend_ray.config import EngineSettings
+from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.messages import Sampling
 
-MAX_CHOICES = 128
-MAX_STOP_STRINGS = 64
-MAX_STOP_LENGTH = 1024
 _GREEDY_BELOW = 1e-5  # as in vLLM: dividing by less would overflow
 
 # The lowest and highest value of each number. Those in _ABOVE_ZERO may not be zero.
@@ -23,7 +21,7 @@ _REALS = {
     "repetition_penalty": (0, 1e6),
 }
 _ABOVE_ZERO = ("top_p", "repetition_penalty")
-_INTEGERS = {"n": (1, MAX_CHOICES), "top_k": (-1, math.inf), "min_tokens": (0, math.inf)}
+_INTEGERS = {"n": (1, math.inf), "top_k": (-1, math.inf), "min_tokens": (0, math.inf)}
 _OPTIONAL_INTEGERS = {
     "max_tokens": (0, math.inf),
     "logprobs": (0, math.inf),
@@ -98,12 +96,8 @@ class SamplingParams:
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             raise RequestError("structured_outputs must be a StructuredOutputsParams", "structured_outputs")
         stops = stop_strings(self)
-        if len(stops) > MAX_STOP_STRINGS or not all(
-            isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops
-        ):
-            raise RequestError(
-                f"stop takes up to {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_LENGTH} characters", "stop"
-            )
+        if not all(isinstance(each, str) and each for each in stops):
+            raise RequestError("stop takes strings that are not empty", "stop")
         if stops and not self.detokenize:
             raise RequestError("stop strings need detokenize=True", "stop")
         for bias in (self.logit_bias or {}).values():
@@ -116,7 +110,7 @@ class ModelRules:
 
     vocab_size: int
     max_model_len: int
-    max_logprobs: int
+    settings: EngineSettings
     eos_token_ids: frozenset[int]
 
     def check_token_ids(self, token_ids: Any, param: str) -> list[int]:
@@ -129,19 +123,26 @@ class ModelRules:
         if length == 0:
             raise RequestError("the prompt is empty", "prompt")
         if length + reply_tokens > self.max_model_len:
-            # Clients look for this opening, which is OpenAI's, to tell an overflow from other errors.
-            raise RequestError(
-                f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has {length} "
-                f"tokens and the reply needs {reply_tokens}. Shorten the prompt, or lower max_tokens or min_tokens.",
-                "prompt",
-            )
+            problem = f"the prompt has {length} tokens and the reply needs {reply_tokens}"
+            advice = "Shorten the prompt, or lower max_tokens or min_tokens"
+            raise ContextLengthError(self.max_model_len, f"{problem}. {advice}.")
+
+    def check_limits(self, params: SamplingParams) -> None:
+        settings, stops = self.settings, stop_strings(params)
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (limit := min(settings.max_logprobs, self.vocab_size)):
+                raise RequestError(f"{name} may be at most {limit}; the limit is set by --max-logprobs", name)
+        if params.n > settings.max_n:
+            raise RequestError(f"n may be at most {settings.max_n}; the limit is set by --max-n", "n")
+        if len(stops) > settings.max_stop_strings or any(len(each) > settings.max_stop_length for each in stops):
+            count, length = settings.max_stop_strings, settings.max_stop_length
+            flags = "--max-stop-strings and --max-stop-length"
+            raise RequestError(f"stop takes up to {count} strings of {length} characters ({flags})", "stop")
 
     def to_sampling(self, params: SamplingParams, prompt_len: int, fresh_seed: int) -> Sampling:
         """`max_tokens` is cut to the room that the prompt leaves."""
         params._check()  # again, because fields may have been assigned since
-        for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > (limit := min(self.max_logprobs, self.vocab_size)):
-                raise RequestError(f"{name} may be at most {limit}; the limit is set by --max-logprobs", name)
+        self.check_limits(params)
         biases = params.logit_bias or {}
         biased_ids = self.check_token_ids(biases, "logit_bias")
         stop_ids = frozenset(self.check_token_ids(params.stop_token_ids or [], "stop_token_ids"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascend_ray.checkpoint.task import Activation
-from ascend_ray.errors import RequestError
+from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
 from ascend_ray.gateway.params import SamplingParams
 
@@ -131,7 +131,10 @@ class Pooler:
         texts = [given] if isinstance(given, str) else list(given)
         if (longest := max(map(len, texts))) > most and not truncates:
             raise self._too_long(f"{longest} characters")
-        texts = [text[:most].lower() if self._task.lower_case else text[:most] for text in texts]
+        texts = [tokenizer.shorten(text[:most], self._limit) for text in texts]
+        if max(map(len, texts)) < longest and not truncates:
+            raise self._too_long(f"{longest} characters")
+        texts = [text.lower() if self._task.lower_case else text for text in texts]
         if len(texts) == 2 and not self._task.is_encoder and self._text.template.writes_pairs:
             return _Prompt(self._fill_template(*texts))
         if not any(texts):
@@ -153,9 +156,7 @@ class Pooler:
 
     def _too_long(self, size: str) -> RequestError:
         advice = "Shorten it" + ", or set truncate_prompt_tokens to -1" * (self._options.truncate is None)
-        return RequestError(
-            f"This model's maximum context length is {self._limit} tokens, but an input has {size}. {advice}.", "input"
-        )
+        return ContextLengthError(self._limit, f"an input has {size}. {advice}.", "input")
 
     def _finish(self, values: Vector) -> Vector:
         task, options = self._task, self._options

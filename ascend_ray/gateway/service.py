@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ascend_ray import exposition
-from ascend_ray.errors import EngineError, OverloadedError, RequestError
+from ascend_ray.errors import EngineError, RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
 from ascend_ray.messages import Resize
@@ -40,7 +40,7 @@ class Service:
         if not found and self._ask_all:
             answers = await self._ask_all("find_response", action, response_id, first_event)
             if not (found := next(filter(None, answers), None)) and None in answers:
-                raise OverloadedError("a gateway that may have this response did not answer; try again")
+                raise EngineError("a gateway that may have this response did not answer; try again")
         return msgspec.json.decode(found, type=Snapshot) if found else None
 
     @property
@@ -72,6 +72,9 @@ class Service:
                     {"node": place.address, "device": place.device, "pid": place.pid}
                     for place in (replica.info.ranks if replica.info else [])
                 ],
+                "backend": replica.info and replica.info.backend,
+                "dtype": replica.info and replica.info.dtype,
+                "captured": replica.info and bool(replica.info.graph_sizes),
             }
             for gateway in self.gateways
             for replica in sorted(gateway.router.replicas, key=lambda each: (each.role != "prefill", each.number))

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import math
 import os
 import re
 import sys
@@ -14,6 +15,7 @@ from unittest import mock
 from ascend_ray.errors import RequestError, UserError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SPARE_TOKENS = 256  # those near a cut may not be the whole text's
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -87,6 +89,19 @@ class Tokenizer:
         _require_unicode(text)
         token_ids: list[int] = self.hf.encode(text, add_special_tokens=add_special_tokens, verbose=False)
         return token_ids
+
+    def shorten(self, text: str, tokens: int, *, keep_end: bool = False) -> str:
+        """A start or end of `text` that has well over `tokens` tokens, or else all of it.
+
+        The work grows with `tokens`, however long the text is.
+        """
+        wanted = size = tokens + _SPARE_TOKENS
+        while 2 * size < len(text):
+            part = text[-size:] if keep_end else text[:size]
+            if (found := len(self.encode(part, add_special_tokens=False))) >= wanted:
+                return part
+            size = math.ceil(size * min(8, 1.2 * wanted / max(found, 1)))
+        return text
 
     def encode_texts(self, texts: list[str], add_special_tokens: bool, limit: int) -> tuple[list[int], list[int]]:
         """Token ids and types of one text or a pair. A `limit` cuts the texts, and keeps the tokens around them."""

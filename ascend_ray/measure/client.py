@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self
 from urllib.parse import urlsplit
@@ -14,6 +14,7 @@ from ascend_ray.errors import UserError
 
 _STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=6 * 3600)  # a request may queue for long under load
 _LISTING_TIMEOUT = aiohttp.ClientTimeout(total=15)
+_FETCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=1200)
 _MAX_EVENT_BYTES = 2**24
 _MAX_ERROR_CHARS = 500
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -21,6 +22,10 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 class ServerError(UserError):
     """The server could not be reached, refused a request or broke off its reply."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class Delta(msgspec.Struct):
@@ -101,15 +106,15 @@ class Client:
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = _api_root(url)
-        self._api_key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
-        if not (self._api_key.isascii() and self._api_key.isprintable()):
+        self.api_key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
+        if not (self.api_key.isascii() and self.api_key.isprintable()):
             raise UserError("the API key may hold only printable ASCII characters")
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
             # Some servers close after a stream without saying so, which would fail the next request on that connection.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Authorization": f"Bearer {self._api_key}"} if self._api_key else None,
+            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
         )
         return self
 
@@ -129,7 +134,13 @@ class Client:
         async with self._request("GET", "status", root, timeout=_LISTING_TIMEOUT) as response:
             return msgspec.json.decode(await response.read(), type=_Status).replicas
 
-    async def stream(self, body: dict[str, Any]) -> AsyncIterator[Chunk]:
+    async def fetch(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """The JSON at a path such as /v1/models. With a `body`, that is posted."""
+        method, root = "GET" if body is None else "POST", self.url.removesuffix("/v1")
+        async with self._request(method, path.lstrip("/"), root, json=body, timeout=_FETCH_TIMEOUT) as response:
+            return msgspec.json.decode(await response.read())
+
+    async def stream(self, body: dict[str, Any]) -> AsyncGenerator[Chunk, None]:
         """Yield the chunks of a chat completion if `body` has messages, and otherwise of a completion."""
         path = "chat/completions" if "messages" in body else "completions"
         finished, partial_line = False, b""
@@ -162,7 +173,9 @@ class Client:
                 if response.status != 200:
                     cause = _error_message(await response.content.read(2**16))
                     hint = " (give the key with --api-key or OPENAI_API_KEY)" if response.status == 401 else ""
-                    raise self._error(f"HTTP {response.status} from {url}: {cause or response.reason}{hint}")
+                    raise self._error(
+                        f"HTTP {response.status} from {url}: {cause or response.reason}{hint}", response.status
+                    )
                 yield response
         except aiohttp.ClientSSLError as error:
             raise self._error(f"no TLS connection to {self.url}: {error}") from None
@@ -177,10 +190,10 @@ class Client:
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise self._error(f"{url} did not answer in OpenAI's format: {error}") from None
 
-    def _error(self, message: str) -> ServerError:
-        if self._api_key:  # some servers quote the key that they refuse
-            message = re.sub(rf"(?<!\w){re.escape(self._api_key)}(?!\w)", "[API key]", message)
-        return ServerError(printable(" ".join(message.split())[:_MAX_ERROR_CHARS]))
+    def _error(self, message: str, status: int | None = None) -> ServerError:
+        if self.api_key:  # some servers quote the key that they refuse
+            message = re.sub(rf"(?<!\w){re.escape(self.api_key)}(?!\w)", "[API key]", message)
+        return ServerError(printable(" ".join(message.split())[:_MAX_ERROR_CHARS]), status)
 
 
 def _api_root(url: str) -> str:

@@ -52,3 +52,7 @@ def find_architecture(config: dict[str, Any]) -> str:
         return path
     problem = f"the architecture {', '.join(names)} is not supported" if names else "config.json has no architectures"
     raise UserError(f"{problem}; supported are {', '.join([*ARCHITECTURES, *_OTHER_MODELS])}")
+
+
+def takes_media(config: dict[str, Any]) -> bool:
+    return find_architecture(config).startswith(f"{__name__}.qwen_vl:")

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.support.checkpoints import download
+from tests.support.fuzzing import fuzz
 from tests.support.server import Server
 
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -122,3 +123,13 @@ def test_score_and_classify(reranker):
 )
 def test_bad_input(embedder, path, body, cause):
     assert cause in embedder.refused(path, body)
+
+
+def test_what_schemathesis_sends_gets_no_5xx(embedder, reranker):
+    text, pair, ranked = {"input": "a"}, {"text_1": "a", "text_2": "b"}, {"query": "a", "documents": ["b"]}
+    for server, valid in [
+        (embedder, {"/v1/embeddings": text, "/pooling": text, "/score": pair}),
+        (reranker, {"/classify": text, "/rerank": ranked}),
+    ]:
+        statuses = fuzz(server, valid, examples=6, valid=valid, replaced={"model": None})
+        assert all({200, 400} <= statuses[f"POST {path}"] for path in valid)

@@ -3,7 +3,6 @@ import json
 import pytest
 
 import ascend_ray
-from ascend_ray.api.guards import MAX_BODY_BYTES
 from tests.api.test_known_failures import APPLES, CHAT, COMPLETIONS, HELLO, KETTLE
 from tests.support.server import parse_events, wait_until
 
@@ -139,7 +138,7 @@ def test_bad_input_is_a_400_that_names_the_cause(server, path, body, cause):
 
 
 def test_a_body_that_is_too_large(server):
-    assert "32 MiB" in server.refused(COMPLETIONS, b"{}", 413, headers={"Content-Length": str(MAX_BODY_BYTES + 1)})
+    assert "32.0 MiB" in server.refused(COMPLETIONS, b"{}", 413, headers={"Content-Length": str(2**25 + 1)})
 
 
 def test_an_unknown_field_is_warned_about_as_text(server):

@@ -14,6 +14,7 @@ import soundfile
 import soxr
 
 from tests.support.checkpoints import download
+from tests.support.fuzzing import fuzz
 from tests.support.server import Server
 
 WHISPER = "openai/whisper-tiny"
@@ -82,6 +83,11 @@ def whisper():
 
 def test_short_speech(whisper):
     assert_transcribes(whisper, "m")
+
+
+def test_what_schemathesis_sends_gets_no_5xx(whisper):
+    statuses = fuzz(whisper, ["/v1/audio/transcriptions", "/v1/audio/translations"], examples=8)
+    assert len(statuses) == 2
 
 
 def test_translation_with_a_prompt(whisper):

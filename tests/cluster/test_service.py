@@ -148,7 +148,7 @@ def test_a_full_queue_is_refused(server):
     with server.send_raw(COMPLETIONS, body | {"n": 4}):
         wait_until(lambda: all(server.replicas(model="dense", running=2, waiting=2) for _ in range(4)))
         with server.open(COMPLETIONS, body) as response:
-            assert (response.status, response.headers["Retry-After"]) == (503, "2")
+            assert (response.status, response.headers["Retry-After"]) == (429, "2")
         server.post(COMPLETIONS, {"prompt": [5], "max_tokens": 1})
     server.assert_no_page_is_held()
 

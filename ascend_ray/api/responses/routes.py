@@ -7,14 +7,14 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Query, Response
 
-from ascend_ray.api.demands import ChatForm, ChoiceParser
+from ascend_ray.api.chat_form import ChatForm, ChoiceParser
 from ascend_ray.api.errors import NotFoundError, json_response
 from ascend_ray.api.replies import Json
 from ascend_ray.api.requests import Readers, RequestReader
 from ascend_ray.api.responses.builder import ResponseBuilder
 from ascend_ray.api.responses.request import ResponsesRequest, as_messages
 from ascend_ray.api.streaming import Attended, Events
-from ascend_ray.errors import EngineError, GenerationError, RequestError
+from ascend_ray.errors import ContextLengthError, EngineError, GenerationError, RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.generation import Generation
 from ascend_ray.gateway.parsing import Piece
@@ -168,9 +168,9 @@ async def _start(reader: RequestReader, body: ResponsesRequest, history: list[Js
     while True:
         try:
             return await reader.start_chat(body.as_chat(history))
-        except RequestError as error:
+        except ContextLengthError:
             turns = [place for place, message in enumerate(history) if message["role"] == "user"]
-            if body.truncation != "auto" or len(turns) < 2 or "maximum context length" not in str(error):
+            if body.truncation != "auto" or len(turns) < 2:
                 raise
             history = history[: turns[0]] + history[turns[max(1, len(turns) // 4)] :]
 

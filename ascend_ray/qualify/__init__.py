@@ -1,0 +1,1 @@
+"""The release checklist: environment, function, accuracy and performance, with a report."""

@@ -1,0 +1,47 @@
+"""schemathesis, on a server's live OpenAPI document."""
+
+import collections
+
+import hypothesis
+import schemathesis
+from schemathesis import GenerationMode
+
+
+def fuzz(server, paths=None, examples=10, valid=None, replaced=None):
+    """Send what the schema allows and what it forbids to `paths`, by default all. Returns each route's statuses.
+
+    Few drawn bodies get past the checks, so each is also sent with only a field or two of it laid over a body from
+    `valid`. `replaced` are fields that a drawn body has the same in every request, such as a bound on the work.
+    """
+    headers = {"Authorization": f"Bearer {server.key}"}
+    schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers)
+    statuses = collections.defaultdict(set)
+    for operation in (each.ok() for each in schema.get_all_operations()):
+        if paths is None or operation.path in paths:
+            for mode in GenerationMode if operation.body else [GenerationMode.POSITIVE]:
+                for case in _draw(operation.as_strategy(generation_mode=mode), examples):
+                    for case.body in _bodies(case.body, (valid or {}).get(operation.path), replaced or {}):  # noqa: B020
+                        response = case.call(headers=headers, timeout=600)
+                        assert response.status_code < 500, (operation.label, case.body, response.text)
+                        assert response.status_code < 400 or response.json()["error"]["message"]
+                        statuses[operation.label].add(response.status_code)
+    return statuses
+
+
+def _draw(strategy, count):
+    cases = []
+
+    @hypothesis.settings(max_examples=count, phases=["generate"], suppress_health_check=list(hypothesis.HealthCheck))
+    @hypothesis.given(strategy)
+    def keep(case):
+        cases.append(case)
+
+    keep()
+    return cases
+
+
+def _bodies(drawn, valid, replaced):
+    if not (valid and isinstance(drawn, dict)):
+        return [drawn]
+    few = [valid | {name: drawn[name]} for name in sorted(drawn)[:: max(1, len(drawn) // 3)]]
+    return [valid, *(each | replaced for each in [drawn, *few])]
