@@ -235,7 +235,7 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
     max_body_size: Annotated[Count, _help("Most bytes in a request's body, like 32M.")] = 32 << 20
     max_body_nesting: Annotated[Annotated[int, Meta(ge=4, le=200)], _help("Most levels in a JSON body.")] = 64
     max_body_values: Annotated[
-        Count, _help("Most values in a JSON body, such as token ids. An object and each of its keys count as 8.")
+        Count, _help("Most values in a JSON body, such as token ids. A string, key or object counts as 16.")
     ] = 1 << 20
     max_prompts: Annotated[Count, _help("Most prompts, inputs or documents in a request, times its `n`.")] = 2048
     extra_models: Annotated[

@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 from ascend_ray.console import format_bytes
 from ascend_ray.topology import RequestLimits
 
-OBJECT_WEIGHT = 8  # what an object or a key costs to decode and validate, in numbers
+WEIGHT = 16  # what a string or an object costs to decode and check, in numbers
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{]}"))
 
@@ -29,7 +29,7 @@ class JsonShape:
         parts = piece.split(b'"')
         bare = b"".join(parts[self._is_in_string :: 2])
         self._is_in_string ^= len(parts) % 2 == 0
-        self.values += bare.count(b",") + bare.count(b"[") + OBJECT_WEIGHT * (bare.count(b"{") + bare.count(b":"))
+        self.values += bare.count(b",") + bare.count(b"[") + WEIGHT * bare.count(b"{") + WEIGHT // 2 * (len(parts) - 1)
         if changes := bare.translate(_DEPTH_CHANGES, _NOT_BRACKETS):
             depths = np.frombuffer(changes, np.int8).cumsum()
             self.deepest = max(self.deepest, self._depth + int(depths.max()))
@@ -81,6 +81,6 @@ def _check_shape(shape: JsonShape, limits: RequestLimits) -> None:
         most = limits.max_body_nesting
         raise HTTPException(400, f"the body is nested more than {most} levels deep (--max-body-nesting)")
     if shape.values > limits.max_body_values:
-        weights = f"an object and each of its keys count as {OBJECT_WEIGHT}"
+        weights = f"a string or an object counts as {WEIGHT}"
         most = limits.max_body_values
         raise HTTPException(413, f"the body holds more than {most} JSON values, where {weights} (--max-body-values)")

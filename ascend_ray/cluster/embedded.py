@@ -33,6 +33,7 @@ _ENVIRONMENT = {
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",  # it is reloaded when any gateway is replaced, and streams are long
     "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
     "RAY_SERVE_HAPROXY_NBTHREAD": "1",
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # on a busy host, Serve would give its proxy up after 15 s
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
 }
 _SYSTEM_CONFIG = {

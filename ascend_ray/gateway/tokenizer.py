@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import math
 import os
 import re
 import sys
@@ -16,6 +15,9 @@ from ascend_ray.errors import RequestError, UserError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SPARE_TOKENS = 256  # those near a cut may not be the whole text's
+_TOKENS_PER_CUT = 8
+_MOST_PROBED = 1 << 14  # characters at a time
+_USUAL_CHARACTERS = 6  # for each token, at most
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -95,13 +97,24 @@ class Tokenizer:
 
         The work grows with `tokens`, however long the text is.
         """
-        wanted = size = tokens + _SPARE_TOKENS
-        while 2 * size < len(text):
-            part = text[-size:] if keep_end else text[:size]
-            if (found := len(self.encode(part, add_special_tokens=False))) >= wanted:
-                return part
-            size = math.ceil(size * min(8, 1.2 * wanted / max(found, 1)))
+        wanted, found = tokens + _SPARE_TOKENS, 0
+        size = min(wanted, _MOST_PROBED)
+        for read in range(size, len(text) - size, size):
+            found += (
+                self._count(text[len(text) - read : len(text) - read + size] if keep_end else text[read - size : read])
+                - _TOKENS_PER_CUT
+            )
+            if found >= wanted:
+                return text[-read:] if keep_end else text[:read]
+            if len(text) <= _USUAL_CHARACTERS * wanted and found * len(text) <= wanted * read:
+                break  # it looks as if it fits, and would be read twice
         return text
+
+    def _count(self, text: str) -> int:
+        _require_unicode(text)
+        if backend := getattr(self.hf, "backend_tokenizer", None):  # twice as quick without offsets
+            return len(backend.encode_batch_fast([text], add_special_tokens=False)[0])
+        return len(self.encode(text, add_special_tokens=False))
 
     def encode_texts(self, texts: list[str], add_special_tokens: bool, limit: int) -> tuple[list[int], list[int]]:
         """Token ids and types of one text or a pair. A `limit` cuts the texts, and keeps the tokens around them."""

@@ -62,7 +62,7 @@ def _chart(title: str, lines: dict[str, dict[int, Figure]]) -> Chart:
     levels = [*lines["current"]]
     highest = max(each.value + each.standard_error for line in lines.values() for each in line.values()) or 1
     decade = 10 ** math.floor(math.log10(highest / 4))
-    tick = next(decade * n for n in (1, 2, 2.5, 5, 10) if 4 * decade * n >= highest)
+    tick = next(decade * n for n in (1, 1.5, 2, 3, 4, 5, 6, 8, 10) if 4 * decade * n >= highest)
     scale = (_BOTTOM - _TOP) / (4 * tick)
     gap = (_RIGHT - _LEFT - 2 * _INSET) / max(1, len(levels) - 1)
     places = {level: _LEFT + _INSET + gap * number for number, level in enumerate(levels)}

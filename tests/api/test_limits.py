@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from ascend_ray.api import schemas
-from ascend_ray.api.bodies import OBJECT_WEIGHT, JsonShape
+from ascend_ray.api.bodies import WEIGHT, JsonShape
 from ascend_ray.gateway.tokenizer import Tokenizer
 from tests.api.test_known_failures import CHAT, COMPLETIONS, HELLO
 from tests.support.server import Server
@@ -31,7 +31,7 @@ def limited(tiny):
     [
         ("body-size", 413, {"user": "a" * 399_000}, {"user": "a" * 400_000}),
         ("body-nesting", 400, {"extra": [[[[]]]], "user": "[" * 9}, {"extra": [[[[[]]]]]}),
-        ("body-values", 413, {"prompt": [1] * 250, "user": "," * 999}, {"prompt": [1] * 300}),
+        ("body-values", 413, {"prompt": [1] * 200, "user": "," * 999}, {"prompt": [1] * 300}),
         ("prompts", 400, {"prompt": ["a", "b"], "n": 3}, {"prompt": [[1]] * 7}),
         ("n", 400, {"n": 3}, {"n": 4}),
         ("logprobs", 400, {"logprobs": 2}, {"logprobs": 3}),
@@ -71,11 +71,11 @@ def test_a_long_prompt_is_refused_counted_or_cut_to_its_end(limited):
 @pytest.mark.parametrize("unit", ["The kettle is on. ", "猫", "a", " " * 40 + "x"])
 def test_the_work_on_ten_megabytes_is_bounded_by_the_context(smol, unit):
     tokenizer, read = Tokenizer.load(smol, trust_remote_code=False), []
-    encode = tokenizer.encode
-    tokenizer.encode = lambda text, **options: read.append(encode(text, **options)) or read[-1]
+    count = tokenizer._count
+    tokenizer._count = lambda text: read.append(count(text)) or read[-1]
     part = tokenizer.shorten(unit * (10**7 // len(unit)), 4096)
-    assert len(encode(part, add_special_tokens=False)) > 4096
-    assert sum(map(len, read)) < 4 * 4096
+    assert len(tokenizer.encode(part, add_special_tokens=False)) > 4096
+    assert 4096 < sum(read) < 4 * 4096
 
 
 def test_wrong_items_cost_one_error_for_each_form():
@@ -87,9 +87,9 @@ def test_wrong_items_cost_one_error_for_each_form():
 def measure(value):
     """Its depth and its weight."""
     if not isinstance(value, list | dict):
-        return 0, 0
+        return 0, WEIGHT * isinstance(value, str)
     inner = [*map(measure, value.values() if isinstance(value, dict) else value)]
-    own = OBJECT_WEIGHT * (1 + len(value)) if isinstance(value, dict) else 1
+    own = WEIGHT * (1 + len(value)) if isinstance(value, dict) else 1
     return 1 + max((depth for depth, _ in inner), default=0), own + max(0, len(value) - 1) + sum(n for _, n in inner)
 
 

@@ -168,14 +168,16 @@ def _settings(folder: Path, key: str, name: str) -> dict[str, Any]:
     return {key: value for key, value in given.items() if value is not None}
 
 
+class NoRoomError(ValueError):
+    """An item does not fit what is left of the context."""
+
+
 def _require_room(tokens: int, room: int) -> None:
     if tokens > min(room, MAX_ITEM_TOKENS):
-        limit = (
-            f"the maximum context length leaves {room}"
-            if room < MAX_ITEM_TOKENS
-            else f"an item may take {MAX_ITEM_TOKENS}"
-        )
-        raise ValueError(f"it would take {tokens} tokens, and {limit}; send less, or lower max_pixels")
+        advice = "send less, or lower max_pixels"
+        if room < MAX_ITEM_TOKENS:
+            raise NoRoomError(f"it would take {tokens} tokens, and {room} are left; {advice}")
+        raise ValueError(f"it would take {tokens} tokens, and an item may take {MAX_ITEM_TOKENS}; {advice}")
 
 
 def _media(data: Any, grid: tuple[int, ...], offsets: Any, levels: list[tuple[float, float]]) -> Media:

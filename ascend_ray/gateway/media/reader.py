@@ -11,11 +11,11 @@ import numpy as np
 
 from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
-from ascend_ray.errors import RequestError, UserError
+from ascend_ray.errors import ContextLengthError, RequestError, UserError
 from ascend_ray.gateway import audio
 from ascend_ray.gateway.media.decoding import read_image, read_video
 from ascend_ray.gateway.media.limits import MAX_SENT_BYTES
-from ascend_ray.gateway.media.processor import MAX_AUDIO_SECONDS, Item, MediaProcessor, Resizing
+from ascend_ray.gateway.media.processor import MAX_AUDIO_SECONDS, Item, MediaProcessor, NoRoomError, Resizing
 from ascend_ray.gateway.media.sources import MAX_BYTES, MAX_FRAMES, Fetcher, Source
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.messages import Media
@@ -56,7 +56,10 @@ class MediaReader:
                 )
         async with self._turns:
             for source in sources:
-                items.append(await self._item(source, options or {}, room))
+                try:
+                    items.append(await self._item(source, options or {}, room))
+                except NoRoomError as error:
+                    raise ContextLengthError(context, f"{source.name} does not fit: {error}", "messages") from None
                 room -= items[-1].tokens * max(1, len(items[-1].labels))
                 if sum(len(item.media.data) for item in items) > MAX_SENT_BYTES:
                     raise RequestError(f"the resized media may take {MAX_SENT_BYTES >> 20} MiB at most", "messages")
@@ -71,6 +74,8 @@ class MediaReader:
         try:
             value = await self._fetch(source.value)
             return await loop.run_in_executor(self._threads, self._read, source, value, resizing, room)
+        except NoRoomError:
+            raise
         except Exception as error:  # decoders raise whatever they like for a damaged file
             raise RequestError(f"{source.name} cannot be used: {error!s:.300}", "messages") from None
 
