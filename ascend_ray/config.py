@@ -238,6 +238,9 @@ class ServerSettings(EngineSettings, kw_only=True, frozen=True):
         Count, _help("Most values in a JSON body, such as token ids. A string, key or object counts as 16.")
     ] = 1 << 20
     max_prompts: Annotated[Count, _help("Most prompts, inputs or documents in a request, times its `n`.")] = 2048
+    max_request_tokens: Annotated[
+        Count, _help("Most tokens in all of a request's prompts, times its `n`. A prompt log-probability counts as 4.")
+    ] = 1 << 21
     extra_models: Annotated[
         dict[str, Any] | None,
         _help('More models behind the same port, each with its options: `{"NAME": {"model": "MODEL", ...}}`.'),
@@ -330,6 +333,9 @@ class QualifySettings(ServerSettings, kw_only=True, frozen=True):
     """What `ascend-ray qualify` adds to serve's flags."""
 
     model: Annotated[str, _help("The model to serve. With --url, the checkpoint behind it, if you have it.")] = ""
+    port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None, _help("The port to listen on. By default a free one.")
+    ] = None  # type: ignore[assignment]
     url: Annotated[str | None, _help("Qualify the server that runs here, instead of starting one.")] = None
     output: Annotated[str | None, _help("The folder for report.json, report.html and the logs.", "-o")] = None
     quick: Annotated[bool, _help("Use short loads, and run only the lm-eval tasks that are named.")] = False

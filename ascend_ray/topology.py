@@ -26,7 +26,7 @@ _INHERITED = (
     "stall_timeout",
     "disable_log_stats",
     "enable_log_requests",
-    *("max_logprobs", "max_n", "max_stop_strings", "max_stop_length", "max_prompts"),
+    *("max_logprobs", "max_n", "max_stop_strings", "max_stop_length", "max_prompts", "max_request_tokens"),
 )
 _SERVER_WIDE = (
     *("host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "shutdown_timeout"),
@@ -61,6 +61,7 @@ class RequestLimits(Struct, frozen=True):
     max_body_nesting: int
     max_body_values: int
     max_prompts: int
+    max_request_tokens: int
 
     @classmethod
     def of(cls, settings: ServerSettings) -> "RequestLimits":

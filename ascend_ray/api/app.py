@@ -21,6 +21,7 @@ from ascend_ray.api.speech_routes import add_speech_routes
 from ascend_ray.api.streaming import deliver
 from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.gateway.media.sources import split_media
+from ascend_ray.gateway.params import TokenAllowance
 from ascend_ray.gateway.service import Service
 
 _MOST_COUNTED = 1 << 17
@@ -102,7 +103,9 @@ def _add_model_routes(app: FastAPI, readers: Readers) -> None:
         add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         most = gateway.rules.max_model_len
         try:  # clients count texts here to learn that they do not fit
-            [ids] = await gateway.text.encode([text], limit := max(most, _MOST_COUNTED), add_special_tokens)
+            [ids] = await gateway.text.encode(
+                [text], limit := max(most, _MOST_COUNTED), add_special_tokens, TokenAllowance()
+            )
         except ContextLengthError:
             raise RequestError(f"the text has more than {limit} tokens; send it in parts", "prompt") from None
         pieces = gateway.text.tokenizer.hf.convert_ids_to_tokens(ids) if body.return_token_strs else None

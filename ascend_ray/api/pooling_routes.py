@@ -17,6 +17,7 @@ from ascend_ray.api.streaming import Attended
 from ascend_ray.checkpoint.task import Kind
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.params import TokenAllowance
 from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Vector
 
 QUERY_NAMES = ("text_1", "queries", "data_1")
@@ -159,6 +160,7 @@ class PoolingRoutes:
 
 def _pooler(gateway: Gateway, body: PoolingFields, **more: Any) -> Pooler:
     common: dict[str, Any] = {"use_activation": body.use_activation, "cache_salt": body.cache_salt} | more
+    common["allowance"] = TokenAllowance(gateway.model.limits.max_request_tokens)
     return Pooler(
         gateway, PoolingOptions(truncate=body.truncate_prompt_tokens, request_id=current_request_id.get(), **common)
     )

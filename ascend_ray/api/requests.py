@@ -13,11 +13,12 @@ from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
 from ascend_ray.gateway.generation import Generation
 from ascend_ray.gateway.media.sources import Source, split_media
-from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.params import SamplingParams, TokenAllowance
 
 # Over all of a request's sequences, since each carries its own.
 _MAX_GRAMMAR_CHARACTERS = 32 << 20
 _MAX_LISTED_TOKENS = 1 << 18
+_LOGPROB_WEIGHT = 4
 _MAX_WARNINGS = 256
 
 
@@ -114,12 +115,17 @@ class RequestReader:
         if sequences > (most := self.gateway.model.limits.max_prompts):
             raise RequestError(f"{param}: a request may have {most} prompts or inputs, times n (--max-prompts)", param)
 
+    def allowance(self) -> TokenAllowance:
+        return TokenAllowance(self.gateway.model.limits.max_request_tokens)
+
     async def _encode(
         self, texts: list[str], body: schemas.CompletionRequest | schemas.ChatRequest, has_media: bool = False
     ) -> list[list[int]]:
         truncates = body.truncate_prompt_tokens is not None and not has_media
         limit = self.gateway.rules.max_model_len
-        return await self.gateway.text.encode(texts, limit, body.add_special_tokens, may_lose_start=truncates)
+        return await self.gateway.text.encode(
+            texts, limit, body.add_special_tokens, self.allowance(), may_lose_start=truncates
+        )
 
     def _params(
         self, body: schemas.GenerationRequest, max_tokens: int | None, logprobs: int | None, prompt_logprobs: int | None
@@ -157,6 +163,8 @@ class RequestReader:
             prompts = [prompt[max(0, len(prompt) - kept) :] for prompt in prompts]
         for prompt in prompts:
             rules.check_length(len(prompt), reply_tokens)  # a default may shrink to fit, but not what was asked for
+        weight = 1 if params.prompt_logprobs is None else _LOGPROB_WEIGHT * (1 + params.prompt_logprobs)
+        self.allowance().spend(sum(map(len, prompts)) * params.n * weight)
         return self.gateway.start(
             prompts,
             [params] * len(prompts),

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import msgspec
 
+from ascend_ray import host
 from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config import QualifySettings, ServerSettings
 from ascend_ray.errors import UserError
@@ -59,7 +60,8 @@ def _check(settings: QualifySettings) -> Path:
         raise UserError("name a folder for the report with --output")
     if settings.url:
         Client(settings.url)
-        for name in sorted(changed_settings(settings, ServerSettings).keys() - _DESCRIBING - {"ray_address"}):
+        implied = {"ray_address"} if host.is_in_ray_job() else set()
+        for name in sorted(changed_settings(settings, ServerSettings).keys() - _DESCRIBING - implied):
             raise UserError(f"{spell(name)} cannot be used with --url, since that server is already running")
     elif settings.ssl_certfile:
         raise UserError("to qualify a server with TLS, start it and give its --url")

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import json
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from ascend_ray.errors import RequestError, UserError
 
 Message = dict[str, Any]
 _MEDIA_PARTS = [{"type": kind} for kind in ("image", "video", "audio")]
+_MOST_ARGUMENT_VALUES = 1 << 18  # they are JSON within a string, which the limits on a body do not see
 
 
 class ChatTemplate:
@@ -56,6 +58,8 @@ class ChatTemplate:
             raise RequestError("continue_final_message needs add_generation_prompt false", "continue_final_message")
         if reserved := sorted(self._reserved.intersection(variables or {})):
             raise RequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
+        if sum(text.count(mark) for text in _arguments(messages) for mark in ",[{") > _MOST_ARGUMENT_VALUES:
+            raise RequestError(f"the tool calls' arguments may hold {_MOST_ARGUMENT_VALUES} values in all", "messages")
         # Most templates want the arguments of earlier calls as objects, but DeepSeek's want them as text.
         for parses_arguments in (True, False):
             conversation = [self._normalise(message, parses_arguments, with_media) for message in messages]
@@ -123,12 +127,24 @@ def text_of(content: Any) -> str:
     return "\n".join(texts)
 
 
+def _arguments(messages: list[Message]) -> Iterator[str]:
+    for message in messages:
+        calls = message.get("tool_calls") if isinstance(message, dict) else None
+        yield from filter(None, map(_arguments_of, calls or ()))
+
+
+def _arguments_of(call: Any) -> str | None:
+    match call:
+        case {"function": {"arguments": str(text)}}:
+            return text
+    return None
+
+
 def _with_parsed_arguments(call: Any) -> Any:
     """The API carries arguments as a JSON string, and templates expect the object."""
-    function = call.get("function") if isinstance(call, dict) else None
-    if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+    if (arguments := _arguments_of(call)) is not None:
         with contextlib.suppress(ValueError, RecursionError):  # a model may well have written broken JSON
-            return call | {"function": function | {"arguments": json.loads(arguments or "{}")}}
+            return call | {"function": call["function"] | {"arguments": json.loads(arguments or "{}")}}
     return call
 
 

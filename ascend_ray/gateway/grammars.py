@@ -15,6 +15,7 @@ from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.messages import Grammar, TokenTable
 
 MAX_CHARACTERS = 256 << 10
+_MOST_SCHEMA_TEXT = 4 * MAX_CHARACTERS  # before it is parsed, and loses its indentation
 _QUICK_S = 0.005
 _REMEMBERED = 128
 _CHECKERS = 16  # mostly waiting for their processes, so that a few slow grammars do not block a quick one
@@ -39,6 +40,8 @@ def demand_of(given: StructuredOutputsParams, param: str) -> Demand:
     if given.grammar is not None:
         return Demand("grammar", given.grammar, param)
     schema = {"type": "object"} if given.json_object else given.json
+    if isinstance(schema, str) and len(schema) > _MOST_SCHEMA_TEXT:
+        raise RequestError(f"{param}: a grammar may have {MAX_CHARACTERS} characters at most", param)
     try:
         schema = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError) as error:

@@ -16,7 +16,7 @@ from ascend_ray.config import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
 from ascend_ray.gateway.chat_template import ChatTemplate, Message
-from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.params import SamplingParams, TokenAllowance
 from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.models import find_architecture, takes_media
@@ -124,7 +124,13 @@ class ModelText:
         return number
 
     async def encode(
-        self, texts: list[str], context: int, add_special_tokens: bool, *, may_lose_start: bool = False
+        self,
+        texts: list[str],
+        context: int,
+        add_special_tokens: bool,
+        allowance: TokenAllowance,
+        *,
+        may_lose_start: bool = False,
     ) -> list[list[int]]:
         """A text that is far longer than the context is refused, or cut, without being tokenised whole."""
 
@@ -139,6 +145,7 @@ class ModelText:
             token_ids = self.tokenizer.encode(part, add_special_tokens=add_special_tokens)
             if len(token_ids) > context and not may_lose_start:
                 raise ContextLengthError(context, f"the prompt has {len(token_ids)} tokens. Shorten the prompt.")
+            allowance.spend(min(len(token_ids), context))
             return token_ids
 
         if len(texts) <= _INLINE_ITEMS and sum(map(len, texts)) <= _INLINE_CHARACTERS:

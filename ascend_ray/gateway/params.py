@@ -114,6 +114,8 @@ class ModelRules:
     eos_token_ids: frozenset[int]
 
     def check_token_ids(self, token_ids: Any, param: str) -> list[int]:
+        if {*map(type, token_ids)} == {int} and min(token_ids) >= 0 and max(token_ids) < self.vocab_size:
+            return list(token_ids)
         for token in token_ids:
             if not (type(token) is int or isinstance(token, numbers.Integral)) or not 0 <= int(token) < self.vocab_size:
                 raise RequestError(f"{param}: token id {token!r:.40} is not in 0 to {self.vocab_size - 1}", param)
@@ -166,6 +168,19 @@ class ModelRules:
             logprobs=None if params.logprobs is None else int(params.logprobs),
             prompt_logprobs=None if params.prompt_logprobs is None else int(params.prompt_logprobs),
         )
+
+
+class TokenAllowance:
+    """What is left of --max-request-tokens. Spent prompt by prompt, so that the excess is never tokenised."""
+
+    def __init__(self, tokens: float = math.inf) -> None:
+        self._most = self._left = tokens
+
+    def spend(self, tokens: int) -> None:
+        self._left -= tokens
+        if self._left < 0:
+            counted = "over all its prompts and choices, where a prompt log-probability counts as 4"
+            raise RequestError(f"a request may have {self._most} tokens {counted} (--max-request-tokens)")
 
 
 def stop_strings(params: SamplingParams) -> list[str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ascend_ray.checkpoint.task import Activation
 from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
-from ascend_ray.gateway.params import SamplingParams
+from ascend_ray.gateway.params import SamplingParams, TokenAllowance
 
 Input = str | list[int] | tuple[str, str]
 Vector = NDArray[np.float32]
@@ -30,6 +30,7 @@ class PoolingOptions:
     each_token: bool = False
     cache_salt: str = ""
     request_id: str = ""
+    allowance: TokenAllowance = field(default_factory=TokenAllowance)
 
 
 class Pooled(NamedTuple):
@@ -123,6 +124,7 @@ class Pooler:
         )
         if len(prompt.token_ids) > self._limit:
             raise self._too_long(f"{len(prompt.token_ids)} tokens")
+        self._options.allowance.spend(len(prompt.token_ids))
         return prompt
 
     def _tokenise(self, given: str | tuple[str, str]) -> _Prompt:

@@ -73,6 +73,7 @@ class Service:
                     for place in (replica.info.ranks if replica.info else [])
                 ],
                 "backend": replica.info and replica.info.backend,
+                "emulated": gateway.model.settings.device.startswith("emulated"),
                 "dtype": replica.info and replica.info.dtype,
                 "captured": replica.info and bool(replica.info.graph_sizes),
             }

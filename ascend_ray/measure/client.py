@@ -134,6 +134,10 @@ class Client:
         async with self._request("GET", "status", root, timeout=_LISTING_TIMEOUT) as response:
             return msgspec.json.decode(await response.read(), type=_Status).replicas
 
+    async def metrics(self) -> str:
+        async with self._request("GET", "metrics", self.url.removesuffix("/v1"), timeout=_FETCH_TIMEOUT) as response:
+            return await response.text()
+
     async def fetch(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """The JSON at a path such as /v1/models. With a `body`, that is posted."""
         method, root = "GET" if body is None else "POST", self.url.removesuffix("/v1")

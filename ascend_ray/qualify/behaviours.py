@@ -7,13 +7,16 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from ascend_ray.measure.client import Client, ServerError
 from ascend_ray.qualify.endpoint import Endpoint, Json
 from ascend_ray.qualify.steps import StepFailedError, StepSkippedError, require
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 _PROMPT = "The lighthouse keeper climbed the stairs and"
-_GREEDY: Json = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
+_NEUTRAL = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0, "min_p": 0, "top_p": 1}
+_GREEDY: Json = {"temperature": 0, "max_tokens": 16, "ignore_eos": True} | _NEUTRAL
 _MESSAGES = [{"role": "user", "content": "Name a colour."}]
 _COLOURS = ["red", "green", "blue"]
 _SCHEMA = {
@@ -88,7 +91,7 @@ async def stop_strings(server: Endpoint) -> str:
 
 async def seeds(server: Endpoint) -> str:
     async def sample(seed: int) -> list[list[int]]:
-        reply = await _complete(server, temperature=2, top_k=50, top_p=1, seed=seed, n=2, return_token_ids=True)
+        reply = await _complete(server, temperature=2, top_k=50, seed=seed, n=2, return_token_ids=True)
         return [choice["token_ids"] for choice in reply["choices"]]
 
     first, again, other = [await sample(seed) for seed in (1, 1, 2)]
@@ -98,7 +101,7 @@ async def seeds(server: Endpoint) -> str:
 
 
 async def logprobs(server: Endpoint) -> str:
-    found = (await _complete(server, logprobs=1, repetition_penalty=1, ignore_eos=True))["choices"][0]["logprobs"]
+    found = (await _complete(server, logprobs=1))["choices"][0]["logprobs"]
     pairs = [*zip(found["token_logprobs"], found["top_logprobs"], strict=True)]
     require(len(pairs) == 16, f"16 tokens have {len(pairs)} log-probabilities")
     require(all(0 >= own == max(top.values()) for own, top in pairs), f"a greedy token is not the likeliest: {pairs}")
@@ -114,7 +117,9 @@ async def structured_output(server: Endpoint) -> str:
 async def tool_call(server: Endpoint) -> str:
     tools = [{"type": "function", "function": {"name": "paint", "parameters": _SCHEMA}}]
     named = {"type": "function", "function": {"name": "paint"}}
-    reply = await _chat(server, messages=_MESSAGES, tools=tools, tool_choice=named, temperature=0)
+    reply = await _chat(server, messages=_MESSAGES, tools=tools, tool_choice=named, temperature=0, max_tokens=128)
+    if reply["choices"][0]["finish_reason"] == "length" and reply["choices"][0]["message"].get("reasoning"):
+        raise StepSkippedError("the model was still reasoning after 128 tokens")
     [call] = reply["choices"][0]["message"]["tool_calls"]
     require(call["function"]["name"] == "paint", f"it made the call {call}")
     return _require_colour(call["function"]["arguments"])
@@ -151,7 +156,7 @@ async def api_key(server: Endpoint) -> str:
 
 
 async def cancellation(server: Endpoint) -> str:
-    before = (await server.client.fetch("/load"))["server_load"]
+    before, aborted = (await server.client.fetch("/load"))["server_load"], await _aborted(server)
     body = {"model": server.model, "prompt": _PROMPT} | _GREEDY | {"max_tokens": server.context - 32}
     async with contextlib.aclosing(server.client.stream(body)) as stream:
         await anext(stream)
@@ -159,7 +164,17 @@ async def cancellation(server: Endpoint) -> str:
     while (await server.client.fetch("/load"))["server_load"] > before:
         require(time.monotonic() < deadline, f"it still runs {_CANCEL_PATIENCE_S} s after its client has left")
         await asyncio.sleep(0.1)
-    return "a request is gone once its client has left"
+    if await _aborted(server) <= aborted:
+        raise StepSkippedError("the reply ran to its end, perhaps before its client had left")
+    return "a request is aborted once its client has left"
+
+
+async def _aborted(server: Endpoint) -> float:
+    samples = (
+        each for family in text_string_to_metric_families(await server.client.metrics()) for each in family.samples
+    )
+    ended = (each for each in samples if each.name == "vllm:request_success_total")
+    return sum(each.value for each in ended if each.labels.get("finished_reason") == "abort")
 
 
 BEHAVIOURS: dict[str, Callable[[Endpoint], Awaitable[str]]] = {

@@ -18,7 +18,7 @@ from ascend_ray.qualify.behaviours import BEHAVIOURS
 from ascend_ray.qualify.endpoint import Endpoint, Scored
 from ascend_ray.qualify.launch import Address, changed_settings, serving
 from ascend_ray.qualify.report import Report
-from ascend_ray.qualify.steps import StepSkippedError, record, require, step
+from ascend_ray.qualify.steps import StepFailedError, StepSkippedError, record, require, step
 
 _EAGER = "captured against eager"
 
@@ -89,6 +89,9 @@ class Checklist:
             with step(report, "function", "model and version") as outcome:
                 report.versions["server"] = str((await client.fetch("/version"))["version"])
                 server = await Endpoint.open(client, self._settings.model_names)
+                if (named := self._settings.served_model_name) and server.model not in named:
+                    server = None
+                    raise StepFailedError(f"the server does not have {' or '.join(named)}")
                 outcome.detail = f"{server.model}, with a context of {server.context} tokens"
             if server:
                 self._describe(server)
@@ -101,7 +104,7 @@ class Checklist:
         report.model = report.model or server.model
         if replica:
             report.settings |= {"back end": replica["backend"], "served as": replica["dtype"]}
-            report.emulated |= any("emulated" in rank["device"] for rank in replica["ranks"])
+            report.emulated |= replica["emulated"]
 
     async def _function(self, server: Endpoint) -> None:
         for name, behaviour in BEHAVIOURS.items():

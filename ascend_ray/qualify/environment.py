@@ -59,7 +59,7 @@ def run_doctor(report: Report, settings: ServerSettings, log: Path) -> None:
 
 def skip_doctor(report: Report) -> None:
     with step(report, "environment", "doctor"):
-        raise StepSkippedError("the server has its devices, perhaps on another host; run `ascend-ray doctor` there")
+        raise StepSkippedError("run it on the server's host; the versions in this report are those of the client's")
 
 
 def _note(report: Report, name: str, status: str, found: str, fix: str | None) -> None:

@@ -31,7 +31,8 @@ class Address(NamedTuple):
 def changed_settings(settings: ServerSettings, kind: type[EngineSettings]) -> dict[str, Any]:
     """Those of `kind` that are not at their default. The API key is never among them."""
     values = {each.name: (getattr(settings, each.name), each.default) for each in options.describe(kind)}
-    return {name: value for name, (value, default) in values.items() if value != default and name != "api_key"}
+    values |= {"api_key": (None, None), "port": (settings.port if "port" in values else None, None)}
+    return {name: value for name, (value, default) in values.items() if value != default}
 
 
 def as_flags(values: dict[str, Any]) -> Iterator[str]:

@@ -16,6 +16,7 @@ from tests.support.server import Server
 
 FLAGS = {"body-size": "400k", "body-nesting": 5, "body-values": 300, "prompts": 6, "n": 3, "logprobs": 2}
 FLAGS |= {"stop-strings": 2, "stop-length": 4, "model-len": 4096, "num-seqs": 2, "waiting-requests": 2}
+FLAGS |= {"request-tokens": 4200}
 SHORT = {"prompt": "a", "max_tokens": 1}
 
 
@@ -33,6 +34,13 @@ def limited(tiny):
         ("body-nesting", 400, {"extra": [[[[]]]], "user": "[" * 9}, {"extra": [[[[[]]]]]}),
         ("body-values", 413, {"prompt": [1] * 200, "user": "," * 999}, {"prompt": [1] * 300}),
         ("prompts", 400, {"prompt": ["a", "b"], "n": 3}, {"prompt": [[1]] * 7}),
+        (
+            "request-tokens",
+            400,
+            {"prompt": " a" * 90, "n": 3, "echo": True, "logprobs": 2},
+            {"prompt": [" a" * 2200] * 2},
+        ),
+        ("request-tokens", 400, {}, {"prompt": " a" * 120, "n": 3, "echo": True, "logprobs": 2}),
         ("n", 400, {"n": 3}, {"n": 4}),
         ("logprobs", 400, {"logprobs": 2}, {"logprobs": 3}),
         ("stop-strings", 400, {"stop": ["a", "b"]}, {"stop": ["a", "b", "c"]}),
@@ -42,6 +50,12 @@ def limited(tiny):
 def test_a_limit(limited, flag, status, within, past):
     limited.post(COMPLETIONS, SHORT | within)
     assert f"--max-{flag}" in limited.refused(COMPLETIONS, SHORT | past, status)
+
+
+def test_json_within_a_string_is_not_built(limited):
+    lists = "[" + "[]," * 132_000 + "[]]"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": lists}}]}
+    assert "arguments may hold" in limited.refused(CHAT, {"messages": [call]})
 
 
 def test_a_full_queue(limited):

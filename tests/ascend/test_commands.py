@@ -62,7 +62,7 @@ def test_a_group_of_ray_actors_serves(model, device):
         first, second = (server.post("/v1/completions", body) for _ in range(2))
         assert (first["choices"], first["usage"]["completion_tokens"]) == (second["choices"], 20)
         assert server.metric("ascend_ray:operator_fallbacks") == 0
-        assert ("EMULATION" in server.log) == (device != "npu")
+        assert ("EMULATION" in server.log) == (device != "npu") == server.replicas()[0]["emulated"]
 
 
 def test_the_vendors_profiler_takes_the_calls_that_a_trace_makes():

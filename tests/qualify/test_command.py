@@ -27,7 +27,7 @@ def qualify(tmp_path):
 
 @pytest.mark.slow
 def test_it_serves_a_model_and_every_step_that_can_run_passes(qualify, tiny, tmp_path):
-    flags = "--max-model-len", 512, "--max-num-seqs", 16, "--cpu-threads", 1, "--api-key", "sk-hidden"
+    flags = "--max-model-len", 8192, "--max-num-seqs", 16, "--cpu-threads", 1, "--api-key", "sk-hidden"
     report, statuses = qualify(tiny("chat"), *flags)
     assert report["passed"]
     skipped = [each["name"] for each in report["checks"] if each["status"] == "skipped"]
@@ -58,8 +58,11 @@ def test_a_running_server_against_another_checkpoint_and_a_better_baseline(quali
     assert server.key not in json.dumps(report)
 
 
-def test_a_server_that_refuses_us_fails_and_the_rest_is_skipped(qualify, server):
-    report, statuses = qualify("--url", server.url, "--api-key", "wrong")
+@pytest.mark.parametrize("wrong", ["--api-key", "--served-model-name"])
+def test_without_the_model_it_fails_and_the_rest_is_skipped(qualify, server, wrong):
+    report, statuses = qualify(
+        "--url", server.url, *(f"{k}={v}" for k, v in {"--api-key": server.key, wrong: "x"}.items())
+    )
     assert not report["passed"]
     assert statuses == {"model and version": "failed"} | dict.fromkeys(("doctor", "accuracy", "performance"), "skipped")
 
