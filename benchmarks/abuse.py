@@ -40,7 +40,7 @@ def cases() -> Iterator[tuple[str, str, Any]]:
     yield "A 10 MB message in Chinese", CHAT, {"messages": [{"role": "user", "content": "猫在家" * 1_110_000}]}
     yield "12,000 long messages", CHAT, {"messages": [{"role": "user", "content": prose * 20}] * 12_000}
     yield "A schema of 30 MB, as a string", COMPLETIONS, one | {"guided_json": "[" + "[]," * 10_000_000 + "[]]"}
-    yield "2,048 prompts of 8,000 tokens", COMPLETIONS, {"prompt": ["1" * 8000] * 2048}
+    yield "2,048 prompts of 4,000 tokens", COMPLETIONS, {"prompt": [prose * 360] * 2048}
     yield "A huge n", COMPLETIONS, one | {"n": 10**9}
     yield "Huge logprobs", COMPLETIONS, one | {"logprobs": 10**9}
     yield "49,000 biases, 128 times", COMPLETIONS, one | {"n": 128, "logit_bias": dict.fromkeys(range(49_000), 1)}

@@ -97,9 +97,10 @@ def _add_model_routes(app: FastAPI, readers: Readers) -> None:
         gateway = (reader := readers.of(body)).gateway
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages", "prompt")
-        if gateway.text.media and split_media([dict(message) for message in body.messages or ()])[1]:
+        messages = schemas.plain_messages(body.messages or [])
+        if gateway.text.media and split_media(messages)[1]:
             raise RequestError("media are not tokenised here; a chat reply has them, with return_token_ids", "messages")
-        text = body.prompt or "" if body.messages is None else await reader.render(body.messages, body)
+        text = body.prompt or "" if body.messages is None else await reader.render(messages, body)
         add_special_tokens = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         most = gateway.rules.max_model_len
         try:  # clients count texts here to learn that they do not fit

@@ -128,7 +128,9 @@ class PoolingRoutes:
             raise RequestError("give either input or messages", "input")
         if prefix != "pool" and body.task not in (None, kind):
             raise RequestError(f"the task {body.task} belongs to /pooling", "task")
-        given: Any = await reader.render(body.messages, body) if body.messages is not None else body.input
+        given: Any = body.input
+        if body.messages is not None:
+            given = await reader.render(schemas.plain_messages(body.messages), body)
         inputs: list[Input] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
         reader.check_count(len(inputs), "input")
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens

@@ -1,6 +1,6 @@
 """From a request body to prompts and sampling parameters."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ascend_ray.api import schemas
@@ -87,7 +87,7 @@ class RequestReader:
             body.max_tokens = body.max_completion_tokens
         params = self._params(body, None, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
         self.check_count(params.n, "n")
-        messages, sources = [dict(message) for message in body.messages], list[Source]()
+        messages, sources = schemas.plain_messages(body.messages), list[Source]()
         if media := self.gateway.text.media:
             messages, sources = split_media(messages)
         elif body.mm_processor_kwargs:
@@ -100,9 +100,9 @@ class RequestReader:
             extras = extras._replace(media=items)
         return self._start(body, [prompt], params, extras), form
 
-    async def render(self, messages: Sequence[Any], body: schemas.ChatFields, with_media: bool = False) -> str:
+    async def render(self, messages: list[dict[str, Any]], body: schemas.ChatFields, with_media: bool = False) -> str:
         return await self.gateway.text.render(
-            [dict(message) for message in messages],
+            messages,
             tools=body.tools,
             documents=body.documents,
             add_generation_prompt=body.add_generation_prompt,

@@ -143,6 +143,11 @@ class Message(Body):
     tool_calls: list[dict[str, Any]] | None = None
 
 
+def plain_messages(messages: list[Message]) -> list[dict[str, Any]]:
+    """`dict(message)` is ten times slower, and would hold up other streams."""
+    return [message.__dict__ | (message.model_extra or {}) for message in messages]
+
+
 class ChatFields(Body):
     tools: list[dict[str, Any]] | None = None
     documents: list[dict[str, Any]] | None = None

@@ -52,10 +52,10 @@ def test_a_limit(limited, flag, status, within, past):
     assert f"--max-{flag}" in limited.refused(COMPLETIONS, SHORT | past, status)
 
 
-def test_json_within_a_string_is_not_built(limited):
+def test_json_within_a_string_is_not_built(server):
     lists = "[" + "[]," * 132_000 + "[]]"
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": lists}}]}
-    assert "arguments may hold" in limited.refused(CHAT, {"messages": [call]})
+    assert "arguments may hold" in server.refused(CHAT, {"messages": [call]})
 
 
 def test_a_full_queue(limited):
