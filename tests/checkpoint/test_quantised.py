@@ -25,8 +25,7 @@ def mixed(module):
 
 
 def assert_close_to_twin(twin, results):
-    """An input at a rounding boundary can fall either way and change the rest of its sequence, so a few may differ."""
-    assert sum(twin.gaps([result]).max() < TOLERANCE for result in results) >= 0.8 * len(results)
+    assert [result.prompt for result in results if not twin.explains(result)] == []
     unrounded = [logprob_gaps(twin.floats, result).max() for result in results]
     assert min(unrounded) > TOLERANCE, "this comparison would not notice inputs that were left as floats"
 

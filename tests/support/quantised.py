@@ -1,5 +1,6 @@
 """Quantised copies of a checkpoint, each with a float twin on which transformers computes what it stands for."""
 
+import heapq
 import json
 import re
 
@@ -9,21 +10,22 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tests.support.checkpoints import with_tensors
-from tests.support.harness import logprob_gaps, reference_logprobs
+from tests.support.harness import TOLERANCE, logprob_gaps, reference_model
 
 SIZES = {"hidden_size": 96, "intermediate_size": 160, "moe_intermediate_size": 64, "q_lora_rank": 32}
 SIZES |= {"shared_expert_intermediate_size": 96, "linear_value_head_dim": 32, "head_dim": 32, "v_head_dim": 16}
 PROJECTION = re.compile(r".*\.(?!kv_b_)(\w+_proj|kv_a_proj_with_mqa|in_proj_qkvz)\.weight")
 STATIC_SCALE, STATIC_OFFSET = 0.03125, 21.0
+TIE = 1e-4  # of a step: what float32 sums in another order can move an input by
 
 
-def by_token(x):
+def by_token(x, to_integers):
     scales = x.abs().amax(-1, keepdim=True) / 127
-    return (x / scales).round() * scales
+    return to_integers(x / scales) * scales
 
 
-def static(x):
-    return ((x / STATIC_SCALE + STATIC_OFFSET).round().clamp(-128, 127) - STATIC_OFFSET) * STATIC_SCALE
+def static(x, to_integers):
+    return (to_integers(x / STATIC_SCALE + STATIC_OFFSET).clamp(-128, 127) - STATIC_OFFSET) * STATIC_SCALE
 
 
 class Twin(TorchFunctionMode):
@@ -32,6 +34,7 @@ class Twin(TorchFunctionMode):
     def __init__(self, folder=None, floats=None):
         super().__init__()
         self.folder, self.floats, self._roundings = folder, floats, {}
+        self._ties, self._flipped = set(), ()
 
     def round_inputs_of(self, weights, rounding):
         for dtype in (torch.float32, torch.bfloat16, torch.float16):
@@ -39,16 +42,36 @@ class Twin(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         if function is functional.linear and (rounding := self._roundings.get(tuple(args[1][0, :16].tolist()))):
-            args = rounding(args[0].float()).to(args[0].dtype), *args[1:]
+            args = rounding(args[0].float(), self._to_integers).to(args[0].dtype), *args[1:]
         return function(*args, **kwargs or {})
 
+    def _to_integers(self, steps):
+        self._ties.update(steps[(steps % 1 - 0.5).abs() < TIE].tolist())
+        nearest = steps.round()
+        return torch.where(torch.isin(steps, torch.tensor(self._flipped)), 2 * steps.floor() + 1 - nearest, nearest)
+
     def logprobs(self, folder, tokens, dtype=torch.float32):
-        reference_logprobs(folder, tokens[:1], dtype)  # loaded outside the mode
-        with self:
-            return reference_logprobs(folder, tokens, dtype)
+        model = reference_model(folder, dtype)
+        with self, torch.no_grad():
+            return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
 
     def gaps(self, results):
         return torch.cat([logprob_gaps(self.floats, result, self.logprobs) for result in results])
+
+    def explains(self, result):
+        """An input halfway between two integers may round to either, and changes all after it. Closest ties first."""
+        choices = [(0.0, ())]
+        for _ in range(300):
+            if not choices:
+                break
+            distance, flipped = heapq.heappop(choices)
+            self._ties, self._flipped = set(), flipped
+            gap, self._flipped = self.gaps([result]).max(), ()
+            if gap < TOLERANCE:
+                return True
+            for tie in self._ties.difference(flipped):
+                heapq.heappush(choices, (distance + abs(tie % 1 - 0.5) + TIE / 10, (*flipped, tie)))
+        return False
 
 
 def _round_weights(weights, bits, group=None):
