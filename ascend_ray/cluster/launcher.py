@@ -41,16 +41,16 @@ def serve_on_ray(
         folders = [fetch_model(model.settings) for model in models]
     first = Path(folders[0].model)
     kind = read_task(first, read_config(first, settings.hf_overrides), settings).kind
-    if settings.ssl_certfile:
-        log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
     log.info("Starting %d replicas on Ray", sum(pool.initial for model in models for pool in model.pools))
     proxy = "haproxy" if sys.platform == "linux" and not settings.ssl_certfile else "python"
     with reservation, use_ray(settings, proxy), _own_serve(settings):
         for number in (signal.SIGTERM, signal.SIGHUP):  # after Ray has put in its own
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
-        if settings.ssl_certfile and settings.ray_address:
-            _require_python_proxy()
+        if settings.ssl_certfile:
+            if settings.ray_address:
+                _require_python_proxy()
+            log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
         from ascend_ray.cluster.application import Assembly
 
         assembly = Assembly(settings, models, folders)

@@ -13,7 +13,7 @@ import pytest
 from tests.api.test_known_failures import APPLES, COMPLETIONS, KETTLE
 from tests.gateway.test_model_text import TEMPLATE
 from tests.support.checkpoints import copy_with
-from tests.support.server import COMMAND, Server, is_alive, parse_events, wait_until
+from tests.support.server import COMMAND, Server, is_alive, parse_events, self_signed, wait_until
 
 ENDLESS = KETTLE | APPLES | {"max_tokens": 8000, "n": 16, "stream": True}
 both_launchers = pytest.mark.parametrize("replicas", [1, pytest.param(2, marks=pytest.mark.slow)])
@@ -85,10 +85,7 @@ def test_a_port_in_use_is_refused_before_loading():
 
 @both_launchers
 def test_https_and_a_drain_that_runs_out(tiny, tmp_path, replicas):
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
-    subprocess.run([*request, *subject], check=True, capture_output=True)
+    key, certificate = self_signed(tmp_path)
     tls = ssl.create_default_context(cafile=certificate)
     flags = "-dp", replicas, "--ssl-keyfile", key, "--ssl-certfile", certificate, "--shutdown-timeout", 0
     with Server(tiny("chat"), *flags, tls=tls) as server:

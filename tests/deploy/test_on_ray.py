@@ -16,7 +16,7 @@ import yaml
 
 from tests.support import two_nodes
 from tests.support.chart import DEPLOY, cluster_and_options, declared_resources, render, run, started
-from tests.support.server import Client, wait_until
+from tests.support.server import COMMAND, Client, self_signed, wait_until
 from tests.support.two_nodes import HEAD, WORKER
 
 pytestmark = pytest.mark.deploy
@@ -65,6 +65,15 @@ def application():
     found = json.loads(dashboard("/api/serve/applications/"))["applications"]["ascend-ray"]
     assert found["status"] != "DEPLOY_FAILED", found["message"]
     return found
+
+
+def test_tls_is_refused_where_haproxy_would_speak_plain_http(tiny, tmp_path):
+    key, certificate = self_signed(tmp_path)
+    flags = "-dp", "2", "--ray-address", two_nodes.ADDRESS, "--ssl-keyfile", key, "--ssl-certfile", certificate
+    result = subprocess.run([*COMMAND, "serve", tiny("chat"), *flags], capture_output=True, text=True, timeout=240)
+    assert result.returncode == 2
+    assert "--ssl-certfile cannot be used on this cluster" in result.stderr
+    assert "Python proxy is used" not in result.stderr
 
 
 def test_the_cpu_trial_asks_for_a_pod_and_then_answers(cluster):

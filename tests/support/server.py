@@ -39,6 +39,14 @@ def is_alive(process):
         return False
 
 
+def self_signed(folder):
+    key, certificate = folder / "key.pem", folder / "certificate.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate]
+    subprocess.run([*request, *subject], check=True, capture_output=True)
+    return key, certificate
+
+
 class Client:
     def __init__(self, url, key=None, tls=None):
         self.url, self.key, self._tls = url, key, tls
