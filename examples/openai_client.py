@@ -1,4 +1,4 @@
-"""Stream a reply with the official client. Start a server first: python examples/openai_client.py [URL]"""
+"""Stream a reply from a running server: pip install openai; python examples/openai_client.py [URL]"""
 
 import os
 import sys

@@ -225,3 +225,9 @@ def test_help_imports_nothing_heavy():
     )
     text = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert "--json" in text and text.endswith("set()\n")
+
+
+def test_the_real_cpu_kernels_all_agree():
+    command = [sys.executable, "-m", "ascend_ray.cli", "doctor", "--device", "cpu", "--json"]
+    operators = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)["operators"]
+    assert {each["status"] for each in operators} == {"ok"}, operators

@@ -189,21 +189,28 @@ def _attention(need: needs.Heads, bench: Bench, steps: list[Spans] | None = None
 def _latent(need: needs.Latent, bench: Bench) -> list[Tensor]:
     backend, sizes = bench.backend, [need.rank, need.rotary_size]
     cache = RowCache(sum(sizes), need.rotary_size)
-    backend.allocate_pages([cache], 4, bench.page_size)
+    length = 2 * (need.top_k or 0) + 3
+    long_pages = -(-length // bench.page_size)
+    backend.allocate_pages([cache], max(4, long_pages), bench.page_size)
 
     def attend(rows: Tensor, queries: Tensor, selected: Tensor | None, batch: Batch) -> Tensor:
         backend.cache_rows(rows.split_with_sizes(sizes, 1), cache, batch)
         query, rotary_query = queries.split_with_sizes(sizes, 2)
         return backend.latent_attention(query, rotary_query, cache, batch, cache.size**-0.5, selected)
 
-    results = []
-    for spans in bench.steps:
+    def step(spans: Spans, pages_each: int, stride: int) -> Tensor:
         selected, tokens = None, _tokens(spans)
-        if need.top_k:  # every other position
-            wanted = 2 * torch.arange(need.top_k, dtype=torch.int32, device=backend.device).expand(tokens, -1)
-            selected = wanted.masked_fill(wanted > bench.batch(spans).positions[:, None], -1)
+        if need.top_k:
+            wanted = stride * torch.arange(need.top_k, dtype=torch.int32, device=backend.device).expand(tokens, -1)
+            selected = wanted.masked_fill(wanted > bench.batch(spans, pages_each).positions[:, None], -1)
         inputs = bench.random(tokens, cache.size), bench.random(tokens, need.heads, cache.size), selected
-        results.append(bench.run(partial(attend, *inputs), spans))
+        return bench.run(partial(attend, *inputs), spans, pages_each)
+
+    results = [step(spans, 2, 1) for spans in bench.steps]
+    if need.top_k:  # only a token that sees more than that leaves some out: here, every other one
+        earlier = bench.random(length, cache.size).split_with_sizes(sizes, 1)
+        backend.cache_rows(earlier, cache, bench.batch([(0, length)], long_pages))
+        results += [step([(length - new, new)], long_pages, 2) for new in (3, 1)]
     return results
 
 
