@@ -30,7 +30,7 @@ struct Packed {
   static ALWAYS_INLINE Vec load_step(const T* pair, int lane) {
     if constexpr (kPaired) {
       const Bits both = read<Bits>(pair + lane * 2);
-      return Vec(Odd ? both & 0xffff0000 : both << 16);
+      return Vec(Odd ? upper_halves(both) : both << 16);
     } else {
       return load(pair + Odd * kPanel + lane);
     }
@@ -66,6 +66,8 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
     ahead.next += ahead.step;
     UNROLL for (int line = 0; line < kLines; ++line) fetch.ahead_of(pair + line * kCacheLine / sizeof(T));
     tile.add(input, x_stride, even);
+    // Has the words read again: held in two of sixteen registers, they would push sums out, and halve the speed.
+    if constexpr (kAccumulators <= 12) asm("" : "+r"(pair));
     tile.add(input + 1, x_stride, odd);
   }
   if (depth & 1) tile.add(input, x_stride, even);

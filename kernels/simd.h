@@ -100,6 +100,17 @@ ALWAYS_INLINE Bits widen(const void* halves) {
 #endif
 }
 
+// AVX2 reads the mask from memory, since a full tile has no register left for it.
+ALWAYS_INLINE Bits upper_halves(Bits words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Bits kMask = Bits{} + 0xffff0000;
+  asm("vpand %2, %1, %0" : "=x"(words) : "x"(words), "m"(kMask));
+  return words;
+#else
+  return words & 0xffff0000;
+#endif
+}
+
 ALWAYS_INLINE Shorts widen_bytes(const int8_t* bytes) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_cvtepi8_epi16(read<__m256i>(bytes)));
