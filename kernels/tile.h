@@ -16,6 +16,7 @@ constexpr int kMaxTileRows = std::min(6, kAccumulators / kPanelVecs);
 
 // Fewer rows leave room for more panels. Each is its own stream of reads, and memory is fastest with several.
 constexpr int tile_panels(int rows) {
+  if (kAccumulators <= 12 && rows == 3) return 1;  // a second panel's own vectors would push sums out of the registers
   const int room = kAccumulators / (rows * kPanelVecs);
   return room >= kMaxTilePanels ? kMaxTilePanels : room >= 2 ? 2 : 1;
 }
