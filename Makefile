@@ -56,7 +56,7 @@ docs: setup
 	$(BIN)/python -m ascend_ray.cli.reference > docs/options.md
 	$(BIN)/python -m tests.compatibility.table > docs/compatibility.md
 
-# Builds the peers in build/bench, and measures for about half an hour. Nothing else should run meanwhile.
+# Builds the peers in build/bench, and measures for about 45 minutes. Nothing else should run meanwhile.
 bench: setup
 	$(BIN)/pip install matplotlib sentence-transformers
 	benchmarks/prepare_peers.sh $(BIN)/python build/bench
