@@ -8,8 +8,9 @@ from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from ascend_ray import options
-from ascend_ray.config import EngineSettings
+from ascend_ray.config import options
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.topology import offline_model
 from ascend_ray.console import Stopwatch, configure_logging, log, progress
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras
@@ -30,7 +31,6 @@ from ascend_ray.outputs import (
     RequestOutput,
     ScoringOutput,
 )
-from ascend_ray.topology import offline_model
 
 __all__ = [
     "LLM",
@@ -69,8 +69,8 @@ class LLM:
     def __init__(self, model: str, **settings: Any) -> None:
         configure_logging()
         stopwatch = Stopwatch()
-        checked = options.resolve(EngineSettings, {"model": model, "disable_log_stats": True} | settings)
-        if checked.tool_call_parser or checked.enable_auto_tool_choice:
+        checked = options.resolve(LLMSettings, {"model": model, "disable_log_stats": True} | settings)
+        if checked.frontend.tool_call_parser or checked.frontend.enable_auto_tool_choice:
             log.warning("The tool options are ignored: LLM returns calls as text")
         self._engine = LocalEngine(offline_model(checked))
         self._loop = asyncio.new_event_loop()

@@ -5,13 +5,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.roles import TransferRules
 from ascend_ray.errors import EngineError, UserError
 
 MAX_ITEM_TOKENS = 16384  # of one image, video or sound
 
 FinishReason = Literal["stop", "length", "error"]
-Role = Literal["both", "prefill", "decode"]
 Pooling = Literal["first", "last", "mean", "max", "all"]
 
 
@@ -96,13 +96,6 @@ class Compiled(Struct, tag=True):
 
 
 # Between the pools
-
-
-class TransferRules(Struct, frozen=True):
-    role: Role
-    threshold: int  # the fewest uncached tokens that are worth a transfer
-    timeout: float
-    may_use_hccl: bool = True
 
 
 class Transfer(Struct):

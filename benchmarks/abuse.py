@@ -17,7 +17,7 @@ import aiohttp
 import psutil
 
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.measure.client import Client
 from ascend_ray.qualify.launch import Address, serving
 

@@ -21,7 +21,7 @@ from random import Random
 from statistics import median
 from typing import Any
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from benchmarks.local_group import local_group
 
 PROMPT_TOKENS, ROUNDS = 500, 5
@@ -55,7 +55,7 @@ def record(folder: str, rank: int) -> Iterator[None]:
 
 def measure(model: str, dbo: bool) -> tuple[float, list[Event]]:
     """The median seconds for one prompt on each member, and the events of the last round."""
-    settings = EngineSettings(
+    settings = EngineSettings.from_flat(
         model=model, data_parallel_size=2, enable_expert_parallel=True, enable_dbo=dbo, enable_prefix_caching=False
     )
     chance, seconds = Random(0), []

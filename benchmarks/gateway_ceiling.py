@@ -19,15 +19,15 @@ import uvloop
 from ascend_ray import wire
 from ascend_ray.api.app import build_app
 from ascend_ray.api.server import Server
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import served_models
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelText, fetch_model
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.service import Service
 from ascend_ray.messages import Admission, EngineInfo, EngineStats, Frame, Limits, News, Order, Submit, Update
-from ascend_ray.topology import served_models
 
-SETTINGS = ServerSettings(model="HuggingFaceTB/SmolLM2-135M-Instruct", disable_log_stats=True)
+SETTINGS = ServerSettings.from_flat(model="HuggingFaceTB/SmolLM2-135M-Instruct", disable_log_stats=True)
 STREAMS, TOKENS, STEP_S, ROUNDS = 1000, 50, 0.2, 3
 INFO = EngineInfo(Limits(8192, STREAMS, 512, 1, 16), 49152, "fake", "fake", "", [], 0, 0, 0, {}, [])
 PROMPT = "The quick brown fox jumps over the lazy dog. " * 20

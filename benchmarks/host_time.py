@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Launch, Sampling, SequenceRequest, Step, StepResult
 
@@ -30,7 +30,7 @@ def milliseconds_per_step(folder: str, sequences: int) -> dict[str, float]:
     from ascend_ray.backends.ascend.card import open_card
     from ascend_ray.rank.driver import start_rank
 
-    settings = EngineSettings(
+    settings = EngineSettings.from_flat(
         model=folder, device="emulated-a2", load_format="dummy", max_num_seqs=sequences, max_num_batched_tokens=256
     )
     runner, info = start_rank(Launch(settings, folder))
@@ -48,7 +48,7 @@ def milliseconds_per_step(folder: str, sequences: int) -> dict[str, float]:
         pass
 
     results: deque[StepResult] = deque()
-    graph = open_card(settings.device).runtime.NPUGraph
+    graph = open_card(settings.device.kind).runtime.NPUGraph
     tokens, ranks, engines = torch.ones(sequences, dtype=torch.int32), [], []
     with (
         mock.patch.multiple(graph, replay=skip, update=skip),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import count
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.startup import start_engine, start_group_engine
 from ascend_ray.errors import EngineError
 from ascend_ray.messages import Frame, Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
@@ -21,7 +21,7 @@ Run = Callable[[list[list[int]], int], float]  # prompts and tokens to generate,
 @contextmanager
 def local_group(settings: EngineSettings, *, over_gloo: bool = False, watcher: Watcher = nullcontext) -> Iterator[Run]:
     ranks, context = settings.total_ranks, multiprocessing.get_context("spawn")
-    launch = Launch(settings, settings.model, settings.data_parallel_size, ranks)
+    launch = Launch(settings, settings.model.name, settings.parallel.data_parallel_size, ranks)
     pairs = [socket.socketpair() for _ in range(ranks)] if ranks > 1 else []
     processes = [
         context.Process(target=_serve, args=(theirs, rank, over_gloo, watcher), daemon=True)

@@ -19,7 +19,7 @@ from typing import Any
 from unittest import mock
 
 from ascend_ray import LLM, SamplingParams
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from benchmarks.local_group import local_group
 
 TOKENS, STEPS, ALL_REDUCES = 128, 200, 200
@@ -67,7 +67,9 @@ def overheads(hidden_size: int) -> dict[str, float]:
         config = HOLLOW | {"hidden_size": hidden_size, "num_hidden_layers": 1}
         Path(folder, "config.json").write_text(json.dumps(config))
         for name, ranks in (("one_rank", 1), ("shared_memory", 2), ("gloo", 2)):
-            settings = EngineSettings(model=folder, load_format="dummy", max_num_seqs=1, tensor_parallel_size=ranks)
+            settings = EngineSettings.from_flat(
+                model=folder, load_format="dummy", max_num_seqs=1, tensor_parallel_size=ranks
+            )
             with local_group(settings, over_gloo=name == "gloo", watcher=partial(time_all_reduces, folder)) as run:
                 result[f"{name}_step_us"] = 1e6 * median(run([[1]], STEPS) for _ in range(5)) / STEPS
             if ranks > 1:

@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from ascend_ray.checkpoint.source import ModelSource
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Launch, Limits, Sampling, SequenceRequest, StepResult
 from ascend_ray.rank.driver import start_rank
@@ -26,7 +26,7 @@ class Engine:
 
     def __init__(self, model: str, **options: Any) -> None:
         folder = str(folder_of(model))
-        self.runner, self.info = start_rank(Launch(EngineSettings(model=folder, **options), folder))
+        self.runner, self.info = start_rank(Launch(EngineSettings.from_flat(model=folder, **options), folder))
         self.scheduler = Scheduler(self.info.limits, prefix_caching=False)
 
     def decode_seconds(self, context: int, steps: int, **sampling: Any) -> float:

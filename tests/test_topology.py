@@ -1,10 +1,10 @@
 import pytest
 
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import needs_serve, served_models
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
-from ascend_ray.topology import needs_serve, served_models
 
 
 def settings_of(flags):
@@ -63,7 +63,13 @@ def test_a_contradiction_is_refused(flags, message):
 def test_an_extra_model_inherits_the_device_but_not_the_first_models_sizes():
     _, extra = served_models(settings_of('--device cpu -tp 2 --max-model-len 99 --extra-models {"b":"other"}'))
     settings = extra.settings
-    assert (extra.names, settings.model, settings.device, settings.total_ranks, settings.max_model_len) == (
+    assert (
+        extra.names,
+        settings.model.name,
+        settings.device.kind,
+        settings.total_ranks,
+        settings.model.max_model_len,
+    ) == (
         ["b"],
         "other",
         "cpu",

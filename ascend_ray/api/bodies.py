@@ -8,8 +8,8 @@ import numpy as np
 from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 
+from ascend_ray.config.topology import RequestLimits
 from ascend_ray.console import format_bytes
-from ascend_ray.topology import RequestLimits
 
 WEIGHT = 16  # what a string or an object costs to decode and check, in numbers
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")

@@ -11,7 +11,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from ascend_ray.api.protocol import HttpProtocol
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.service import Service

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from ascend_ray.checkpoint.hubs import HuggingFace, LocalFolder, ModelScope, Repository
 from ascend_ray.checkpoint.model_config import read_modules, weight_files
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -54,10 +54,10 @@ class ModelSource:
     def from_settings(cls, settings: EngineSettings, other_name: str | None = None) -> "ModelSource":
         """The model, or another repository on the same hub."""
         return cls(
-            other_name or settings.model,
-            revision=None if other_name else settings.revision,
-            download_dir=settings.download_dir,
-            modelscope=settings.use_modelscope,
+            other_name or settings.model.name,
+            revision=None if other_name else settings.model.revision,
+            download_dir=settings.model.download_dir,
+            modelscope=settings.model.use_modelscope,
         )
 
     @property

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 
 from ascend_ray.checkpoint.model_config import parse_config, read_json_object, read_modules
-from ascend_ray.config import EngineSettings, PoolerConfig
+from ascend_ray.config.engine import EngineSettings, PoolerConfig
 from ascend_ray.errors import UserError
 from ascend_ray.messages import Pooling
 
@@ -73,18 +73,23 @@ def read_task(folder: Path, config: dict[str, Any], settings: EngineSettings) ->
 def _read(folder: Path, config: dict[str, Any], settings: EngineSettings) -> Task:
     name = str((config.get("architectures") or ["ForCausalLM"])[0])
     is_encoder = name.startswith(("Bert", "Roberta", "XLMRoberta"))
-    modules = [] if "generate" in (settings.runner, settings.task) else read_modules(folder)
+    modules = [] if "generate" in (settings.model.runner, settings.model.task) else read_modules(folder)
     possible: list[Kind] = ["embed"]
     if name.startswith("Whisper"):
         possible = ["transcribe"]
     elif name.endswith("ForSequenceClassification") or any(kind == "LogitScore" for kind, _ in modules):
         possible = ["classify"]
     elif not (is_encoder or name.removesuffix("OmniModel").endswith("Model")):
-        possible = ["embed", "generate"] if modules or settings.runner == "pooling" else ["generate", "embed"]
+        possible = ["embed", "generate"] if modules or settings.model.runner == "pooling" else ["generate", "embed"]
     possible += ["classify"] * ("classifier_from_token" in config)
-    asked = next((each for each in (settings.convert, settings.task) if each not in ("auto", "none")), possible[0])
+    asked = next(
+        (each for each in (settings.model.convert, settings.model.task) if each not in ("auto", "none")), possible[0]
+    )
     kind = next((each for each in possible if each == _KINDS.get(asked, asked)), None)
-    if kind is None or settings.runner not in ("auto", "generate" if kind in ("generate", "transcribe") else "pooling"):
+    if kind is None or settings.model.runner not in (
+        "auto",
+        "generate" if kind in ("generate", "transcribe") else "pooling",
+    ):
         raise UserError(
             f"--runner, --convert and --task ask for what a {name} cannot do; it can {' or '.join(possible)}"
         )
@@ -102,7 +107,7 @@ def _read(folder: Path, config: dict[str, Any], settings: EngineSettings) -> Tas
         task = _with_module(task, module, place, folder)
     if kind == "classify":
         task = _with_classifier(task, name, config)
-    return _with_overrides(task, settings.pooler_config or {})
+    return _with_overrides(task, settings.model.pooler_config or {})
 
 
 def _with_module(task: Task, module: str, place: str, folder: Path) -> Task:
@@ -165,14 +170,17 @@ def _with_overrides(task: Task, given: dict[str, Any]) -> Task:
 
 
 def _refuse_conflicts(task: Task, config: dict[str, Any], settings: EngineSettings) -> None:
-    is_quantised = bool(settings.quantization or config.get("quantization_config"))
+    is_quantised = bool(settings.model.quantization or config.get("quantization_config"))
     conflicts = {
-        "--pooler-config needs a model that embeds or classifies": settings.pooler_config and not task.pooling,
+        "--pooler-config needs a model that embeds or classifies": settings.model.pooler_config and not task.pooling,
         "--speculative-config needs a model that generates text": settings.speculation and task.kind != "generate",
-        "an encoder cannot be cut into pipeline stages": task.is_encoder and settings.pipeline_parallel_size > 1,
+        "an encoder cannot be cut into pipeline stages": task.is_encoder
+        and settings.parallel.pipeline_parallel_size > 1,
         "an encoder cannot be quantised": task.is_encoder and is_quantised,
-        "an encoder has no experts for --enable-expert-parallel": task.is_encoder and settings.enable_expert_parallel,
-        "Whisper runs on one device; use -dp for more replicas": task.speech and settings.tensor_parallel_size > 1,
+        "an encoder has no experts for --enable-expert-parallel": task.is_encoder
+        and settings.parallel.enable_expert_parallel,
+        "Whisper runs on one device; use -dp for more replicas": task.speech
+        and settings.parallel.tensor_parallel_size > 1,
         "a decoder with is_causal false is not supported": task.pooling and config.get("is_causal") is False,
     }
     if problem := next((problem for problem, holds in conflicts.items() if holds), None):

@@ -15,7 +15,8 @@ import msgspec
 
 from ascend_ray import __version__, npu_host
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import DoctorSettings, EngineSettings
+from ascend_ray.config.commands import DoctorSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.measure.findings import Finding, check_host, failure
 
 _SUMMARY = (
@@ -83,12 +84,12 @@ def diagnose(settings: DoctorSettings) -> Report:
     }
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or a broken CANN would break `import torch` itself
     folder = None
-    if settings.model:
+    if settings.model.name:
         from ascend_ray.checkpoint.source import ModelSource
 
         folder = ModelSource.from_settings(settings).fetch_config()
 
-    findings = check_host(settings.device, 1 if settings.ray_address else settings.total_ranks)
+    findings = check_host(settings.device.kind, 1 if settings.parallel.ray_address else settings.total_ranks)
     device = None
     operators: list[OperatorFinding] = []
     if any(finding.check in ("torch", "visible devices") and finding.status == "error" for finding in findings):
@@ -103,10 +104,10 @@ def diagnose(settings: DoctorSettings) -> Report:
         platform=platform.platform(),
         versions={"ascend-ray": __version__, "python": platform.python_version()}
         | {package: npu_host.installed_version(package) for package in _PACKAGES},
-        model=settings.model or None,
-        requested_device=settings.device,
+        model=settings.model.name or None,
+        requested_device=settings.device.kind,
         device=device,
-        emulated=settings.device.startswith("emulated"),
+        emulated=settings.device.kind.startswith("emulated"),
         variables=variables,
         findings=findings,
         operators=operators,

@@ -9,7 +9,8 @@ from typing import Any, NoReturn
 
 from msgspec import inspect
 
-from ascend_ray import options
+from ascend_ray.config import options
+from ascend_ray.config.vllm_options import SHORT_FLAGS
 from ascend_ray.errors import UserError
 
 CONFIG_HELP = "A YAML file of these options, without their dashes in front. Flags win over it."
@@ -20,7 +21,7 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(message)
 
 
-def parse_settings(settings_type: type[options.Settings], argv: list[str], prog: str, summary: str) -> options.Settings:
+def parse_settings(settings_type: type[options.Resolved], argv: list[str], prog: str, summary: str) -> options.Resolved:
     parser = _Parser(prog=prog, usage="%(prog)s MODEL [options]", description=summary, allow_abbrev=False)
     parser.epilog = "vLLM's other options are accepted with a notice, or refused with the reason."
     parser.add_argument("--config", metavar="FILE.yaml", help=CONFIG_HELP)
@@ -153,7 +154,7 @@ def _split_foreign(argv: list[str], parser: argparse.ArgumentParser) -> tuple[li
             own.append(word)
             continue
         name = options.name_of(flag.partition(".")[0])  # `--compilation-config.level 3`
-        name = options.SHORT_FLAGS.get(re.sub(r"^O\d$", "O", name), name)
+        name = SHORT_FLAGS.get(re.sub(r"^O\d$", "O", name), name)
         if name.startswith("no_"):
             foreign[name.removeprefix("no_")] = False
         elif has_value:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import PlanSettings
+from ascend_ray.config.commands import PlanSettings
 from ascend_ray.console import format_bytes, log
 
 if TYPE_CHECKING:

@@ -7,16 +7,17 @@ import msgspec
 
 from ascend_ray import host
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import QualifySettings, ServerSettings
+from ascend_ray.config.commands import QualifySettings
+from ascend_ray.config.options import spell
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import served_models
 from ascend_ray.errors import UserError
 from ascend_ray.measure.client import Client, printable
-from ascend_ray.options import spell
 from ascend_ray.qualify import page
 from ascend_ray.qualify.baseline import compare
 from ascend_ray.qualify.checklist import Checklist
 from ascend_ray.qualify.launch import changed_settings
 from ascend_ray.qualify.report import FILE_NAME, Report, read_report
-from ascend_ray.topology import served_models
 
 _SUMMARY = (
     "Check a model's environment, function, accuracy and performance, and write a report. Takes serve's flags, or "
@@ -54,7 +55,7 @@ def run(argv: list[str]) -> int:
 
 def _check(settings: QualifySettings) -> Path:
     """Returns the output folder."""
-    if not (settings.model or settings.url):
+    if not (settings.model.name or settings.url):
         raise UserError("name a model to serve, or a running server with --url")
     if not settings.output:
         raise UserError("name a folder for the report with --output")

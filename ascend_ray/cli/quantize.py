@@ -6,10 +6,8 @@ import shutil
 import signal
 from pathlib import Path
 
-from msgspec import structs
-
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import QuantizeSettings
+from ascend_ray.config.commands import QuantizeSettings
 from ascend_ray.console import format_bytes, log
 from ascend_ray.errors import EngineError, UserError
 
@@ -19,7 +17,7 @@ def run(argv: list[str]) -> int:
     settings = parse_settings(QuantizeSettings, argv, "ascend-ray quantize", summary)
     if not settings.output:
         raise UserError("name a new folder with --output")
-    if settings.quantization or settings.speculative_config or settings.load_format == "dummy":
+    if settings.model.quantization or settings.model.speculative_config or settings.model.load_format == "dummy":
         raise UserError("--quantization, --speculative-config and dummy weights have no use here; see --scheme")
     target = Path(settings.output).expanduser().resolve()
     if target.exists() and not (target.is_dir() and not any(target.iterdir())):
@@ -33,11 +31,11 @@ def run(argv: list[str]) -> int:
     print(f"Wrote {target}: {format_bytes(after)}, which is {after / before:.2f} of {format_bytes(before)}")
     if settings.measure_loss:
         try:
-            old, tokens = measure_loss(settings.for_engine(), text)
+            old, tokens = measure_loss(settings, text)
         except (UserError, EngineError) as error:
             log.warning("The loss was not measured, since the original does not run here: %s", error)
             return 0
-        new, _ = measure_loss(structs.replace(settings.for_engine(), model=str(target), revision=None), text)
+        new, _ = measure_loss(settings.replace(model=str(target), revision=None), text)
         print(f"Loss on {tokens} tokens: {old:.4f} before, {new:.4f} after, {new - old:+.4f} nats a token")
     return 0
 
@@ -54,7 +52,7 @@ def _write(settings: QuantizeSettings, target: Path) -> Path:
     partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
     try:
         partial.mkdir(parents=True)
-        write_model(blueprint, Path(folders.tokenizer), settings.scheme, partial, settings.hf_overrides or {})
+        write_model(blueprint, Path(folders.tokenizer), settings.scheme, partial, settings.model.hf_overrides or {})
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())

@@ -8,10 +8,10 @@ from ascend_ray.batch.input_file import read_lines
 from ascend_ray.batch.output_file import OutputFile
 from ascend_ray.batch.runner import BatchRunner, count_unfinished
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import BatchSettings
+from ascend_ray.config.commands import BatchSettings
+from ascend_ray.config.topology import offline_model
 from ascend_ray.console import Stopwatch, log, progress
 from ascend_ray.errors import UserError
-from ascend_ray.topology import offline_model
 
 _REQUESTS_PER_SEAT = 2  # so that a free seat always finds one waiting
 
@@ -28,7 +28,7 @@ def run(argv: list[str]) -> int:
         raise UserError("the input and the output are the same file")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with closing(OutputFile(target)) as output:
-        unfinished = count_unfinished(source, output, settings.model)
+        unfinished = count_unfinished(source, output, settings.model.name)
         if output.rows:
             log.info("%s already has %d results; %d lines are left", target, output.rows, unfinished)
         if unfinished:
@@ -49,13 +49,13 @@ def _run_lines(settings: BatchSettings, source: Path, output: OutputFile, unfini
         from ascend_ray.gateway.summary import log_summary
         from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
 
-        if not settings.trust_remote_code:
+        if not settings.frontend.trust_remote_code:
             keep_transformers_off_torch()
         log_summary(info := engine.load(stopwatch), stopwatch)
 
         async def work() -> int:
             app = build_app(Service([await engine.connect()]), [])
-            runner = BatchRunner(app, output, settings.model, lambda: engine.failure)
+            runner = BatchRunner(app, output, settings.model.name, lambda: engine.failure)
             with progress("Requests", unfinished) as advance:
                 await runner.run(
                     read_lines(source), _REQUESTS_PER_SEAT * info.limits.max_sequences * info.members, advance

@@ -5,10 +5,10 @@ import shlex
 import signal
 
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import ServedModel, needs_serve, served_models
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError
-from ascend_ray.topology import ServedModel, needs_serve, served_models
 
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
@@ -49,7 +49,7 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
         from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
 
         listener = reserve_port(settings)
-        if not settings.trust_remote_code:
+        if not settings.frontend.trust_remote_code:
             keep_transformers_off_torch()
         info = engine.load(stopwatch)
 

@@ -14,10 +14,11 @@ from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.engine_replica import EngineLaunch, EngineReplica
 from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica, ModelLaunch
 from ascend_ray.cluster.placement import Demand, choose_demand, wants_npus
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import Pool, ServedModel, count_ranks
 from ascend_ray.gateway.model_text import ModelFolders
 from ascend_ray.messages import Launch
-from ascend_ray.topology import Pool, ServedModel, count_ranks
 
 # Serve's default is 5. Queueing is the scheduler's job, so Serve must not hold requests back.
 _ONGOING_REQUESTS = 100_000
@@ -61,7 +62,7 @@ class Assembly:
         launch = Launch(
             settings,
             folders.model,
-            settings.data_parallel_size,
+            settings.parallel.data_parallel_size,
             self._most_ranks,
             self._free_bytes,
             self._name,
@@ -72,7 +73,7 @@ class Assembly:
             EngineReplica,
             name=name,
             health_check_period_s=_SHORTEST_CHECK_S,
-            health_check_timeout_s=max(_SHORTEST_CHECK_S, settings.stall_timeout / _FAILED_CHECKS),
+            health_check_timeout_s=max(_SHORTEST_CHECK_S, settings.scheduler.stall_timeout / _FAILED_CHECKS),
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=drain_timeout + 2,
             **self._common_options(name) | scaling_options(pool),
@@ -85,8 +86,8 @@ class Assembly:
         return bound
 
     def _demand(self, deployment: str, settings: EngineSettings) -> Demand | None:
-        is_group = settings.total_ranks > 1 or settings.enable_expert_parallel
-        has_actors = is_group or settings.ray_address or wants_npus(settings)
+        is_group = settings.total_ranks > 1 or settings.parallel.enable_expert_parallel
+        has_actors = is_group or settings.parallel.ray_address or wants_npus(settings)
         return choose_demand(settings, self._initial_ranks, self._most_ranks) if has_actors else None
 
     def _resources(self, deployment: str) -> dict[str, float]:

@@ -6,8 +6,9 @@ from typing import Any
 
 from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingPolicy
 
-from ascend_ray.messages import EngineStats, Limits, Role
-from ascend_ray.topology import Pool
+from ascend_ray.config.roles import Role
+from ascend_ray.config.topology import Pool
+from ascend_ray.messages import EngineStats, Limits
 
 PERIOD_S = 1.0
 WINDOW_S = 3.0

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 from ascend_ray.cluster.embedded import embedded_ray
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
 
 _CONNECT_TIMEOUT_S = 5.0
@@ -15,7 +15,7 @@ _CONNECT_TIMEOUT_S = 5.0
 
 def use_ray(settings: EngineSettings, proxy: str | None = None) -> contextlib.AbstractContextManager[None]:
     """`proxy` is what Serve would listen with, if it is used: "haproxy" or "python"."""
-    return _joined_ray(settings.ray_address) if settings.ray_address else embedded_ray(proxy)
+    return _joined_ray(settings.parallel.ray_address) if settings.parallel.ray_address else embedded_ray(proxy)
 
 
 @contextlib.contextmanager

@@ -4,14 +4,15 @@ from typing import Any
 
 from ray import serve
 
-from ascend_ray import options
 from ascend_ray.cluster.application import Assembly
 from ascend_ray.cluster.placement import Demand, demand_now
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.config import options
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import served_models
 from ascend_ray.console import configure_logging
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.model_text import fetch_model
-from ascend_ray.topology import served_models
 
 __all__ = ["build"]
 
@@ -55,7 +56,7 @@ class _OnDedicatedNodes(_Anywhere):
     """A node declares one `ascend-ray-DEPLOYMENT`, and holds one replica of it. So each replica asks for a node."""
 
     def _demand(self, deployment: str, settings: EngineSettings) -> Demand:
-        share = ("CPU", settings.cpu_threads or 1) if settings.device in ("cpu", "portable") else ("NPU", 1)
+        share = ("CPU", settings.device.cpu_threads or 1) if settings.device.kind in ("cpu", "portable") else ("NPU", 1)
         return Demand(*share, nodes=f"ascend-ray-{deployment}")
 
     def _resources(self, deployment: str) -> dict[str, float]:

@@ -10,11 +10,12 @@ from ray.serve.handle import DeploymentHandle
 from ascend_ray import sockets, wire
 from ascend_ray.cluster.directory import Directory, Entry, is_dead
 from ascend_ray.cluster.replica_log import repeat
+from ascend_ray.config.roles import Role
 from ascend_ray.console import log
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.summary import log_notices
-from ascend_ray.messages import EngineInfo, LogLine, News, Notice, Role
+from ascend_ray.messages import EngineInfo, LogLine, News, Notice
 
 _PERIOD_S = 0.5
 

@@ -39,7 +39,7 @@ class EngineReplica:
         self._own = own = msgspec.msgpack.decode(message, type=EngineLaunch)
         launch, address = own.launch, ray.util.get_node_ip_address()
         self._server = EngineServer(resizes=own.demand is not None)
-        start_log(launch.settings.log_format, self._server.relay if own.has_launcher else None)
+        start_log(launch.settings.observability.log_format, self._server.relay if own.has_launcher else None)
         own.directory.enter(
             serve.get_replica_context().replica_id.unique_id, sockets.listen(address, self._server.attend)
         )
@@ -70,7 +70,7 @@ class EngineReplica:
         return {"pressure": max(pressure, autoscaling.IN_USE * is_in_use)}
 
     async def check_health(self) -> None:
-        timeout = self._own.launch.settings.stall_timeout
+        timeout = self._own.launch.settings.scheduler.stall_timeout
         if (engine := self._server.engine) and engine.executor.step_age > timeout:
             await asyncio.to_thread(engine.stop, f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
 

@@ -14,13 +14,13 @@ from ascend_ray.api.app import build_app
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.discovery import Discovery
 from ascend_ray.cluster.replica_log import start_log
+from ascend_ray.config.topology import ServedModel
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelFolders, ModelText, on_this_node
 from ascend_ray.gateway.response_store import Action
 from ascend_ray.gateway.service import Service
 from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
 from ascend_ray.messages import LogLine
-from ascend_ray.topology import ServedModel
 
 _POLL_S = 0.1
 _LOG_LINES = 10_000  # kept until the launcher asks
@@ -46,9 +46,12 @@ class GatewayReplica:
         """`pools` is by the name of each one's directory."""
         launch = msgspec.msgpack.decode(message, type=GatewayLaunch)
         self._unprinted: deque[LogLine] = deque(maxlen=_LOG_LINES)
-        start_log(launch.models[0].model.settings.log_format, self._unprinted.append if launch.has_launcher else None)
+        start_log(
+            launch.models[0].model.settings.observability.log_format,
+            self._unprinted.append if launch.has_launcher else None,
+        )
         protocol.use_everywhere()
-        if not any(each.model.settings.trust_remote_code for each in launch.models):
+        if not any(each.model.settings.frontend.trust_remote_code for each in launch.models):
             keep_transformers_off_torch()
         texts = [
             ModelText(each.model.settings, on_this_node(each.model.settings, each.folders)) for each in launch.models

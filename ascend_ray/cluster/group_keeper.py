@@ -56,7 +56,7 @@ class GroupKeeper:
         self._server.serve(engine, self.info)
         self.close()
         # Gateways go on checking requests against the first group's context.
-        settings = structs.replace(launch.settings, max_model_len=self.info.limits.max_model_len)
+        settings = launch.settings.replace(max_model_len=self.info.limits.max_model_len)
         self._actors, self._launch = actors, structs.replace(launch, settings=settings)
         self.on_change(self.info)
 
@@ -79,7 +79,7 @@ class GroupKeeper:
 
         old, folder = self.info, Path(new.folder)
         weights = weights_per_rank(folder, new.settings) if folder.exists() else old.weight_bytes
-        if self._demand.resource == "NPU" or new.settings.ray_address:
+        if self._demand.resource == "NPU" or new.settings.parallel.ray_address:
             needed, free, freed = weights, 0, old.weight_bytes + old.cache_bytes + old.state_bytes
             needed *= old.has_own_memory  # a cluster's CPU ranks check their own nodes
         else:
@@ -93,6 +93,6 @@ class GroupKeeper:
 
 
 def with_members(launch: Launch, members: int) -> Launch:
-    settings = structs.replace(launch.settings, data_parallel_size=members)
+    settings = launch.settings.replace(data_parallel_size=members)
     ranks_on_host = launch.ranks_on_host + settings.total_ranks - launch.settings.total_ranks
     return structs.replace(launch, settings=settings, members=members, ranks_on_host=ranks_on_host)

@@ -17,13 +17,13 @@ from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.task import Kind, read_task
 from ascend_ray.cluster.connection import use_ray
 from ascend_ray.cluster.replica_log import repeat
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError, UserError
 from ascend_ray.gateway.model_text import fetch_model
 from ascend_ray.gateway.summary import log_engine, log_times
 from ascend_ray.messages import LogLine
-from ascend_ray.topology import ServedModel
 
 if TYPE_CHECKING:
     from ascend_ray.cluster.application import Assembly
@@ -40,7 +40,7 @@ def serve_on_ray(
     with stopwatch.phase("download"):
         folders = [fetch_model(model.settings) for model in models]
     first = Path(folders[0].model)
-    kind = read_task(first, read_config(first, settings.hf_overrides), settings).kind
+    kind = read_task(first, read_config(first, settings.model.hf_overrides), settings).kind
     log.info("Starting %d replicas on Ray", sum(pool.initial for model in models for pool in model.pools))
     proxy = "haproxy" if sys.platform == "linux" and not settings.ssl_certfile else "python"
     with reservation, use_ray(settings, proxy), _own_serve(settings):
@@ -48,7 +48,7 @@ def serve_on_ray(
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, signal.default_int_handler)
         if settings.ssl_certfile:
-            if settings.ray_address:
+            if settings.parallel.ray_address:
                 _require_python_proxy()
             log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
         from ascend_ray.cluster.application import Assembly
@@ -101,7 +101,7 @@ def _own_serve(settings: ServerSettings) -> Iterator[None]:
     import ray
     from ray import serve
 
-    if settings.ray_address and any(each["namespace"] == "serve" for each in ray.util.list_named_actors(True)):
+    if settings.parallel.ray_address and any(each["namespace"] == "serve" for each in ray.util.list_named_actors(True)):
         raise UserError(
             "Ray Serve is already running on this cluster, and this server needs it to itself; "
             "if a killed server left it behind, run `serve shutdown`"
@@ -109,7 +109,7 @@ def _own_serve(settings: ServerSettings) -> Iterator[None]:
     try:
         yield
     finally:
-        if settings.ray_address:
+        if settings.parallel.ray_address:
             serve.shutdown()
 
 

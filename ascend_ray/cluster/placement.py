@@ -9,7 +9,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
 
 _SETTLE_S = 5.0  # for the devices of a server that has just stopped to be counted as free
@@ -42,7 +42,7 @@ class Bundle(NamedTuple):
 
 def wants_npus(settings: EngineSettings) -> bool:
     is_declared = bool(ray.cluster_resources().get("NPU"))
-    return settings.device == "npu" or (is_declared and settings.device not in ("cpu", "portable"))
+    return settings.device.kind == "npu" or (is_declared and settings.device.kind not in ("cpu", "portable"))
 
 
 def choose_demand(settings: EngineSettings, ranks: int, most_ranks: int = 0) -> Demand:
@@ -58,10 +58,10 @@ def choose_demand(settings: EngineSettings, ranks: int, most_ranks: int = 0) -> 
 def demand_now(settings: EngineSettings, ranks: int) -> Demand:
     if wants_npus(settings):
         return Demand("NPU", 1)
-    if not settings.ray_address:
+    if not settings.parallel.ray_address:
         return Demand("CPU", _SMALLEST_CPU_SHARE)  # our own Ray has nobody else to keep from the cores
-    if settings.cpu_threads:
-        return Demand("CPU", settings.cpu_threads)
+    if settings.device.cpu_threads:
+        return Demand("CPU", settings.device.cpu_threads)
     demand = Demand("CPU", 1)
     while not has_room(demand, ranks) and demand.amount > _SMALLEST_CPU_SHARE:
         demand = Demand("CPU", demand.amount / 2)

@@ -78,7 +78,7 @@ class RankActors:
 
     def _launch_for(self, bundle: Bundle) -> Launch:
         launch = self._launch
-        if not launch.settings.ray_address:
+        if not launch.settings.parallel.ray_address:
             return launch
         # Other replicas are placed independently, so allow for as many of their ranks as the node can take.
         others = launch.ranks_on_host - len(self._bundles)

@@ -19,7 +19,7 @@ _LEAST_PATIENCE_S = 30.0  # a rank's imports can hold up its heartbeat for longe
 
 def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
     """`launches` has one for each rank."""
-    meeting = _Meeting(ranks, max(launches[0].settings.stall_timeout, _LEAST_PATIENCE_S))
+    meeting = _Meeting(ranks, max(launches[0].settings.scheduler.stall_timeout, _LEAST_PATIENCE_S))
     hellos: list[protocol.Hello] = meeting.ask([])
     ranks.places = {rank: hello.place for rank, hello in enumerate(hellos)}
     rooms = meeting.ask([protocol.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])

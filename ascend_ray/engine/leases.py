@@ -5,8 +5,9 @@ import secrets
 import time
 from dataclasses import dataclass
 
+from ascend_ray.config.roles import TransferRules
 from ascend_ray.engine.sequence import Sequence
-from ascend_ray.messages import Handover, Moved, Renew, Transfer, TransferRules
+from ascend_ray.messages import Handover, Moved, Renew, Transfer
 
 LeaseEvent = Moved | Handover | Renew
 

@@ -56,8 +56,8 @@ class EngineLoop:
 
     def __init__(self, executor: Executor, limits: Limits, launch: Launch) -> None:
         self.executor = executor
-        stages, caching = launch.settings.pipeline_parallel_size, launch.settings.enable_prefix_caching
-        ranks = stages * launch.settings.tensor_parallel_size
+        stages, caching = launch.settings.parallel.pipeline_parallel_size, launch.settings.cache.enable_prefix_caching
+        ranks = stages * launch.settings.parallel.tensor_parallel_size
         self._schedulers = [
             Scheduler(
                 limits,

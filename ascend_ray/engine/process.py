@@ -30,7 +30,7 @@ def _listen(server: EngineServer, launch: Future[Launch]) -> None:
     connection = socket.socket(fileno=int(sys.argv[1]))
     try:
         first = wire.read_message(connection, Launch)
-        use_log_format(first.settings.log_format)
+        use_log_format(first.settings.observability.log_format)
         server.attend(connection, on_joined=lambda: launch.set_result(first))
     except ConnectionError:
         pass

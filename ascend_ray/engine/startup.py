@@ -27,13 +27,13 @@ def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:
 def start_group_engine(launches: Sequence[Launch], connections: list[socket.socket]) -> tuple[EngineLoop, EngineInfo]:
     """With a rank at the other end of each connection."""
     launch = launches[0]
-    ranks = RankSockets(connections, launch.settings.stall_timeout)
+    ranks = RankSockets(connections, launch.settings.scheduler.stall_timeout)
     try:
         info = start_group(ranks, launches)
     except BaseException:
         ranks.close()
         raise
-    return EngineLoop(Group(ranks, Mesh.of(launch), launch.settings.stall_timeout), info.limits, launch), info
+    return EngineLoop(Group(ranks, Mesh.of(launch), launch.settings.scheduler.stall_timeout), info.limits, launch), info
 
 
 def describe_failure(error: Exception) -> Failure:

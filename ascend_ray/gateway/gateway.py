@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ascend_ray.checkpoint.task import Kind
+from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import log
 from ascend_ray.errors import GenerationError, RequestError
 from ascend_ray.gateway.generation import Choice, Generation
@@ -23,7 +24,6 @@ from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
 from ascend_ray.messages import EngineInfo, Frame, Grammar, Media, Pooling, SequenceRequest
 from ascend_ray.metrics import Metrics
-from ascend_ray.topology import ServedModel
 
 _PURPOSES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions, /v1/responses)",
@@ -61,14 +61,14 @@ class Gateway:
     def __init__(self, model: ServedModel, text: ModelText, info: EngineInfo) -> None:
         self.model, self.text, settings = model, text, model.settings
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
-        self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings, eos_ids)
-        self.metrics = Metrics(model.names[0], info, prefix_caching=settings.enable_prefix_caching)
+        self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.frontend, eos_ids)
+        self.metrics = Metrics(model.names[0], info, prefix_caching=settings.cache.enable_prefix_caching)
         self.grammars = Grammars(text.tokenizer, info.vocab_size, eos_ids)
         self.router = Router(model, self)
         self._live: dict[str, _Live] = {}
-        self._seeds = random.Random(settings.seed)
+        self._seeds = random.Random(settings.frontend.seed)
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
-        self._throughput = None if settings.disable_log_stats else ThroughputLog(self.metrics)
+        self._throughput = None if settings.observability.disable_log_stats else ThroughputLog(self.metrics)
 
     @property
     def load(self) -> int:
@@ -96,7 +96,7 @@ class Gateway:
             self.router.require_room()
         choices, request_id = [], request_id or secrets.token_hex(16)
         extras = extras or [Extras()] * len(prompts)
-        logged_id = request_id if self.model.settings.enable_log_requests else ""
+        logged_id = request_id if self.model.settings.observability.enable_log_requests else ""
         for prompt_index, (prompt, own, extra) in enumerate(zip(prompts, params, extras, strict=True)):
             media, length = list(extra.media), len(prompt)
             if media:

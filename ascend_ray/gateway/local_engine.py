@@ -12,6 +12,7 @@ from collections.abc import Callable
 import psutil
 
 from ascend_ray import host, wire
+from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError
 from ascend_ray.gateway.gateway import Gateway
@@ -19,7 +20,6 @@ from ascend_ray.gateway.model_text import ModelText, fetch_model
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.summary import log_notices, log_ranks
 from ascend_ray.messages import EngineInfo, Failure, Launch, News
-from ascend_ray.topology import ServedModel
 
 _EXIT_TIMEOUT_S = 3.0
 
@@ -30,7 +30,7 @@ class LocalEngine:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._settings = settings = model.settings
-        self._uses_ray = settings.total_ranks > 1 or bool(settings.ray_address)
+        self._uses_ray = settings.total_ranks > 1 or bool(settings.parallel.ray_address)
         module = "ascend_ray.cluster.process" if self._uses_ray else "ascend_ray.engine.process"
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -51,11 +51,13 @@ class LocalEngine:
         """The child loads the weights while this process loads the tokenizer."""
         with stopwatch.phase("download"):
             folders = fetch_model(
-                self._settings, with_weights=not (self._settings.ray_address and host.is_in_ray_job())
+                self._settings, with_weights=not (self._settings.parallel.ray_address and host.is_in_ray_job())
             )
         settings = self._settings
-        members, ranks = settings.data_parallel_size, settings.total_ranks
-        launch = Launch(settings, folders.model, members, ranks, host.free_memory_bytes(), revision=folders.revision)
+        members, ranks = settings.parallel.data_parallel_size, settings.total_ranks
+        launch = Launch(
+            settings.for_engine(), folders.model, members, ranks, host.free_memory_bytes(), revision=folders.revision
+        )
         try:
             self._socket.sendall(wire.pack(launch))
         except OSError:

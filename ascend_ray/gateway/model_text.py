@@ -6,13 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec import structs
-
 from ascend_ray.checkpoint.model_config import read_config, read_json_object
 from ascend_ray.checkpoint.schemes import read_quantisation
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.task import read_task
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.options import spell
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
 from ascend_ray.gateway.chat_template import ChatTemplate, Message
@@ -20,7 +19,6 @@ from ascend_ray.gateway.params import SamplingParams, TokenAllowance
 from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.models import find_architecture, takes_media
-from ascend_ray.options import spell
 
 if TYPE_CHECKING:
     from ascend_ray.gateway.media.reader import MediaReader
@@ -40,14 +38,14 @@ class ModelFolders:
     revision: str | None = None
 
 
-def fetch_model(settings: EngineSettings, *, with_weights: bool = True) -> ModelFolders:
+def fetch_model(settings: LLMSettings, *, with_weights: bool = True) -> ModelFolders:
     """What can be refused from config.json is refused before gigabytes are downloaded.
 
     Ranks on a cluster fetch the weights that their nodes lack, so a head node can do without them.
     """
     model = ModelSource.from_settings(settings)
     folders = fetch_text(settings, model)
-    reads_weights = with_weights and settings.load_format != "dummy"
+    reads_weights = with_weights and settings.model.load_format != "dummy"
     if settings.total_ranks > 1 or (reads_weights and model.needs_download):
         from ascend_ray.rank.plan import check_fit  # imports torch, which is quicker than a download or Ray's start
 
@@ -59,53 +57,56 @@ def fetch_model(settings: EngineSettings, *, with_weights: bool = True) -> Model
     return folders
 
 
-def fetch_text(settings: EngineSettings, model: ModelSource) -> ModelFolders:
+def fetch_text(settings: LLMSettings, model: ModelSource) -> ModelFolders:
     folder = model.fetch_config()
-    find_architecture(config := read_config(folder, settings.hf_overrides))
-    read_quantisation(folder, config, settings.quantization)
+    find_architecture(config := read_config(folder, settings.model.hf_overrides))
+    read_quantisation(folder, config, settings.model.quantization)
     if read_task(folder, config, settings).speech and not all(map(find_spec, ("soundfile", "soxr"))):
         raise UserError('Speech needs the audio libraries. Install them with: pip install ".[audio]"')
-    _named(TOOL_FORMATS, settings.tool_call_parser, "--tool-call-parser")
-    _named(REASONING_FORMATS, settings.reasoning_parser, "--reasoning-parser")
-    is_same = settings.tokenizer in (None, settings.model)
-    tokenizer = model if is_same else ModelSource.from_settings(settings, settings.tokenizer)
-    tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.trust_remote_code)
+    _named(TOOL_FORMATS, settings.frontend.tool_call_parser, "--tool-call-parser")
+    _named(REASONING_FORMATS, settings.frontend.reasoning_parser, "--reasoning-parser")
+    is_same = settings.frontend.tokenizer in (None, settings.model.name)
+    tokenizer = model if is_same else ModelSource.from_settings(settings, settings.frontend.tokenizer)
+    tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.frontend.trust_remote_code)
     return ModelFolders(str(folder), str(tokenizer_folder), model.pinned_revision)
 
 
-def on_this_node(settings: EngineSettings, folders: ModelFolders) -> ModelFolders:
+def on_this_node(settings: LLMSettings, folders: ModelFolders) -> ModelFolders:
     """The same revision of the text's files, if another node found them."""
-    if not settings.ray_address:
+    if not settings.parallel.ray_address:
         return folders
-    return fetch_text(settings, ModelSource.from_settings(structs.replace(settings, revision=folders.revision)))
+    return fetch_text(settings, ModelSource.from_settings(settings.replace(revision=folders.revision)))
 
 
 class ModelText:
     """The tokenizer, the chat template, the formats of replies, and the generation defaults."""
 
-    def __init__(self, settings: EngineSettings, folders: ModelFolders) -> None:
-        self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.trust_remote_code)
+    def __init__(self, settings: LLMSettings, folders: ModelFolders) -> None:
+        self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.frontend.trust_remote_code)
         if (path := Path(folders.tokenizer, "chat_template.json")).exists():
             self.tokenizer.hf.chat_template = read_json_object(path).get("chat_template")  # a processor's, for media
-        self.template = ChatTemplate(self.tokenizer.hf, settings.chat_template)
+        self.template = ChatTemplate(self.tokenizer.hf, settings.frontend.chat_template)
 
-        path, overrides = Path(folders.model, "generation_config.json"), settings.override_generation_config or {}
+        path, overrides = (
+            Path(folders.model, "generation_config.json"),
+            settings.frontend.override_generation_config or {},
+        )
         generation = read_json_object(path) if path.exists() else {}
-        config = read_config(Path(folders.model), settings.hf_overrides)
+        config = read_config(Path(folders.model), settings.model.hf_overrides)
         self.config, self.task = config, read_task(Path(folders.model), config, settings)
         self.label_ids = tuple(map(self._label_id, self.task.label_tokens))
         self.media: MediaReader | None = None
         if takes_media(config):
             from ascend_ray.gateway.media import reader  # imports Pillow, which text does without
 
-            self.media = reader.MediaReader(settings, Path(folders.model), config, self.tokenizer)
+            self.media = reader.MediaReader(settings.frontend, Path(folders.model), config, self.tokenizer)
         for name in _MEDIA_OPTIONS if not self.media else ():
-            if getattr(settings, name):
+            if getattr(settings.frontend, name):
                 log.warning("%s is ignored: the model takes only text", spell(name))
-        self.reasoning = _named(REASONING_FORMATS, settings.reasoning_parser, "--reasoning-parser")
-        tools = settings.tool_call_parser or detect_tool_format(self.template.source)
+        self.reasoning = _named(REASONING_FORMATS, settings.frontend.reasoning_parser, "--reasoning-parser")
+        tools = settings.frontend.tool_call_parser or detect_tool_format(self.template.source)
         self.tool_format = _named(TOOL_FORMATS, tools, "--tool-call-parser")
-        if settings.enable_auto_tool_choice and not self.tool_format:
+        if settings.frontend.enable_auto_tool_choice and not self.tool_format:
             raise UserError("--enable-auto-tool-choice needs --tool-call-parser: the chat template shows no format")
         eos = [(config | generation | overrides).get("eos_token_id"), self.tokenizer.hf.eos_token_id]
         self.eos_token_ids = frozenset(
@@ -114,7 +115,7 @@ class ModelText:
         if unknown := sorted(overrides.keys() - {*_DEFAULTABLE, "max_new_tokens", "eos_token_id"}):
             log.warning("--override-generation-config: ignoring %s", ", ".join(map(repr, unknown)))
         self.sampling_defaults = _sampling_defaults(
-            (generation if settings.generation_config == "auto" else {}) | overrides
+            (generation if settings.frontend.generation_config == "auto" else {}) | overrides
         )
 
     def _label_id(self, token: str | int) -> int:

@@ -5,7 +5,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import FrontendSettings
 from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.messages import Sampling
 
@@ -110,7 +110,7 @@ class ModelRules:
 
     vocab_size: int
     max_model_len: int
-    settings: EngineSettings
+    settings: FrontendSettings
     eos_token_ids: frozenset[int]
 
     def check_token_ids(self, token_ids: Any, param: str) -> list[int]:

@@ -5,17 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ascend_ray.messages import (
-    EngineInfo,
-    EngineStats,
-    Failure,
-    Frame,
-    Limits,
-    Role,
-    SequenceRequest,
-    Submit,
-    TokenTable,
-)
+from ascend_ray.config.roles import Role
+from ascend_ray.messages import EngineInfo, EngineStats, Failure, Frame, Limits, SequenceRequest, Submit, TokenTable
 
 State = Literal["starting", "ready", "draining"]
 

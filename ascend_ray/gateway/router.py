@@ -9,6 +9,8 @@ from typing import Protocol
 
 from msgspec import structs
 
+from ascend_ray.config.roles import Role
+from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, OverloadedError
 from ascend_ray.gateway.errands import Errands
@@ -16,9 +18,8 @@ from ascend_ray.gateway.grammars import Grammars
 from ascend_ray.gateway.journey import Journey, find_culprits
 from ascend_ray.gateway.replicas import Replica, Target
 from ascend_ray.gateway.routing import Routing
-from ascend_ray.messages import Abort, EngineInfo, EngineStats, Failure, Frame, News, Recall, Role, Subscribe
+from ascend_ray.messages import Abort, EngineInfo, EngineStats, Failure, Frame, News, Recall, Subscribe
 from ascend_ray.metrics import Metrics
-from ascend_ray.topology import ServedModel
 
 _TICK_S = 0.25
 _GROUP_GRACE_S = 10.0  # a group watches its own ranks and names the late one, so it gets to speak first
@@ -209,7 +210,7 @@ class Router:
         for journey in journeys:
             self._errands.cancel(journey)
             journey.target = None
-        if not (self._model.settings.resume_streams or failure.planned):
+        if not (self._model.settings.frontend.resume_streams or failure.planned):
             self._listener.fail(failure.message, [journey.request.id for journey in present])
         elif not failure.planned:
             self._refuse_culprits(present, engine, failure.message)
@@ -252,7 +253,9 @@ class Router:
         """Healthy means that steps complete while work waits. A frozen process cannot say so itself."""
         for replica in list(self.replicas):
             is_group = bool(replica.info and replica.info.ranks and replica.info.ranks[0].node)
-            if replica.silence(now) > (timeout := self._model.settings.stall_timeout + _GROUP_GRACE_S * is_group):
+            if replica.silence(now) > (
+                timeout := self._model.settings.scheduler.stall_timeout + _GROUP_GRACE_S * is_group
+            ):
                 replica.hang_up(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
 
     def _rebalance(self) -> None:

@@ -73,7 +73,7 @@ class Service:
                     for place in (replica.info.ranks if replica.info else [])
                 ],
                 "backend": replica.info and replica.info.backend,
-                "emulated": gateway.model.settings.device.startswith("emulated"),
+                "emulated": gateway.model.settings.device.kind.startswith("emulated"),
                 "dtype": replica.info and replica.info.dtype,
                 "captured": replica.info and bool(replica.info.graph_sizes),
             }
@@ -106,7 +106,7 @@ class Service:
 
     async def resize(self, gateway: Gateway, members: int) -> None:
         """Of each gang that writes replies."""
-        if not gateway.model.settings.enable_expert_parallel:
+        if not gateway.model.settings.parallel.enable_expert_parallel:
             raise RequestError("only a model served with --enable-expert-parallel can be resized")
         if self.is_resizing:
             raise EngineError("a resize is already under way")

@@ -20,7 +20,7 @@ class CoreShare(NamedTuple):
 def claim_cores(launch: Launch) -> CoreShare:
     """Pins the calling thread, and those that it starts later, unless the ranks outnumber the cores."""
     ranks, usable = launch.ranks_on_host, host.usable_cores()
-    threads = launch.settings.cpu_threads or max(1, usable // ranks)
+    threads = launch.settings.device.cpu_threads or max(1, usable // ranks)
     share = CoreShare(threads, is_exclusive=threads * ranks <= usable)
     if ranks > 1 and share.is_exclusive and sys.platform == "linux":
         # A socket's abstract name is a lock that needs no file, and that a dead rank gives back.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.messages import Launch
 
 
@@ -22,13 +22,13 @@ class Mesh:
     @classmethod
     def of(cls, launch: Launch, rank: int = 0) -> "Mesh":
         settings = launch.settings
-        sizes = launch.members, settings.pipeline_parallel_size, settings.tensor_parallel_size
-        return cls(*sizes, settings.enable_expert_parallel, rank)
+        sizes = launch.members, settings.parallel.pipeline_parallel_size, settings.parallel.tensor_parallel_size
+        return cls(*sizes, settings.parallel.enable_expert_parallel, rank)
 
     @classmethod
     def planned(cls, settings: EngineSettings) -> "Mesh":
         """Of one replica, before it is launched."""
-        return cls.of(Launch(settings, "", settings.data_parallel_size // settings.replicas))
+        return cls.of(Launch(settings, "", settings.parallel.data_parallel_size // settings.replicas))
 
     @property
     def size(self) -> int:

@@ -10,7 +10,8 @@ from pathlib import Path
 from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.task import read_task
-from ascend_ray.config import QualifySettings, ServerSettings
+from ascend_ray.config.commands import QualifySettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.errors import UserError
 from ascend_ray.measure.client import Client
 from ascend_ray.qualify import consistency, environment, parity, performance, tasks
@@ -29,11 +30,11 @@ class Checklist:
         self._settings, self._folder = settings, folder
         given = changed_settings(settings, ServerSettings)
         self.report = Report(
-            model=settings.model,
+            model=settings.model.name,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             quick=settings.quick,
-            emulated=settings.device.startswith("emulated"),
-            versions=environment.installed_versions() | (_model_versions(settings) if settings.model else {}),
+            emulated=settings.device.kind.startswith("emulated"),
+            versions=environment.installed_versions() | (_model_versions(settings) if settings.model.name else {}),
             settings={name: value if isinstance(value, str) else json.dumps(value) for name, value in given.items()},
         )
         self._replies: list[Scored] = []  # alone, cold and captured
@@ -61,7 +62,7 @@ class Checklist:
 
     def _serve_and_examine(self) -> None:
         report, settings = self.report, self._settings
-        if not settings.enforce_eager:
+        if not settings.model.enforce_eager:
             # First, since the devices hold one server at a time and the captured one is to read these replies back.
             with (
                 step(report, "function", "start, eager") as outcome,
@@ -145,7 +146,7 @@ class Checklist:
 
 def _model_versions(settings: QualifySettings) -> dict[str, str | None]:
     folder = (source := ModelSource.from_settings(settings)).fetch_config()
-    if read_task(folder, read_config(folder, settings.hf_overrides), settings).kind != "generate":
-        raise UserError(f"only models that generate text can be qualified, and {settings.model} does not")
+    if read_task(folder, read_config(folder, settings.model.hf_overrides), settings).kind != "generate":
+        raise UserError(f"only models that generate text can be qualified, and {settings.model.name} does not")
     files = [folder / name for name in ("config.json", "generation_config.json") if (folder / name).exists()]
     return {"model revision": source.pinned_revision, "model config": environment.digest(files)}

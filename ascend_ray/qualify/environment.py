@@ -10,7 +10,8 @@ from pathlib import Path
 
 import ascend_ray
 from ascend_ray import host, npu_host
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.qualify.launch import COMMAND, as_flags, changed_settings, last_line
 from ascend_ray.qualify.report import Report
 from ascend_ray.qualify.steps import StepSkippedError, record, require, step
@@ -40,7 +41,7 @@ def _source_digest() -> str:
 def run_doctor(report: Report, settings: ServerSettings, log: Path) -> None:
     """In a process of its own, which gives the devices back before the server starts."""
     with step(report, "environment", "doctor") as outcome:
-        flags = as_flags(changed_settings(settings, EngineSettings))
+        flags = as_flags(changed_settings(settings, LLMSettings))
         with log.open("wb") as errors:
             ended = subprocess.run(
                 [*COMMAND, "doctor", "--json", *flags],

@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ascend_ray import host, options
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray import host
+from ascend_ray.config import options
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.qualify.steps import StepFailedError
 
 COMMAND = [sys.executable, "-P", "-m", "ascend_ray.cli"]
@@ -30,7 +32,8 @@ class Address(NamedTuple):
 
 def changed_settings(settings: ServerSettings, kind: type[EngineSettings]) -> dict[str, Any]:
     """Those of `kind` that are not at their default. The API key is never among them."""
-    values = {each.name: (getattr(settings, each.name), each.default) for each in options.describe(kind)}
+    flat = settings.flat()
+    values = {each.name: (flat[each.name], each.default) for each in options.describe(kind)}
     values |= {"api_key": (None, None), "port": (settings.port if "port" in values else None, None)}
     return {name: value for name, (value, default) in values.items() if value != default}
 

@@ -8,7 +8,7 @@ from ascend_ray import host
 from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.schemes import read_quantisation
 from ascend_ray.checkpoint.source import ModelSource
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import format_bytes
 from ascend_ray.gateway.tokenizer import keep_transformers_off_npus
 from ascend_ray.qualify.consistency import EXACT_GAP
@@ -48,7 +48,7 @@ def judge(settings: EngineSettings, served_as: str, texts: list[Scored]) -> str:
         require(max(gaps) <= EXACT_GAP, found)
     else:
         # Any rounding can send a token to another expert, and one such token outweighs all others in a mean.
-        is_sparse = "num_experts_per_tok" in str(read_config(folder, settings.hf_overrides))
+        is_sparse = "num_experts_per_tok" in str(read_config(folder, settings.model.hf_overrides))
         name, average = ("median", median) if is_sparse else ("mean", fmean)
         own, theirs = average(gaps), average(_gaps(_reference(folder, settings, dtype, texts), exact))
         found = (
@@ -64,12 +64,12 @@ def _gaps(first: list[float], second: list[float]) -> list[float]:
 
 
 def _loadable_folder(settings: EngineSettings) -> Path:
-    if not settings.model:
+    if not settings.model.name:
         raise StepSkippedError("name the server's checkpoint as MODEL")
-    if settings.load_format == "dummy":
+    if settings.model.load_format == "dummy":
         raise StepSkippedError("the server's weights are random")
     folder = (source := ModelSource.from_settings(settings)).fetch_config()
-    if stored := read_quantisation(folder, read_config(folder, settings.hf_overrides), None).format:
+    if stored := read_quantisation(folder, read_config(folder, settings.model.hf_overrides), None).format:
         raise StepSkippedError(f"the checkpoint is stored as {stored}, so there is no float32 model to compare with")
     if source.needs_download:
         raise StepSkippedError("the weights are not on this host")
@@ -97,7 +97,9 @@ def _load(folder: Path, settings: EngineSettings, dtype: Any) -> Any:
 
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, **settings.hf_overrides or {})
+        config = transformers.AutoConfig.from_pretrained(
+            folder, trust_remote_code=False, **settings.model.hf_overrides or {}
+        )
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         kind = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
         return kind.from_pretrained(folder, config=config, dtype=dtype, experts_implementation="eager").eval()

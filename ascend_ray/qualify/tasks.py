@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_ray.checkpoint.source import ModelSource
-from ascend_ray.config import QualifySettings
+from ascend_ray.config.commands import QualifySettings
 from ascend_ray.qualify.baseline import format_figure
 from ascend_ray.qualify.endpoint import Endpoint
 from ascend_ray.qualify.launch import end_with_parent, last_line
@@ -27,7 +27,7 @@ def run_task(report: Report, settings: QualifySettings, server: Endpoint, task: 
         raise StepSkippedError("--quick runs only the tasks named with --tasks")
     if not find_spec("lm_eval"):
         raise StepSkippedError('lm-eval is not installed; run `pip install ".[qualify]"`')
-    if not (settings.model or settings.tokenizer):
+    if not (settings.model.name or settings.frontend.tokenizer):
         raise StepSkippedError("lm-eval needs a tokenizer; name the server's checkpoint as MODEL")
     command = _command(settings, server, task, folder)
     shutil.rmtree(folder, ignore_errors=True)
@@ -53,13 +53,15 @@ def lacks_data(log: str) -> bool:
 
 
 def _command(settings: QualifySettings, server: Endpoint, task: str, folder: Path) -> list[str]:
-    source = ModelSource.from_settings(settings, None if settings.tokenizer == settings.model else settings.tokenizer)
+    source = ModelSource.from_settings(
+        settings, None if settings.frontend.tokenizer == settings.model.name else settings.frontend.tokenizer
+    )
     arguments = {
         "model": server.model,
         "base_url": f"{server.client.url}/completions",
-        "tokenizer": str(source.fetch_tokenizer(remote_code=settings.trust_remote_code)),
+        "tokenizer": str(source.fetch_tokenizer(remote_code=settings.frontend.trust_remote_code)),
         "tokenizer_backend": "huggingface",
-        "trust_remote_code": settings.trust_remote_code,
+        "trust_remote_code": settings.frontend.trust_remote_code,
         "max_length": min(server.context, _MOST_CONTEXT),
         "num_concurrent": _CONCURRENCY,
         "timeout": _REQUEST_TIMEOUT_S,

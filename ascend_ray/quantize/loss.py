@@ -5,9 +5,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from msgspec import structs
-
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.errors import UserError
 from ascend_ray.llm import LLM, SamplingParams
 
@@ -27,12 +25,12 @@ def read_sample(path: str | None) -> str:
     return text
 
 
-def measure_loss(settings: EngineSettings, text: str) -> tuple[float, int]:
+def measure_loss(settings: LLMSettings, text: str) -> tuple[float, int]:
     """In nats a token, and over how many."""
-    options: dict[str, Any] = structs.asdict(settings) | {"max_num_seqs": 2, "disable_log_stats": True}
+    options: dict[str, Any] = settings.narrow(LLMSettings).flat() | {"max_num_seqs": 2, "disable_log_stats": True}
     llm = LLM(**options)
     ids = llm.get_tokenizer().encode(text, verbose=False)[:_MOST_TOKENS]
-    size = min(_WINDOW, (settings.max_model_len or _WINDOW) - 1)
+    size = min(_WINDOW, (settings.model.max_model_len or _WINDOW) - 1)
     windows = [ids[start : start + size] for start in range(0, len(ids) - 1, size)]
     outputs = llm.generate(windows, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     losses = [

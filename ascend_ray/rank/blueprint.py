@@ -17,7 +17,7 @@ from ascend_ray.checkpoint.schemes import Quantisation, read_quantisation
 from ascend_ray.checkpoint.source import PICKLED_WEIGHTS, ModelSource
 from ascend_ray.checkpoint.task import Task, read_task
 from ascend_ray.checkpoint.tensors import index_tensors
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
 from ascend_ray.layers.linear import SmallLinear, Vocabulary
 from ascend_ray.layers.scope import Declarations, Scope
@@ -52,17 +52,19 @@ class Blueprint:
 
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings) -> "Blueprint":
-        raw = read_config(folder, settings.hf_overrides)
+        raw = read_config(folder, settings.model.hf_overrides)
         model_type: type[Model] = pkgutil.resolve_name(find_architecture(raw))
         config = parse_config(raw, model_type.config_type)
         task = read_task(folder, raw, settings)
         if task.pooling and not task.label_tokens and isinstance(config, DecoderConfig):
             config = structs.replace(config, tie_word_embeddings=True)  # it needs no head, and may have none
-        length = settings.max_model_len or min(config.context_length, task.usual_length or config.context_length)
+        length = settings.model.max_model_len or min(config.context_length, task.usual_length or config.context_length)
         if length > config.context_length:
             raise UserError(f"--max-model-len is {length}, but the model's context is {config.context_length} tokens")
-        dtype = _DTYPES.get(str(raw.get("dtype")) if settings.dtype == "auto" else settings.dtype, torch.float32)
-        quantisation = read_quantisation(folder, raw, settings.quantization)
+        dtype = _DTYPES.get(
+            str(raw.get("dtype")) if settings.model.dtype == "auto" else settings.model.dtype, torch.float32
+        )
+        quantisation = read_quantisation(folder, raw, settings.model.quantization)
         speculation, draft = settings.speculation, None
         if speculation and speculation.model:
             source = ModelSource.from_settings(settings, speculation.model)

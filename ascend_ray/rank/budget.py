@@ -9,7 +9,7 @@ import torch
 from ascend_ray import host
 from ascend_ray.backends import create_backend
 from ascend_ray.backends.base import Backend
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
 from ascend_ray.messages import MAX_ITEM_TOKENS, Limits
@@ -81,25 +81,27 @@ def tightest_budget(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> Budget:
 def budget_for_host(
     blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, ranks_on_host: int, free_bytes: int | None = None
 ) -> Budget:
-    outline = create_backend(settings.device, blueprint.dtype, 1, [], meta=True)
+    outline = create_backend(settings.device.kind, blueprint.dtype, 1, [], meta=True)
     size = (host.free_memory_bytes() if free_bytes is None else free_bytes) // ranks_on_host
-    return make_budget(blueprint, settings, mesh, outline, Memory(size, settings.gpu_memory_utilization))
+    return make_budget(blueprint, settings, mesh, outline, Memory(size, settings.cache.gpu_memory_utilization))
 
 
 def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outline: Backend, memory: Memory) -> Budget:
     """Builds one rank's part of the real model on `outline`, a back end on the meta device."""
     _, declared = blueprint.build(outline, 1, mesh)
-    page_size = settings.block_size or outline.choose_page_size(declared.needs)
+    page_size = settings.cache.block_size or outline.choose_page_size(declared.needs)
     if page_size % outline.page_size_multiple:
         raise UserError(f"--block-size must be a multiple of {outline.page_size_multiple} on {outline.name}")
     config, wanted_len = blueprint.config, blueprint.wanted_len
-    step_tokens = settings.max_num_batched_tokens or max(outline.default_step_tokens, settings.max_num_seqs)
+    step_tokens = settings.scheduler.max_num_batched_tokens or max(
+        outline.default_step_tokens, settings.scheduler.max_num_seqs
+    )
     if whole_prompts := blueprint.model_type.reads_whole_prompts:
-        if (settings.max_num_batched_tokens or wanted_len) < wanted_len:
+        if (settings.scheduler.max_num_batched_tokens or wanted_len) < wanted_len:
             raise UserError(f"--max-num-batched-tokens must be at least {wanted_len}: this model reads prompts whole")
         step_tokens = max(step_tokens, wanted_len)
     # Each needs a token in every step.
-    wanted_seats = min(settings.max_num_seqs, step_tokens, blueprint.model_type.most_sequences)
+    wanted_seats = min(settings.scheduler.max_num_seqs, step_tokens, blueprint.model_type.most_sequences)
 
     numbers = _WORKING_COPIES * step_tokens * declared.working_size + wanted_len * config.rotary_size
     numbers += wanted_seats * declared.seat_size + declared.encoder_size * min(wanted_len, MAX_ITEM_TOKENS)
@@ -116,7 +118,7 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
         seats, snapshots = _count_states(settings, seats, state, room, context_pages * page_bytes)
     affordable = max(0, (room - (1 + seats + (snapshots or 0)) * state) // page_bytes)
     pages = min(affordable, seats * context_pages, (2**31 - 2**14) // page_size)
-    pages = settings.num_gpu_blocks_override or pages
+    pages = settings.cache.num_gpu_blocks_override or pages
     capacity = pages * page_size
     limits = Limits(
         min(wanted_len, capacity), seats, step_tokens, pages, page_size, max_yield, snapshots, draft_rows, whole_prompts
@@ -131,7 +133,7 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
         least = 2 * state + context_pages * page_bytes
         needed = memory.size_for(declared.weight_bytes + workspace, math.ceil(least / outline.cache_share))
         budget.problem = _explain_shortage(budget, memory, needed, wanted_len)
-    elif capacity < (settings.max_model_len or 1):
+    elif capacity < (settings.model.max_model_len or 1):
         budget.problem = (
             f"the cache holds {capacity} tokens, too few for one sequence of {wanted_len}; "
             f"--max-model-len {capacity} would fit, or raise --gpu-memory-utilization"
@@ -152,17 +154,17 @@ def _room_for_drafts(
         raise UserError(
             f"on {outline.name}, a model with recurrent state can verify at most {longest - 1} speculative tokens"
         )
-    if state and settings.enable_dbo:
+    if state and settings.parallel.enable_dbo:
         raise UserError("--enable-dbo cannot cut a step that verifies drafts on recurrent state; drop one of the two")
     affordable = int(room * _DRAFT_STATE_SHARE) // state if state else most_rows
-    return width, max(width, min(most_rows, settings.max_num_seqs * width, affordable))
+    return width, max(width, min(most_rows, settings.scheduler.max_num_seqs * width, affordable))
 
 
 def _count_states(settings: EngineSettings, seats: int, state: int, room: int, context_bytes: int) -> tuple[int, int]:
     """Seats and snapshots. One sequence at full length comes first, and pages keep half of what snapshots leave."""
     spare = max(0, room - 2 * state - context_bytes)
-    snapshots = min(int(room * settings.state_snapshot_share), spare // 2) // state
-    snapshots = max(0, min(snapshots, _SNAPSHOTS_PER_SEAT * seats)) if settings.enable_prefix_caching else 0
+    snapshots = min(int(room * settings.cache.state_snapshot_share), spare // 2) // state
+    snapshots = max(0, min(snapshots, _SNAPSHOTS_PER_SEAT * seats)) if settings.cache.enable_prefix_caching else 0
     return min(seats, 1 + (spare - snapshots * state) // 2 // state), snapshots
 
 
@@ -184,6 +186,6 @@ def describe_cuts(settings: EngineSettings, budget: Budget, wanted_len: int) -> 
         notices.append(f"the context is cut from {wanted_len} to {limits.max_model_len} tokens to fit the cache")
     if limits.max_sequences < wanted_seats:
         notices.append(f"recurrent states fit for {limits.max_sequences} sequences at once, not {wanted_seats}")
-    if settings.enable_prefix_caching and limits.num_snapshots == 0:
+    if settings.cache.enable_prefix_caching and limits.num_snapshots == 0:
         notices.append("prefix caching is off, because no snapshot of the recurrent state fits")
     return notices

@@ -28,7 +28,7 @@ _GRAPH_TOLERANCE = 0.1
 def open_launch_card(launch: Launch) -> tuple[Card, list[str]]:
     """The vendor reads some of its variables on import, and others depend on the chip."""
     settings = launch.settings
-    several = settings.enable_dbo or settings.pipeline_parallel_size > 1
+    several = settings.parallel.enable_dbo or settings.parallel.pipeline_parallel_size > 1
     set_defaults = partial(
         npu_host.set_vendor_defaults,
         address=launch.address,
@@ -36,7 +36,7 @@ def open_launch_card(launch: Launch) -> tuple[Card, list[str]]:
         in_pool=bool(launch.transfer),
     )
     set_defaults(is_310p=None)
-    card = open_card(settings.device, launch.npu, settings.strict_emulation)
+    card = open_card(settings.device.kind, launch.npu, settings.device.strict_emulation)
     if launch.transfer and card.chip == "310p":
         raise UserError("a 310P cannot be in a prefill or decode pool: its tiled cache cannot be read page by page")
     return card, set_defaults(is_310p=card.chip == "310p")
@@ -49,7 +49,7 @@ class CardStartup(RankStartup):
         backend, settings = self.backend, self._settings
         wanted = self.blueprint.build(self._outline(), 1, self._mesh)[1].needs
         with self._stopwatch.phase("self-check"):
-            page_size, use_graphs = self.budget.limits.page_size, not settings.enforce_eager
+            page_size, use_graphs = self.budget.limits.page_size, not settings.model.enforce_eager
             reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs)
             reports += self_check.check_mc2(backend, wanted, self._mesh)
         self.fallbacks = {report.name: report.problem for report in reports if report.problem}
@@ -81,7 +81,7 @@ class CardStartup(RankStartup):
             self.backend.allocate_states(self._declared.state_caches, 1)
             card.runtime.empty_cache()
         free, total = card.runtime.mem_get_info()
-        room = int(total * self._settings.gpu_memory_utilization) - (total - free) - workspace
+        room = int(total * self._settings.cache.gpu_memory_utilization) - (total - free) - workspace
         self.budget = self._make_budget(free if card.is_emulated else room)
         self._require_fit()
         return self.budget.limits
@@ -99,7 +99,7 @@ class CardStartup(RankStartup):
             if cores := npu_cores.cores_near(visible[0] if launch.npu is None else launch.npu):
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, cores)
-        dtype = card.choose_dtype(self.blueprint.dtype, self._settings.dtype != "auto")
+        dtype = card.choose_dtype(self.blueprint.dtype, self._settings.model.dtype != "auto")
         self.blueprint, self.backend = replace(self.blueprint, dtype=dtype), AscendBackend(card, dtype)
         return self.backend, self._make_budget()
 
@@ -111,7 +111,7 @@ class CardStartup(RankStartup):
     def _make_budget(self, measured_room: int | None = None) -> Budget:
         card = self.backend.card
         free, total = card.runtime.mem_get_info()
-        memory = Memory(total, self._settings.gpu_memory_utilization, is_card=True, measured_room=measured_room)
+        memory = Memory(total, self._settings.cache.gpu_memory_utilization, is_card=True, measured_room=measured_room)
         if card.is_emulated:
             memory = replace(memory, size=free // self._launch.ranks_on_host, most_room=_EMULATED_CACHE_BYTES)
         return make_budget(self.blueprint, self._settings, self._mesh, self._outline(), memory)
@@ -125,7 +125,7 @@ class CardStartup(RankStartup):
             self.runner.distrust_graphs()
 
     def _fall_back(self, name: str, problem: str, outcome: str) -> None:
-        if self._settings.strict_operators:
+        if self._settings.device.strict_operators:
             raise UserError(f"{name} failed the self-check, and --strict-operators is set: {problem}")
         self.fallbacks[name] = problem
         self._notices.append(f"{outcome}, because {problem}; please report this with `ascend-ray doctor`")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.config import Speculation
+from ascend_ray.config.engine import Speculation
 from ascend_ray.messages import Limits
 from ascend_ray.models.decoder import DraftHead
 from ascend_ray.rank.batch import Ints

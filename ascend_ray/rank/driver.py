@@ -14,7 +14,7 @@ _POLL_S = 0.0002
 
 
 def begin_startup(launch: Launch, mesh: Mesh, isa: str | None = None) -> RankStartup:
-    return (CardStartup if is_ascend(launch.settings.device) else RankStartup)(launch, mesh, isa)
+    return (CardStartup if is_ascend(launch.settings.device.kind) else RankStartup)(launch, mesh, isa)
 
 
 def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:

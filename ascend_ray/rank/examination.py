@@ -17,7 +17,7 @@ from ascend_ray.backends.ascend.hccl import HcclLink
 from ascend_ray.backends.ascend.self_check import OperatorReport
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import RoutingRule
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import EngineError
 from ascend_ray.messages import Launch
 from ascend_ray.parallel.link import Meeting
@@ -45,29 +45,35 @@ _USUAL_NEEDS: list[needs.Need] = [
 
 def examine_operators(settings: EngineSettings, folder: Path | None) -> tuple[str, list[OperatorReport]]:
     blueprint = Blueprint.read(folder, settings) if folder else None
-    dtype = blueprint.dtype if blueprint else torch.float16 if settings.dtype in ("float16", "half") else torch.bfloat16
+    dtype = (
+        blueprint.dtype
+        if blueprint
+        else torch.float16
+        if settings.model.dtype in ("float16", "half")
+        else torch.bfloat16
+    )
     backend: Backend
     outline: Backend
-    if is_ascend(settings.device):
+    if is_ascend(settings.device.kind):
         card, _ = open_launch_card(Launch(settings, ""))
-        dtype = card.choose_dtype(dtype, settings.dtype != "auto")
+        dtype = card.choose_dtype(dtype, settings.model.dtype != "auto")
         backend, outline = AscendBackend(card, dtype), AscendBackend.outline(card, dtype)
     else:
         backend, outline = (
-            create_backend(settings.device, dtype, host.usable_cores(), [], meta=m) for m in (False, True)
+            create_backend(settings.device.kind, dtype, host.usable_cores(), [], meta=m) for m in (False, True)
         )
     wanted = _USUAL_NEEDS
     if blueprint:
         wanted = list(blueprint.build(outline, 1, replace(Mesh.planned(settings), stages=1))[1].needs)
-    page_size = settings.block_size or backend.choose_page_size(wanted)
-    use_graphs = isinstance(backend, AscendBackend) and not settings.enforce_eager
+    page_size = settings.cache.block_size or backend.choose_page_size(wanted)
+    use_graphs = isinstance(backend, AscendBackend) and not settings.model.enforce_eager
     reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs, timed=True)
     return backend.describe_device(), reports
 
 
 def try_collective(settings: EngineSettings) -> str | None:
     """Between the first two devices, each in a process of its own."""
-    if not is_ascend(settings.device):
+    if not is_ascend(settings.device.kind):
         return None
     card, _ = open_launch_card(Launch(settings, ""))
     if card.runtime.device_count() < 2:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.messages import Limits
 from ascend_ray.models.decoder import DraftHead
 from ascend_ray.models.model import Model
@@ -140,7 +140,9 @@ class Forward:
 
     def _is_cut(self, size: int, is_decode: bool) -> bool:
         settings = self._settings
-        threshold = settings.dbo_decode_token_threshold if is_decode else settings.dbo_prefill_token_threshold
+        threshold = (
+            settings.parallel.dbo_decode_token_threshold if is_decode else settings.parallel.dbo_prefill_token_threshold
+        )
         return len(self._lanes) > 1 and size >= threshold
 
     def _fill(

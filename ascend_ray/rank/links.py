@@ -30,8 +30,8 @@ def probe_nodes(join: Join) -> None:
 
 def connect_links(backend: Backend, join: Join, store: Store, largest_message: int, may_spin: bool) -> Links:
     mesh, settings = Mesh.of(join.launch, join.rank), join.launch.settings
-    address, deadline = join.everyone[mesh.rank].place.address, settings.stall_timeout * _DEADLINE_SHARE
-    lanes = LANES if settings.enable_dbo else 0
+    address, deadline = join.everyone[mesh.rank].place.address, settings.scheduler.stall_timeout * _DEADLINE_SHARE
+    lanes = LANES if settings.parallel.enable_dbo else 0
 
     def is_on_one_host(ranks: list[int]) -> bool:
         return len({join.everyone[rank].place.node for rank in ranks}) == 1
@@ -50,7 +50,9 @@ def connect_links(backend: Backend, join: Join, store: Store, largest_message: i
 
     links, experts = Links(connect("tensor", mesh.tensor_group, lanes)), mesh.expert_group
     is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.fuses_all_to_all or not is_on_one_host(experts))
-    by_all_to_all = is_large if settings.expert_exchange == "auto" else settings.expert_exchange == "all-to-all"
+    by_all_to_all = (
+        is_large if settings.parallel.expert_exchange == "auto" else settings.parallel.expert_exchange == "all-to-all"
+    )
     if mesh.expert_parallel and by_all_to_all and len(experts) > 1:
         links.experts = connect("experts", experts, lanes, all_to_all=True)
     if not links.experts or backend.fuses_all_to_all:  # a fused one takes only small steps

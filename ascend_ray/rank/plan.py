@@ -12,13 +12,14 @@ import msgspec
 from ascend_ray import host
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card, Chip, is_ascend, open_card
-from ascend_ray.config import EngineSettings, PlanSettings
+from ascend_ray.config.commands import PlanSettings
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.topology import count_ranks, served_models
 from ascend_ray.errors import UserError
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 from ascend_ray.rank.budget import Budget, Memory, budget_for_host, describe_cuts, make_budget, tightest_budget
 from ascend_ray.rank.launches import trace_decode_step
-from ascend_ray.topology import count_ranks, served_models
 
 _GIB = 2**30
 _CORE_GB_PER_S, _HOST_GB_PER_S = 15, 200  # typical of one core, and of one socket
@@ -70,7 +71,7 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
     model, *others = served_models(settings)
     plans: dict[str, Plan] = {}
     for pool in model.pools:
-        own = msgspec.structs.replace(settings, **msgspec.structs.asdict(pool.settings))
+        own = settings.replace(**pool.settings.flat())
         plans[pool.role] = plan = _plan_replica(folder, own, count_ranks([model, *others], at_most=True))
         plan.ranks *= pool.initial
     if others:
@@ -84,8 +85,8 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
 def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Plan:
     blueprint, mesh = Blueprint.read(folder, settings), Mesh.planned(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
-    device = settings.device.removeprefix("emulated-")
-    if settings.count_launches and device == settings.device:
+    device = settings.device.kind.removeprefix("emulated-")
+    if settings.count_launches and device == settings.device.kind:
         raise UserError("--count-launches needs --device emulated-a2 or emulated-310p")
     if settings.count_launches and blueprint.task.kind != "generate":
         raise UserError("--count-launches traces a captured decode step, which only a model that generates text has")
@@ -94,13 +95,13 @@ def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> P
         device, size = found.chip, size or found.runtime.mem_get_info()[1]
     if card := _CARDS.get(device):
         size, bandwidth, sizes = size or card.memory_gib * _GIB, card.gb_per_s, Card(card.chip)
-        blueprint = replace(blueprint, dtype=sizes.choose_dtype(blueprint.dtype, settings.dtype != "auto"))
-        memory = Memory(size, settings.gpu_memory_utilization, is_card=True)
+        blueprint = replace(blueprint, dtype=sizes.choose_dtype(blueprint.dtype, settings.model.dtype != "auto"))
+        memory = Memory(size, settings.cache.gpu_memory_utilization, is_card=True)
         outline = AscendBackend.outline(sizes, blueprint.dtype)
         budget_of = partial(make_budget, blueprint, settings, outline=outline, memory=memory)
     else:
         ranks, size = ranks_on_host, size or host.free_memory_bytes()
-        threads = settings.cpu_threads or max(1, host.usable_cores() // ranks)
+        threads = settings.device.cpu_threads or max(1, host.usable_cores() // ranks)
         bandwidth = max(1, min(threads * _CORE_GB_PER_S, _HOST_GB_PER_S // ranks))
         budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=ranks, free_bytes=size)
     budget = tightest_budget(mesh, budget_of)
@@ -108,7 +109,7 @@ def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> P
         budget.problem += f"; or --tensor-parallel-size {larger.tensor_size} would fit"
     plan = _report(settings, budget, device if card else "cpu", size, bandwidth, blueprint.wanted_len)
     if settings.count_launches:
-        trace = trace_decode_step(blueprint, mesh, open_card(settings.device), budget.limits)
+        trace = trace_decode_step(blueprint, mesh, open_card(settings.device.kind), budget.limits)
         plan.decode_launches, plan.decode_host_syncs = trace.launches.total(), trace.host_syncs
         plan.decode_launches_by_operator = dict(trace.launches.most_common())
     return plan
@@ -118,14 +119,14 @@ def check_fit(folder: Path, settings: EngineSettings) -> None:
     """What `serve` can refuse before it downloads weights or starts Ray. Cards and clusters check their own memory."""
     blueprint = Blueprint.read(folder, settings)
     budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=settings.total_ranks)
-    is_on_this_cpu = not (settings.ray_address or is_ascend(settings.device))
+    is_on_this_cpu = not (settings.parallel.ray_address or is_ascend(settings.device.kind))
     if (problem := tightest_budget(Mesh.planned(settings), budget_of).problem) and is_on_this_cpu:
         raise UserError(problem)
 
 
 def weights_per_rank(folder: Path, settings: EngineSettings) -> int:
     """Raises if the model cannot be divided so."""
-    portable = msgspec.structs.replace(settings, device="portable")
+    portable = settings.replace(device="portable")
     budget_of = partial(budget_for_host, Blueprint.read(folder, portable), portable, ranks_on_host=1, free_bytes=2**60)
     return tightest_budget(Mesh.planned(settings), budget_of).weight_bytes
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ascend_ray.backends.base import NOT_FINITE
 from ascend_ray.checkpoint.task import Task
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.layers.scope import Declarations
 from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
 from ascend_ray.models.model import Model
@@ -63,7 +63,7 @@ class Runner:
         self._steps_unread = 0
         self._unfinished: _Unfinished | None = None
         self._seats = Seats(limits)
-        overlaps = settings.enable_dbo and declared.has_experts and len(mesh.expert_group) > 1
+        overlaps = settings.parallel.enable_dbo and declared.has_experts and len(mesh.expert_group) > 1
         self.forward = Forward(model, self._seats, limits, settings, overlaps=overlaps)
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences, limits.max_rows)

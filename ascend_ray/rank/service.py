@@ -79,7 +79,7 @@ class RankService:
             startup.backend.links = connect_links(startup.backend, join, self, largest, startup.may_spin)
             startup.check_operators()
             load: protocol.Load = self._ask(protocol.Room(startup.budget.limits, startup.fallbacks))
-        if source and launch.settings.load_format != "dummy":
+        if source and launch.settings.model.load_format != "dummy":
             source.fetch_weights()
         startup.load(load.limits, load.fallbacks, self._track)
         self._ask(protocol.Done())
@@ -96,9 +96,9 @@ class RankService:
                 return launch, None
         if launch.revision is None:
             raise UserError(f"the model's folder {folder} is missing on this node")
-        if not launch.settings.ray_address:
+        if not launch.settings.parallel.ray_address:
             return launch, None
-        source = ModelSource.from_settings(structs.replace(launch.settings, revision=launch.revision))
+        source = ModelSource.from_settings(launch.settings.replace(revision=launch.revision))
         return structs.replace(launch, folder=str(source.fetch_config())), source
 
     def _ask(self, message: object) -> Any:
@@ -140,7 +140,7 @@ def _common_isa(join: protocol.Join) -> str | None:
     """Each rank routes and samples for itself, so all must round alike."""
     first, *others = (hello.isas for hello in join.everyone)
     common = next((isa for isa in first if all(isa in isas for isas in others)), None)
-    if not common and any([first, *others]) and join.launch.settings.device != "portable":
+    if not common and any([first, *others]) and join.launch.settings.device.kind != "portable":
         raise UserError("the native kernels are installed on only some nodes; install them on all")
     return common
 

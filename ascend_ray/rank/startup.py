@@ -42,7 +42,7 @@ class RankStartup:
             )
         self.backend, self.budget = self._open_device(isa)
         self._require_fit()
-        folder, steps = self._settings.profile, self._settings.profile_steps
+        folder, steps = self._settings.observability.profile, self._settings.observability.profile_steps
         self._profile = Profile(self.backend, folder, steps, mesh.rank) if folder else None
 
     def check_operators(self) -> None:
@@ -64,7 +64,7 @@ class RankStartup:
         self.budget = replace(self.budget, limits=limits)
         self._notices += describe_cuts(self._settings, self.budget, self.blueprint.wanted_len)
         self.runner = self._new_runner(limits)
-        if not self._settings.enforce_eager and self.blueprint.task.kind == "generate":
+        if not self._settings.model.enforce_eager and self.blueprint.task.kind == "generate":
             with self._stopwatch.phase("graphs"):
                 self._notices += self.runner.capture_graphs()
         return self.runner.forward.graph_sizes
@@ -106,7 +106,7 @@ class RankStartup:
         threads, self.may_spin = claim_cores(launch)
         if launch.npu is not None:
             self._notices.append("each rank holds one of Ray's NPUs, but its node has no Ascend device: using the CPU")
-        return create_backend(settings.device, self.blueprint.dtype, threads, self._notices, isa=isa), budget
+        return create_backend(settings.device.kind, self.blueprint.dtype, threads, self._notices, isa=isa), budget
 
     def _check_graphs(self) -> None:
         """A back end that the tests cannot run must prove its graphs here."""
@@ -130,7 +130,7 @@ class RankStartup:
 
     @cached_property
     def _caches(self) -> Caches:
-        model = fingerprint(self.blueprint, has_weights=self._settings.load_format != "dummy")
+        model = fingerprint(self.blueprint, has_weights=self._settings.model.load_format != "dummy")
         return Caches(self.backend, self._declared.shards, self.budget.limits.page_size, model)
 
     @property
@@ -145,9 +145,9 @@ class RankStartup:
         if self._mesh.expert_parallel and not whole.has_experts:
             together = ", and only makes the data-parallel copies step together" if self._mesh.members > 1 else ""
             self._notices.append(f"--enable-expert-parallel divides nothing{together}: the model has no experts")
-        if settings.enable_dbo and not (whole.has_experts and len(self._mesh.expert_group) > 1):
+        if settings.parallel.enable_dbo and not (whole.has_experts and len(self._mesh.expert_group) > 1):
             self._notices.append("--enable-dbo is ignored: no tokens travel between experts' ranks")
-        if settings.load_format == "dummy":
+        if settings.model.load_format == "dummy":
             load_random_weights(self._declared.weights, track)
             return
         stored = blueprint.stored_tensors()

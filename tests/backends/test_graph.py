@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from ascend_ray.backends.cpu import CpuBackend, available_isas
 from ascend_ray.backends.operands import KeyValueCache
 from ascend_ray.backends.portable import PortableBackend
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.messages import Limits
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import BatchBuffers, Shape
@@ -74,7 +74,7 @@ def test_graph_sizes_cover_every_batch_with_little_padding(backend):
 @pytest.mark.parametrize("name", ["qwen3-next", "granite-moe", "pangu", "deepseek-v3.2"])
 def test_a_whole_decode_step_is_native_and_its_portable_form_is_static(backend, tiny, name):
     """The meta device has no values, so a host read or a shape that depends on data would raise."""
-    blueprint = Blueprint.read(tiny(name), EngineSettings(model=name))
+    blueprint = Blueprint.read(tiny(name), EngineSettings.from_flat(model=name))
 
     def decode_step(backend):
         model, declared = blueprint.build(backend, 64, Mesh())

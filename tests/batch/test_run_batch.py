@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
 
-from ascend_ray import options
 from ascend_ray.batch import input_file
 from ascend_ray.batch.input_file import read_lines
 from ascend_ray.batch.output_file import OutputFile
 from ascend_ray.batch.runner import count_unfinished
 from ascend_ray.cli.main import main
-from ascend_ray.config import EngineSettings
+from ascend_ray.config import options
+from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.errors import UserError
 from tests.support.server import COMMAND
 
@@ -141,4 +141,4 @@ def test_an_overlong_line_costs_only_itself(tmp_path, monkeypatch, encoding):
 
 def test_a_job_joins_its_own_cluster(monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
-    assert options.resolve(EngineSettings, {"model": "m"}).ray_address == "auto"
+    assert options.resolve(LLMSettings, {"model": "m"}).parallel.ray_address == "auto"

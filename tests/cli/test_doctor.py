@@ -89,14 +89,14 @@ def statuses(report):
 
 @pytest.mark.parametrize("device", ["auto", "cpu", "portable", "emulated-a2", "emulated-310p"])
 def test_npu_checks_are_skipped_where_no_npu_is_used(device):
-    report = doctor.diagnose(doctor.DoctorSettings(model="", device=device))
+    report = doctor.diagnose(doctor.DoctorSettings.from_flat(model="", device=device))
     assert report.ok
     assert {check for check, status in statuses(report).items() if status == "skipped"} == {*NPU_ONLY, "collective"}
     assert ("This is emulation" in doctor.describe(report)) == report.emulated == device.startswith("emulated")
 
 
 def test_asking_for_an_npu_makes_them_errors_with_fixes():
-    report = doctor.diagnose(doctor.DoctorSettings(model="", device="npu"))
+    report = doctor.diagnose(doctor.DoctorSettings.from_flat(model="", device="npu"))
     assert not report.ok
     assert {finding.check for finding in report.findings if finding.status == "error" and finding.fix} == {*NPU_ONLY}
     assert statuses(report)["operators"] == "skipped"
@@ -182,7 +182,7 @@ def test_a_failing_device_is_an_error_in_a_whole_report(host, run, function, kin
 
 def test_a_model_gives_its_folder_and_flags_to_the_examination(host, run, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    host.examine_operators = lambda settings, folder: (f"{settings.dtype} {folder}", [])
+    host.examine_operators = lambda settings, folder: (f"{settings.model.dtype} {folder}", [])
     assert run(tmp_path, "--dtype", "float16")["device"] == f"float16 {tmp_path}"
     assert run()["device"] == "auto None"
     with pytest.raises(UserError, match="does not exist"):

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from ascend_ray import options
 from ascend_ray.cli import reference
 from ascend_ray.cli.flags import parse_settings
-from ascend_ray.config import EngineSettings, ServerSettings, Speculation
+from ascend_ray.config import options
+from ascend_ray.config.engine import Speculation
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -30,7 +32,7 @@ def test_a_vllm_command_line(notices):
         *("--hf-overrides", '{"a": 1}', "--compilation-config.level", 3, "--kv-cache-dtype", "auto"),
         *("--no-enable-chunked-prefill", "--additional-config={}", "--no-enable-lora", "-pp", 1),
     )
-    assert settings == ServerSettings(
+    assert settings == ServerSettings.from_flat(
         model="org/model",
         max_model_len=32768,
         dtype="half",
@@ -95,7 +97,7 @@ def test_a_config_file_and_flags_that_win_over_it(tmp_path, encoding):
     lines = ["model: m", "", "port: 1", "max_num_seqs: 3", "api-key: 0123", "no-enable-prefix-caching: true"]
     lines += ["hf-overrides:", "  rope_scaling: {factor: 4}", "served-model-name: [1.10, b]", "seed:"]
     (tmp_path / "c.yaml").write_bytes("\r\n".join(lines).encode(encoding))
-    assert parse("--config", tmp_path / "c.yaml", "--port", 2) == ServerSettings(
+    assert parse("--config", tmp_path / "c.yaml", "--port", 2) == ServerSettings.from_flat(
         model="m",
         port=2,
         max_num_seqs=3,
@@ -126,18 +128,18 @@ def test_a_broken_config_file(tmp_path, text, message):
 def test_vllms_environment_variables(monkeypatch):
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
     monkeypatch.setenv("VLLM_API_KEY", "key")
-    assert parse("m") == ServerSettings(model="m", use_modelscope=True, api_key=["key"])
+    assert parse("m") == ServerSettings.from_flat(model="m", use_modelscope=True, api_key=["key"])
     assert "key" not in repr(parse("m").for_engine())
 
 
 def test_keyword_arguments_are_judged_like_flags(notices):
     given = {"model": Path("m"), "disable_custom_all_reduce": True, "distributed_executor_backend": "mp"}
-    assert options.resolve(EngineSettings, given | {"quantization": None}) == EngineSettings(model="m")
+    assert options.resolve(LLMSettings, given | {"quantization": None}) == LLMSettings.from_flat(model="m")
     assert len(notices) == 2
     with pytest.raises(UserError, match="did you mean max_model_len"):
-        options.resolve(EngineSettings, {"model": "m", "max_modle_len": 1})
+        options.resolve(LLMSettings, {"model": "m", "max_modle_len": 1})
     with pytest.raises(UserError, match="only to `ascend-ray serve`"):
-        options.resolve(EngineSettings, {"model": "m", "port": 2})
+        options.resolve(LLMSettings, {"model": "m", "port": 2})
 
 
 @pytest.mark.parametrize("words", [[], ["serve"], ["chat"], ["bench", "serve"]])

@@ -9,7 +9,7 @@ import torch
 from ascend_ray import host
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.cli.main import main
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.model_text import fetch_model
 from tests.support import quantised
@@ -131,7 +131,7 @@ def test_serve_refuses_before_downloading_weights(tiny, monkeypatch):
     monkeypatch.setattr(ModelSource, "needs_download", True)
     monkeypatch.setattr(ModelSource, "fetch_weights", lambda self: pytest.fail("the download began"))
     with pytest.raises(UserError, match="the weights need"):
-        fetch_model(EngineSettings(model=str(tiny("qwen3"))))
+        fetch_model(LLMSettings.from_flat(model=str(tiny("qwen3"))))
 
 
 @pytest.mark.parametrize("device", ["cpu", "a2"])

@@ -4,9 +4,10 @@ import subprocess
 import pytest
 import yaml
 
-from ascend_ray import options
 from ascend_ray.cli.main import main
-from ascend_ray.config import BatchSettings, ServerSettings
+from ascend_ray.config import options
+from ascend_ray.config.commands import BatchSettings
+from ascend_ray.config.server import ServerSettings
 from tests.models import test_published as published
 from tests.support import pangu
 from tests.support.chart import CHART, DEPLOY, api_server, cluster_and_options, declared_resources, render, run

@@ -5,8 +5,9 @@ from collections import Counter
 
 import pytest
 
-from ascend_ray.config import EngineSettings
-from ascend_ray.messages import Launch, Limits, Recall, Sampling, SequenceRequest, Submit, TransferRules
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.roles import TransferRules
+from ascend_ray.messages import Launch, Limits, Recall, Sampling, SequenceRequest, Submit
 from tests.support.fake_engine import FakeEngine, next_token
 
 PROMPT = [1, 2, 3]
@@ -14,7 +15,7 @@ PROMPT = [1, 2, 3]
 
 @pytest.fixture
 def engine():
-    launch = Launch(EngineSettings(model=""), "", transfer=TransferRules("decode", 2, 600))
+    launch = Launch(EngineSettings.from_flat(model=""), "", transfer=TransferRules("decode", 2, 600))
     return FakeEngine(Limits(16, 1, 16, 8, 4), launch, random.Random(0), Counter())
 
 

@@ -15,21 +15,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 from msgspec import structs
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.roles import TransferRules
 from ascend_ray.engine import leases
 from ascend_ray.engine.pages import hash_page, hash_salt, prefix_key
-from ascend_ray.messages import (
-    Abort,
-    Handover,
-    Launch,
-    Limits,
-    Recall,
-    Renew,
-    Sampling,
-    SequenceRequest,
-    Submit,
-    TransferRules,
-)
+from ascend_ray.messages import Abort, Handover, Launch, Limits, Recall, Renew, Sampling, SequenceRequest, Submit
 from tests.support.fake_engine import FakeEngine, next_token
 
 STOP = 0
@@ -144,7 +134,9 @@ class Pools(RuleBasedStateMachine):
             snapshots = rng.choice([0, 1, 2, 4, 30, 30]) if has_state else None
             draft_rows = min(tokens, 12) * (max_yield > 1)
             limits = Limits(self.length, seats, tokens, pages, page_size, max_yield, snapshots, draft_rows)
-            own = EngineSettings(model="", pipeline_parallel_size=self.stages, enable_prefix_caching=rng.random() < 0.9)
+            own = EngineSettings.from_flat(
+                model="", pipeline_parallel_size=self.stages, enable_prefix_caching=rng.random() < 0.9
+            )
             launch = Launch(own, "", transfer=TransferRules(role, 2, LEASE_ROUNDS))
             return FakeEngine(limits, launch, rng, self.reached)
 

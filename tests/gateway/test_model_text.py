@@ -1,6 +1,6 @@
 import pytest
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.errors import RequestError, UserError
 from ascend_ray.gateway.model_text import ModelText, fetch_model
 from tests.support.checkpoints import copy_with
@@ -10,7 +10,7 @@ TEMPLATE = "{% for message in messages %}\n{{ message | tojson }}\n{% endfor %}\
 
 
 def load(folder, **settings):
-    settings = EngineSettings(model=str(folder), **settings)
+    settings = LLMSettings.from_flat(model=str(folder), **settings)
     return ModelText(settings, fetch_model(settings))
 
 
@@ -70,5 +70,5 @@ def test_tokenizer_code_runs_only_when_trusted(smol, tmp_path):
 
 def test_a_chat_template_that_mentions_a_query_is_no_rerankers(smol):
     template = "{% set last_query = 0 %}{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
-    settings = EngineSettings(model=str(smol), chat_template=template)
+    settings = LLMSettings.from_flat(model=str(smol), chat_template=template)
     assert not ModelText(settings, fetch_model(settings)).template.writes_pairs

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ascend_ray.config import PlanSettings
+from ascend_ray.config.commands import PlanSettings
 from ascend_ray.models.qwen_vl import Multimodal
 from ascend_ray.quantize.writer import write_model
 from ascend_ray.rank.blueprint import Blueprint
@@ -110,7 +110,9 @@ def test_transposed_experts_are_quantised_like_any(seeing, tmp_path):
     sources = seeing("qwen3_vl_moe"), with_tensors(seeing("qwen3_vl_moe"), tmp_path / "turned", turn_experts)
     for number, source in enumerate(sources):
         (tmp_path / str(number)).mkdir()
-        write_model(Blueprint.read(source, PlanSettings(model="")), source, "w8a8", tmp_path / str(number), {})
+        write_model(
+            Blueprint.read(source, PlanSettings.from_flat(model="")), source, "w8a8", tmp_path / str(number), {}
+        )
     torch.testing.assert_close(*(load_file(tmp_path / each / "model-00001.safetensors") for each in "01"))
 
 
@@ -134,6 +136,6 @@ def test_plan_counts_the_encoder(tmp_path):
     with torch.device("meta"):
         model = AutoModelForImageTextToText.from_config(config)
     (tmp_path / "config.json").write_text(json.dumps(config.to_dict() | {"architectures": [type(model).__name__]}))
-    plan = make_plan(tmp_path, PlanSettings(model=str(tmp_path), device="a2"))
+    plan = make_plan(tmp_path, PlanSettings.from_flat(model=str(tmp_path), device="a2"))
     assert plan.weight_bytes_per_rank == pytest.approx(2 * model.num_parameters(), rel=0.002)
     assert plan.workspace_bytes_per_rank > 2 << 30

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from ascend_ray import LLM, PoolingParams
 from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.task import read_task
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import RequestError, UserError
 from tests.parallel.test_layouts import STREAM
 from tests.support import checkpoints
@@ -78,7 +78,7 @@ def test_hidden_states(saved, model_type, head, layout):
 def test_classifiers(saved, model_type):
     folder, model = saved(model_type, "ForSequenceClassification")
     with ThreadGroup(folder, max_num_batched_tokens=None) as group:
-        vectors, _ = pooled(group, read_task(folder, read_config(folder), EngineSettings(model="")).pooling)
+        vectors, _ = pooled(group, read_task(folder, read_config(folder), EngineSettings.from_flat(model="")).pooling)
     assert_close(vectors, [model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS], **CLOSE)
 
 
@@ -128,4 +128,4 @@ def test_a_reranker_that_answers_yes_or_no(saved):
 def test_what_cannot_be_served_is_refused(saved, tmp_path, modules, settings, cause):
     folder = with_modules(saved("bert", "")[0], tmp_path, modules)
     with pytest.raises(UserError, match=cause):
-        read_task(folder, read_config(folder), EngineSettings(model="", **settings))
+        read_task(folder, read_config(folder), EngineSettings.from_flat(model="", **settings))

@@ -18,7 +18,7 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.catalogue import catalogue
 from ascend_ray.checkpoint.loader import match_tensors
 from ascend_ray.checkpoint.tensors import StoredTensor
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.blueprint import Blueprint
 
@@ -367,7 +367,7 @@ def tensor_groups(listing):
 
 def read(release, folder, **overrides):
     (folder / "config.json").write_text(json.dumps(release.config))
-    return Blueprint.read(folder, EngineSettings(model=str(folder), hf_overrides=overrides))
+    return Blueprint.read(folder, EngineSettings.from_flat(model=str(folder), hf_overrides=overrides))
 
 
 def build(release, folder, layers):

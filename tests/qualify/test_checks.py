@@ -8,7 +8,7 @@ import re
 
 import pytest
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.measure.client import Client, ServerError
 from ascend_ray.qualify import consistency, parity
 from ascend_ray.qualify.behaviours import BEHAVIOURS
@@ -85,7 +85,7 @@ def test_a_cache_that_never_hits_is_not_a_pass(server):
 def test_parity(tiny, served_as, error):
     folder, tokens = tiny("chat"), [*range(100, 160)]
     exact = [row[token].item() for row, token in zip(reference_logprobs(folder, tokens), tokens[1:], strict=False)]
-    settings = EngineSettings(model=str(folder))
+    settings = EngineSettings.from_flat(model=str(folder))
     assert parity.judge(settings, served_as, [Scored(tokens, exact)])
     with pytest.raises(StepFailedError):
         parity.judge(settings, served_as, [Scored(tokens, [each - error for each in exact])])
@@ -94,4 +94,4 @@ def test_parity(tiny, served_as, error):
 def test_parity_is_skipped_for_a_model_that_does_not_fit(tiny, monkeypatch):
     monkeypatch.setattr("ascend_ray.host.free_memory_bytes", lambda: 1000)
     with pytest.raises(StepSkippedError, match="1000 B is free"):
-        parity.judge(EngineSettings(model=str(tiny("chat"))), "float32", [])
+        parity.judge(EngineSettings.from_flat(model=str(tiny("chat"))), "float32", [])

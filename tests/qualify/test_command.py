@@ -7,7 +7,7 @@ import pytest
 
 from ascend_ray.cli.flags import parse_settings
 from ascend_ray.cli.main import main
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.qualify.launch import as_flags, changed_settings
 from tests.support.checkpoints import copy_with
 
@@ -89,5 +89,5 @@ def test_the_server_gets_the_flags_that_were_given():
     flags = ["m", "-tp=2", "--no-enable-prefix-caching", "--served-model-name", "a", "b c", "--chat-template=-{{ 1 }}"]
     flags += ['--hf-overrides={"eps": 1e-06}', "--hf-overrides.rope.factor", "2", "--gpu-memory-utilization=0.5"]
     settings = parse_settings(ServerSettings, flags, "", "")
-    assert settings.hf_overrides == {"eps": 1e-6, "rope": {"factor": 2}}
+    assert settings.model.hf_overrides == {"eps": 1e-6, "rope": {"factor": 2}}
     assert parse_settings(ServerSettings, [*as_flags(changed_settings(settings, ServerSettings))], "", "") == settings

@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 
-from ascend_ray.config import QualifySettings
+from ascend_ray.config.commands import QualifySettings
 from ascend_ray.measure.client import Client
 from ascend_ray.qualify.endpoint import Endpoint
 from ascend_ray.qualify.report import Report
@@ -81,7 +81,7 @@ def qualify(server, model, tasks, task, folder):
             return await Endpoint.open(client, [])
 
     report = Report(model="", created="", quick=False)
-    settings = QualifySettings(model=str(model), include_path=str(tasks))
+    settings = QualifySettings.from_flat(model=str(model), include_path=str(tasks))
     run_task(report, settings, asyncio.run(open_endpoint()), task, folder)
     return report
 

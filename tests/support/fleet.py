@@ -7,14 +7,14 @@ import socket
 import threading
 
 from ascend_ray import wire
-from ascend_ray.config import ServerSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import served_models
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.gateway.journey import Journey
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.router import Router
 from ascend_ray.messages import EngineInfo, Limits, News, Sampling, SequenceRequest
 from ascend_ray.metrics import Metrics
-from ascend_ray.topology import served_models
 from tests.support.group import ThreadGroup
 from tests.support.harness import Result
 from tests.support.server import wait_until
@@ -26,7 +26,7 @@ class Listener:
     """Stands where the gateway would, and keeps tokens as they are."""
 
     def __init__(self, **settings):
-        [self.model] = served_models(ServerSettings(model="m", **settings))
+        [self.model] = served_models(ServerSettings.from_flat(model="m", **settings))
         self.metrics = Metrics("m", ANY_ENGINE, prefix_caching=True)
         self.router = Router(self.model, self)
         self.results, self.engines, self.problems = {}, {}, []

@@ -6,7 +6,7 @@ import queue
 import socket
 import threading
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
 from ascend_ray.messages import Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
@@ -26,7 +26,7 @@ class ThreadGroup:
         """Ranks on different nodes talk through gloo."""
         defaults = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 45, "stall_timeout": 60}
         defaults["cpu_threads"] = 1
-        settings = EngineSettings(model=str(folder), **defaults | spell_out(settings))
+        settings = EngineSettings.from_flat(model=str(folder), **defaults | spell_out(settings))
         ranks = settings.total_ranks
         self.pairs = [socket.socketpair() for _ in range(ranks)]
         self.threads = []
@@ -34,7 +34,9 @@ class ThreadGroup:
             service = RankService(theirs, Place(str(rank // ranks_per_node), "127.0.0.1", "CPU", os.getpid()))
             self.threads.append(threading.Thread(target=service.run, daemon=True))
             self.threads[-1].start()
-        launch = Launch(settings, str(folder), settings.data_parallel_size, ranks_on_host=ranks, transfer=transfer)
+        launch = Launch(
+            settings, str(folder), settings.parallel.data_parallel_size, ranks_on_host=ranks, transfer=transfer
+        )
         self.engine, self.info = start_group_engine([launch] * ranks, [ours for ours, _ in self.pairs])
         self._inbox = queue.SimpleQueue()
         self._sink = self._inbox.put

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.messages import Launch, Sampling, SequenceRequest
 from ascend_ray.rank.driver import start_rank
@@ -38,9 +38,9 @@ class Result:
 class Harness:
     def __init__(self, folder, **settings):
         defaults = {"dtype": "float32", "max_num_seqs": 12, "cpu_threads": 1}  # more would only spin, on tiny models
-        settings = EngineSettings(model=str(folder), **defaults | settings)
+        settings = EngineSettings.from_flat(model=str(folder), **defaults | settings)
         self.runner, self.info = start_rank(Launch(settings, str(folder)))
-        self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.enable_prefix_caching)
+        self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.cache.enable_prefix_caching)
         self.preemptions = 0
         self.choose_depth = lambda: self.info.limits.max_yield - 1
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.gateway.media.sources import list_media
 from ascend_ray.gateway.model_text import ModelFolders, ModelText
 from tests.support import checkpoints
@@ -114,7 +114,7 @@ PLAIN = Case("There is nothing to look at here.", {})
 
 @functools.cache
 def model_text(folder):
-    return ModelText(EngineSettings(model=str(folder)), ModelFolders(str(folder), str(folder)))
+    return ModelText(LLMSettings.from_flat(model=str(folder)), ModelFolders(str(folder), str(folder)))
 
 
 @functools.cache

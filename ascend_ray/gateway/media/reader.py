@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import FrontendSettings
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
 from ascend_ray.gateway import audio
@@ -30,7 +30,7 @@ class _Counts(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class MediaReader:
-    def __init__(self, settings: EngineSettings, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(self, settings: FrontendSettings, folder: Path, config: dict[str, Any], tokenizer: Tokenizer) -> None:
         self._fetcher, self._processor = Fetcher(settings), MediaProcessor(folder, config, tokenizer)
         self._threads = ThreadPoolExecutor(_THREADS, "media")
         self._turns, self._has_warned = asyncio.Semaphore(_REQUESTS_AT_ONCE), False

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 from urllib.parse import unquote
 
-from ascend_ray.config import EngineSettings
+from ascend_ray.config.frontend import FrontendSettings
 from ascend_ray.errors import RequestError, UserError
 
 Kind = Literal["image", "video", "audio"]
@@ -72,7 +72,7 @@ def list_media(data: Any) -> list[Source]:
 class Fetcher:
     """Its errors are ValueErrors that never repeat a URL, which may hold a secret."""
 
-    def __init__(self, settings: EngineSettings) -> None:
+    def __init__(self, settings: FrontendSettings) -> None:
         self._hosts = {host.lower() for host in settings.allowed_media_domains or ()}
         self._folder = Path(given).expanduser().resolve() if (given := settings.allowed_local_media_path) else None
         if self._folder and not self._folder.is_dir():

@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 
-from ascend_ray.messages import Endpoint, Moved, Seating, Transfer, TransferRules
+from ascend_ray.config.roles import TransferRules
+from ascend_ray.messages import Endpoint, Moved, Seating, Transfer
 from ascend_ray.rank.transfer.caches import Caches, Spot
 
 

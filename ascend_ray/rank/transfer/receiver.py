@@ -4,7 +4,8 @@ import socket
 import time
 
 from ascend_ray import sockets
-from ascend_ray.messages import Seating, Transfer, TransferRules
+from ascend_ray.config.roles import TransferRules
+from ascend_ray.messages import Seating, Transfer
 from ascend_ray.rank.transfer.caches import Caches
 from ascend_ray.rank.transfer.channel import Channel, Manifest, Piece, Welcome
 from ascend_ray.rank.transfer.courier import Consignment, Courier

@@ -9,9 +9,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ascend_ray import sockets
+from ascend_ray.config.roles import TransferRules
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Endpoint, Holding, Seating, Transfer, TransferRules
+from ascend_ray.messages import Endpoint, Holding, Seating, Transfer
 from ascend_ray.rank.transfer.caches import Caches
 from ascend_ray.rank.transfer.channel import Channel, Manifest, Piece, Welcome
 from ascend_ray.rank.transfer.courier import Consignment, Courier

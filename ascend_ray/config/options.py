@@ -11,71 +11,15 @@ import msgspec
 from msgspec import inspect
 
 from ascend_ray import host
-from ascend_ray.config import EngineSettings, ServerSettings, Speculation
+from ascend_ray.config.engine import EngineSettings, Speculation
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.settings import declarations
+from ascend_ray.config.vllm_options import IGNORED, IGNORED_SPECULATION, UNSUPPORTED
 from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
 
-Settings = TypeVar("Settings", bound=EngineSettings)
-
-_GRAPHS = "nothing is compiled, and decode steps are captured by default"
-_PLACEMENT = "ranks and addresses follow from Ray's placement"
-_ONE_COMMAND = "start Ray on each node, and run one command with --ray-address"
-_NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
-
-# vLLM's options that mean nothing here, and why.
-IGNORED = {
-    "additional_config": "no extra tuning is needed",
-    "all2all_backend": "see --expert-exchange",
-    "async_scheduling": "scheduling always overlaps execution",
-    "compilation_config": _GRAPHS,
-    "data_parallel_address": _PLACEMENT,
-    "data_parallel_backend": _PLACEMENT,
-    "data_parallel_rpc_port": _PLACEMENT,
-    "data_parallel_size_local": _PLACEMENT,
-    "disable_custom_all_reduce": "collectives are chosen automatically",
-    "disable_log_requests": _NO_REQUEST_LOG,
-    "disable_uvicorn_access_log": _NO_REQUEST_LOG,
-    "distributed_executor_backend": "Ray is started when it is needed",
-    "enable_chunked_prefill": "prefill is always chunked",
-    "enable_elastic_ep": "any expert-parallel group can be resized",
-    "enable_prompt_tokens_details": "usage always reports cached tokens",
-    "guided_decoding_backend": "grammars are always llguidance's",
-    "max_num_queued_reqs": "the queue is bounded by --max-waiting-requests",
-    "max_num_queued_tokens": "the queue is bounded by --max-waiting-requests",
-    "max_seq_len_to_capture": _GRAPHS,
-    "structured_outputs_config": "grammars are always llguidance's; see also --reasoning-parser",
-    "mm_encoder_tp_mode": "every rank has the whole encoder",
-    "mm_processor_cache_gb": "ranks keep the features of recent media",
-    "swap_space": "preempted requests are recomputed, not swapped",
-    "uvicorn_log_level": _NO_REQUEST_LOG,
-}
-
-
-class Unsupported(NamedTuple):
-    reason: str
-    harmless: tuple[object, ...] = (False,)  # values that leave the feature off, and so are accepted
-
-
-# vLLM's options for features that we lack.
-UNSUPPORTED = {
-    "cpu_offload_gb": Unsupported("weights cannot be offloaded", (0,)),
-    "headless": Unsupported(_ONE_COMMAND),
-    "nnodes": Unsupported(_ONE_COMMAND, (1,)),
-    "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
-    "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
-    "kv_transfer_config": Unsupported("one command runs both pools; use --prefill-replicas and --decode-replicas"),
-    "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
-    "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
-    "tokenizer_mode": Unsupported("the tokenizer is always the one transformers chooses", ("auto",)),
-}
-
-_IGNORED_SPECULATION = {
-    "disable_by_batch_size": "the depth adapts to the batch",
-    "disable_padded_drafter_batch": "drafts have one shape",
-    "draft_tensor_parallel_size": "the drafter is divided as the model is",
-    "enforce_eager": "the drafter is captured whenever the model is",
-    "max_model_len": "the drafter has the model's context",
-}
+Resolved = TypeVar("Resolved", bound=LLMSettings)
 
 _NEEDS = {
     "profile_steps": "profile",
@@ -85,11 +29,6 @@ _NEEDS = {
     "dbo_prefill_token_threshold": "enable_dbo",
 }
 
-SHORT_FLAGS = {
-    "O": "compilation_config",
-    "cc": "compilation_config",
-}
-
 
 class Option(NamedTuple):
     name: str
@@ -97,20 +36,20 @@ class Option(NamedTuple):
     default: object
     help: str
     short_flags: tuple[str, ...]
+    section: str | None
 
 
 def describe(settings_type: type[EngineSettings]) -> list[Option]:
-    struct = inspect.type_info(settings_type)
-    assert isinstance(struct, inspect.StructType)
-    options = []
-    for field in struct.fields:
-        assert isinstance(field.type, inspect.Metadata) and field.type.extra and field.type.extra_json_schema
-        kind = field.type.type
+    declared, options = declarations(settings_type), []
+    types = inspect.multi_type_info([each.field.type for each in declared.values()])
+    for (name, (section, field)), annotated in zip(declared.items(), types, strict=True):
+        assert isinstance(annotated, inspect.Metadata) and annotated.extra and annotated.extra_json_schema
+        kind = annotated.type
         if isinstance(kind, inspect.UnionType):
             kind = next(member for member in kind.types if not isinstance(member, inspect.NoneType))
         default = None if field.required else field.default
-        help_text = field.type.extra_json_schema["description"]
-        options.append(Option(field.name, kind, default, help_text, field.type.extra["short_flags"]))
+        help_text = annotated.extra_json_schema["description"]
+        options.append(Option(name, kind, default, help_text, annotated.extra["short_flags"], section))
     return options
 
 
@@ -123,10 +62,10 @@ def name_of(key: object) -> str:
     return str(key).lstrip("-").replace("-", "_")
 
 
-def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags: bool = False) -> Settings:
+def resolve(settings_type: type[Resolved], given: Mapping[str, Any], *, as_flags: bool = False) -> Resolved:
     """Check `given` and build the settings. None stands for the default."""
     options = {option.name: option for option in describe(settings_type)}
-    annotations = {field.name: field.type for field in msgspec.structs.fields(settings_type)}
+    annotations = {name: each.field.type for name, each in declarations(settings_type).items()}
     values = {name: value for name, value in _from_environment().items() if name in options}
     if given.get("log_format") == "json":  # now, for the notices below
         use_log_format("json")
@@ -147,15 +86,15 @@ def resolve(settings_type: type[Settings], given: Mapping[str, Any], *, as_flags
         values["speculative_config"] = _read_speculation(
             values["speculative_config"], spell("speculative_config", as_flags)
         )
-    settings = settings_type(**values)
+    settings = settings_type.from_flat(**values)
     _check_combinations(settings, as_flags)
     return settings
 
 
 def _read_speculation(given: dict[str, Any], label: str) -> dict[str, Any]:
-    own = {key: value for key, value in given.items() if value is not None and key not in _IGNORED_SPECULATION}
-    for key in given.keys() & _IGNORED_SPECULATION:
-        log.warning("%s: %s is ignored, since %s", label, key, _IGNORED_SPECULATION[key])
+    own = {key: value for key, value in given.items() if value is not None and key not in IGNORED_SPECULATION}
+    for key in given.keys() & IGNORED_SPECULATION:
+        log.warning("%s: %s is ignored, since %s", label, key, IGNORED_SPECULATION[key])
     if own.get("model") in ("ngram", "[ngram]", "mtp"):
         own.setdefault("method", own.pop("model").strip("[]"))
     if str(own.setdefault("method", "eagle3" if "model" in own else None)).endswith("_mtp"):
@@ -196,7 +135,7 @@ def _ignore_or_refuse(name: str, value: Any, known: list[str], as_flags: bool) -
         reason, harmless = UNSUPPORTED[name]
         if value is not None and str(value) not in map(str, harmless):
             raise UserError(f"{label} is not supported: {reason}")
-    elif name in ServerSettings.__struct_fields__:
+    elif name in declarations(ServerSettings):
         raise UserError(f"{label} applies only to `ascend-ray serve`")
     else:
         close = difflib.get_close_matches(name, [*known, *IGNORED, *UNSUPPORTED], n=1, cutoff=0.7)
@@ -225,24 +164,25 @@ def _coerce(option: Option, value: Any) -> Any:
 
 
 def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
+    values, declared = settings.flat(), declarations(EngineSettings)
     for name, needed in _NEEDS.items():
-        if getattr(settings, name) != getattr(EngineSettings(model=""), name) and not getattr(settings, needed):
+        if values[name] != declared[name].field.default and not values[needed]:
             problem = f"{spell(name, as_flags)} needs {spell(needed, as_flags)}"
             if name == "enable_dbo":
                 raise UserError(f"{problem}: it overlaps the exchange of tokens between experts")
             log.warning("%s, and is ignored", problem)
-    if settings.speculative_config and settings.pipeline_parallel_size > 1:
+    if settings.model.speculative_config and settings.parallel.pipeline_parallel_size > 1:
         raise UserError(
             f"{spell('speculative_config', as_flags)} cannot be used in a pipeline: "
             "only the last stage learns which drafts to roll back"
         )
-    if settings.strict_emulation and not settings.device.startswith("emulated-"):
+    if settings.device.strict_emulation and not settings.device.kind.startswith("emulated-"):
         log.warning("%s is ignored: the device is not emulated", spell("strict_emulation", as_flags))
-    if settings.strict_operators and settings.device in ("cpu", "portable"):
+    if settings.device.strict_operators and settings.device.kind in ("cpu", "portable"):
         log.warning("%s is ignored: only NPUs have a self-check", spell("strict_operators", as_flags))
-    if settings.cpu_threads and settings.device == "npu":
+    if settings.device.cpu_threads and settings.device.kind == "npu":
         log.warning("%s is ignored: the device is an NPU", spell("cpu_threads", as_flags))
-    if settings.enforce_eager:
+    if settings.model.enforce_eager:
         log.warning("%s is the slow path: Python dispatches every operator", spell("enforce_eager", as_flags))
     if isinstance(settings, ServerSettings):
         if bool(settings.ssl_keyfile) != bool(settings.ssl_certfile):

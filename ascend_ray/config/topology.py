@@ -3,19 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from ascend_ray import options
-from ascend_ray.config import EngineSettings, ServerSettings
+from ascend_ray.config import options
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.roles import Role, TransferRules
+from ascend_ray.config.server import ServerSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
-from ascend_ray.messages import Role, TransferRules
 
 _POOL_ROLES: tuple[Role, ...] = ("prefill", "decode")
-_DEFAULTS = ServerSettings(model="")
-_POOL_OPTIONS = [
-    name for name in ServerSettings.__struct_fields__ if name.startswith(_POOL_ROLES) and name != "prefill_threshold"
-]
+_DEFAULTS = ServerSettings.from_flat(model="")
 _TRANSFER_OPTIONS = ("prefill_threshold", "kv_transfer_timeout", "kv_transport")
 # An extra model takes the first kind from the server unless it has its own, and cannot have the second.
 _INHERITED = (
@@ -70,13 +69,10 @@ class RequestLimits(Struct, frozen=True):
 
 class ServedModel(Struct, frozen=True):
     names: list[str]
+    settings: LLMSettings  # the front end's, with those of the last pool
     pools: list[Pool]  # the last writes the replies
     queueing: Queueing
     limits: RequestLimits = RequestLimits.of(_DEFAULTS)
-
-    @property
-    def settings(self) -> EngineSettings:
-        return self.pools[-1].settings
 
 
 def served_models(settings: ServerSettings) -> list[ServedModel]:
@@ -91,11 +87,10 @@ def served_models(settings: ServerSettings) -> list[ServedModel]:
     return models
 
 
-def offline_model(settings: EngineSettings, names: list[str] | None = None) -> ServedModel:
+def offline_model(settings: LLMSettings, names: list[str] | None = None) -> ServedModel:
     """One engine, whose members are the data-parallel copies, and a queue without bounds."""
-    return ServedModel(
-        names or [settings.model], [Pool("both", settings.for_engine(), 1, 1, 1, 0, 0, None)], Queueing()
-    )
+    pool = Pool("both", settings.for_engine(), 1, 1, 1, 0, 0, None)
+    return ServedModel(names or [settings.model.name], settings.narrow(LLMSettings), [pool], Queueing())
 
 
 def needs_serve(settings: ServerSettings, models: list[ServedModel]) -> bool:
@@ -117,12 +112,14 @@ def _extra_settings(server: ServerSettings, name: str, given: Any) -> ServerSett
     own = {options.name_of(key): value for key, value in listed.items()}
     if shared := [key for key in own if key in _SERVER_WIDE]:
         raise UserError(f"{options.spell(shared[0])} cannot be set for one model")
-    inherited = {key: getattr(server, key) for key in (*_INHERITED, "ray_address", "log_format")}
+    inherited = {
+        key: value for key, value in server.flat().items() if key in (*_INHERITED, "ray_address", "log_format")
+    }
     return options.resolve(ServerSettings, inherited | own | {"served_model_name": name}, as_flags=True)
 
 
 def _served_model(settings: ServerSettings) -> ServedModel:
-    has_pools = any(getattr(settings, name) is not None for name in _POOL_OPTIONS)
+    has_pools = any(map(settings.pool_overlay, _POOL_ROLES))
     if has_pools and settings.replicas > 1:
         raise UserError("with pools, count replicas with --prefill-replicas and --decode-replicas, not with -dp")
     pools = [_pool(settings, role) for role in _POOL_ROLES] if has_pools else [_pool(settings, "both")]
@@ -133,24 +130,20 @@ def _served_model(settings: ServerSettings) -> ServedModel:
     delays += ["upscale_delay", "downscale_delay"] * (fixed == pools)
     _warn_of_unused(settings, delays, "the number of replicas is fixed")
     queueing = Queueing(settings.max_waiting_requests, settings.replica_wait_timeout, settings.routing == "round-robin")
-    return ServedModel(settings.model_names, pools, queueing, RequestLimits.of(settings))
+    own = settings.narrow(LLMSettings).replace(**pools[-1].settings.flat())
+    return ServedModel(settings.model_names, own, pools, queueing, RequestLimits.of(settings))
 
 
 def _pool(settings: ServerSettings, role: Role) -> Pool:
-    def own(name: str) -> Any:
-        value = getattr(settings, f"{role}_{name}", None)
-        return getattr(settings, name) if value is None else value
-
-    members = own("data_parallel_size")
-    if not settings.enable_expert_parallel:
-        if role != "both" and members > 1:
+    overlay = settings.pool_overlay(role)
+    asked = overlay.pop("replicas", settings.replicas)
+    own = settings.replace(**overlay)
+    if not own.parallel.enable_expert_parallel:
+        if role != "both" and own.parallel.data_parallel_size > 1:
             raise UserError(f"--{role}-data-parallel-size needs --enable-expert-parallel; or use --{role}-replicas")
-        members = 1
-    one = structs.replace(
-        settings.for_engine(), tensor_parallel_size=own("tensor_parallel_size"), data_parallel_size=members
-    )
+        own = own.replace(data_parallel_size=1)
 
-    asked, least, most = own("replicas"), own("min_replicas"), own("max_replicas")
+    least, most = own.min_replicas, own.max_replicas
     least = asked if least is None else least
     most = max(asked, least) if most is None else most
     if most < max(asked, least):
@@ -160,7 +153,9 @@ def _pool(settings: ServerSettings, role: Role) -> Pool:
     if role != "both":
         hccl = settings.kv_transport == "auto"
         transfer = TransferRules(role, settings.prefill_threshold, settings.kv_transfer_timeout, hccl)
-    return Pool(role, one, max(asked, least), least, most, settings.upscale_delay, own("downscale_delay"), transfer)
+    return Pool(
+        role, own.for_engine(), max(asked, least), least, most, own.upscale_delay, own.downscale_delay, transfer
+    )
 
 
 def _warn_of_unused(settings: ServerSettings, names: Sequence[str], reason: str) -> None:

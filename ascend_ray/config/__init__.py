@@ -1,0 +1,1 @@
+"""Every setting, declared once. Flags, YAML keys, `LLM(...)` arguments and docs/options.md derive from here."""

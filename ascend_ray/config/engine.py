@@ -1,0 +1,206 @@
+"""The settings that travel to an engine and its ranks, in a section for each owner."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from ascend_ray.config.settings import Count, Ranks, Section, Settings, help_text
+
+
+class Speculation(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The keys of --speculative-config."""
+
+    method: Literal["ngram", "mtp", "eagle3"]
+    num_speculative_tokens: Annotated[int, Meta(ge=1, le=15)]
+    model: str | None = None  # for eagle3
+    prompt_lookup_min: Annotated[int, Meta(ge=1, le=64)] = 2
+    prompt_lookup_max: Annotated[int, Meta(ge=1, le=64)] = 5
+    adaptive: bool = True
+
+
+class PoolerConfig(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """The keys of --pooler-config."""
+
+    pooling_type: Literal["CLS", "LAST", "MEAN", "MAX"] | None = None
+    use_activation: bool | None = None
+    normalize: bool | None = None  # its older name
+
+
+class ModelSettings(Section, kw_only=True, frozen=True):
+    name: Annotated[str, help_text("A local folder, or a model's name on the Hugging Face hub or ModelScope.")] = field(
+        name="model"
+    )
+    revision: Annotated[str | None, help_text("The model's branch, tag or commit on the hub.")] = None
+    download_dir: Annotated[str | None, help_text("Where downloads are kept, instead of the hub's own cache.")] = None
+    use_modelscope: Annotated[bool, help_text("Download from ModelScope. VLLM_USE_MODELSCOPE=true sets it too.")] = (
+        False
+    )
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], help_text("`dummy` reads no weights and uses random ones.")
+    ] = "auto"
+    hf_overrides: Annotated[dict[str, Any] | None, help_text("Values that replace those in config.json.")] = None
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "half", "float32", "float"],
+        help_text("Type of the weights and the cache. `auto` keeps the checkpoint's, if the device takes it."),
+    ] = "auto"
+    quantization: Annotated[
+        Literal["w8a8", "ascend", "compressed-tensors", "fp8"] | None,
+        help_text(
+            "`w8a8` quantises while loading. The others name the checkpoint's format, which is detected anyway.", "-q"
+        ),
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        help_text("Most tokens in a prompt and its reply, like 8192 or 32K. By default the model's own, if that fits."),
+    ] = None
+    enforce_eager: Annotated[bool, help_text("Do not capture decode steps. This is the slow path.")] = False
+    speculative_config: Annotated[
+        dict[str, Any] | None,
+        help_text(
+            'Guess tokens and verify them: `{"method": "ngram", "num_speculative_tokens": 4}`, or `mtp` or `eagle3`.'
+        ),
+    ] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"], help_text("What the model is served for. `auto` reads the checkpoint.")
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "none", "embed", "classify"], help_text("Serve a model that generates text as one that pools.")
+    ] = "auto"
+    task: Annotated[
+        Literal["auto", "generate", "embed", "embedding", "classify", "score", "transcription"],
+        help_text("The older form of those two."),
+    ] = "auto"
+    pooler_config: Annotated[
+        dict[str, Any] | None,
+        help_text('Replaces the checkpoint\'s pooling: `{"pooling_type": "MEAN", "use_activation": false}`.'),
+    ] = None
+
+
+class DeviceSettings(Section, kw_only=True, frozen=True):
+    kind: Annotated[
+        Literal["auto", "npu", "cpu", "portable", "emulated-a2", "emulated-310p"],
+        help_text(
+            "`auto` takes an Ascend NPU if the host has one, else `cpu`, our kernels. `portable` is plain PyTorch."
+        ),
+    ] = field(default="auto", name="device")
+    cpu_threads: Annotated[
+        Annotated[int, Meta(ge=1, le=1024)] | None,
+        help_text("Compute threads for each rank. By default the ranks on a host share the physical cores evenly."),
+    ] = None
+    strict_operators: Annotated[
+        bool, help_text("On an NPU, refuse to start if an operator fails the self-check, instead of replacing it.")
+    ] = False
+    strict_emulation: Annotated[
+        bool, help_text("On an emulated chip, refuse the uses of operators that the vendor does not document.")
+    ] = False
+
+
+class CacheSettings(Section, kw_only=True, frozen=True):
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)],
+        help_text(
+            "The share of an NPU's memory to use. On CPUs, the share of free memory that all caches may grow to."
+        ),
+    ] = 0.9
+    block_size: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)] | None,
+        help_text("Tokens in a cache page. A multiple of 16; by default 16 on CPUs and up to 128 on NPUs."),
+    ] = None
+    num_gpu_blocks_override: Annotated[Count | None, help_text("Give the cache exactly this many pages.")] = None
+    enable_prefix_caching: Annotated[bool, help_text("Reuse the cache of prompts that start alike.")] = True
+    state_snapshot_share: Annotated[
+        Annotated[float, Meta(gt=0, le=0.5)],
+        help_text("For models with recurrent state, the most of the cache's memory that copies of it may take."),
+    ] = 0.2
+
+
+class SchedulerSettings(Section, kw_only=True, frozen=True):
+    max_num_seqs: Annotated[
+        Annotated[int, Meta(ge=1, le=4096)], help_text("Most sequences that a replica runs at once.")
+    ] = 256
+    max_num_batched_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=2**20)] | None,
+        help_text("Most tokens in one step; longer prompts are cut into chunks. By default 512, on NPUs 1024 or 2048."),
+    ] = None
+    scheduling_policy: Annotated[
+        Literal["fcfs", "priority"],
+        help_text("`priority` serves requests with a lower `priority` first; `fcfs` serves them in order of arrival."),
+    ] = "fcfs"
+    stall_timeout: Annotated[
+        Annotated[float, Meta(gt=0)],
+        help_text("Seconds without a finished step, while work waits, after which the engine counts as dead."),
+    ] = 300.0
+
+
+class ParallelSettings(Section, kw_only=True, frozen=True):
+    tensor_parallel_size: Annotated[Ranks, help_text("Devices that divide each layer between them.", "-tp")] = 1
+    pipeline_parallel_size: Annotated[Ranks, help_text("Stages, each with some of the layers.", "-pp")] = 1
+    data_parallel_size: Annotated[
+        Ranks,
+        help_text("Copies that serve different requests. With expert parallelism, they share the experts.", "-dp"),
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, help_text("Give each rank whole experts, spread over the tensor and data parallel ranks.", "-ep")
+    ] = False
+    expert_exchange: Annotated[
+        Literal["auto", "all-reduce", "all-to-all"],
+        help_text(
+            "How tokens reach their experts. `auto` takes all-to-all for more than 8 NPUs, or CPUs across hosts."
+        ),
+    ] = "auto"
+    enable_dbo: Annotated[
+        bool,
+        help_text("Cut each step in two, so that one half computes while the other's tokens travel to their experts."),
+    ] = False
+    dbo_decode_token_threshold: Annotated[
+        Annotated[int, Meta(ge=2)], help_text("With --enable-dbo, the fewest tokens in a decode step that is cut.")
+    ] = 2
+    dbo_prefill_token_threshold: Annotated[
+        Annotated[int, Meta(ge=2)], help_text("The same, for a step that holds a prompt.")
+    ] = 2
+    ray_address: Annotated[
+        str | None, help_text("Place the ranks on this Ray cluster, `auto` or HOST:PORT, instead of an embedded one.")
+    ] = None
+
+
+class ObservabilitySettings(Section, kw_only=True, frozen=True):
+    disable_log_stats: Annotated[bool, help_text("Do not print the throughput line.")] = False
+    enable_log_requests: Annotated[
+        bool, help_text("Log each request's id, token counts and times, in the gateway and the engine. Never its text.")
+    ] = False
+    log_format: Annotated[Literal["text", "json"], help_text("`json` prints one object on each line.")] = "text"
+    profile: Annotated[str | None, help_text("A folder where each rank writes a trace of its first steps.")] = None
+    profile_steps: Annotated[Annotated[int, Meta(ge=1, le=2000)], help_text("How many steps --profile records.")] = 32
+    profiler_config: Annotated[
+        dict[str, Any] | None,
+        help_text('Turns on /start_profile and /stop_profile: `{"profiler": "torch", "torch_profiler_dir": "DIR"}`.'),
+    ] = None
+
+
+class EngineSettings(Settings, kw_only=True, frozen=True):
+    model: ModelSettings
+    device: DeviceSettings
+    cache: CacheSettings
+    scheduler: SchedulerSettings
+    parallel: ParallelSettings
+    observability: ObservabilitySettings
+
+    @property
+    def speculation(self) -> Speculation | None:
+        given = self.model.speculative_config
+        return msgspec.convert(given, Speculation, strict=False) if given else None
+
+    @property
+    def total_ranks(self) -> int:
+        sizes = self.parallel
+        return sizes.data_parallel_size * sizes.pipeline_parallel_size * sizes.tensor_parallel_size
+
+    @property
+    def replicas(self) -> int:
+        """Engines that a server runs independently. A gang is one."""
+        return 1 if self.parallel.enable_expert_parallel else self.parallel.data_parallel_size
+
+    def for_engine(self) -> "EngineSettings":
+        """A copy without the front end's and the server's settings, so that no template or secret travels with it."""
+        return self.narrow(EngineSettings)

@@ -1,0 +1,64 @@
+"""The settings that turn requests into tokens and back. No engine or rank is sent them."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.settings import Count, Section, help_text
+
+
+class FrontendSettings(Section, kw_only=True, frozen=True):
+    tokenizer: Annotated[str | None, help_text("Take the tokenizer from this folder or hub name instead.")] = None
+    trust_remote_code: Annotated[bool, help_text("Run the tokenizer code that comes with the model.")] = False
+    generation_config: Annotated[
+        Literal["auto", "vllm"],
+        help_text("`auto` takes sampling defaults from generation_config.json; `vllm` uses neutral ones."),
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, help_text("Sampling defaults that replace those in generation_config.json.")
+    ] = None
+    chat_template: Annotated[str | None, help_text("A Jinja chat template, or the path of a file that holds one.")] = (
+        None
+    )
+    tool_call_parser: Annotated[
+        str | None, help_text("The format of the model's tool calls. By default it is told from the chat template.")
+    ] = None
+    enable_auto_tool_choice: Annotated[
+        bool, help_text("Refuse to start unless that format is known. Calls are parsed without this too.")
+    ] = False
+    reasoning_parser: Annotated[
+        str | None,
+        help_text("Split reasoning from content, in this format: `qwen3`, `deepseek_r1`, `deepseek_v3` or `pangu`."),
+    ] = None
+    limit_mm_per_prompt: Annotated[
+        dict[str, Any] | None, help_text('Most items in a request. By default `{"image": 32, "video": 4, "audio": 8}`.')
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        help_text(
+            "`min_pixels` and `max_pixels` that an image or frame is resized to, and the `fps` taken from a video."
+        ),
+    ] = None
+    allowed_media_domains: Annotated[
+        list[str] | None, help_text("Hosts that media may be fetched from. By default, none.")
+    ] = None
+    allowed_local_media_path: Annotated[
+        str | None, help_text("A folder under which `file://` media may be read. By default, none.")
+    ] = None
+    max_logprobs: Annotated[
+        Annotated[int, Meta(ge=0)], help_text("Most alternatives that a request may ask log-probabilities for.")
+    ] = 20
+    max_n: Annotated[Count, help_text("Most choices that a request may ask for, for each prompt.")] = 128
+    max_stop_strings: Annotated[Count, help_text("Most stop strings in a request.")] = 64
+    max_stop_length: Annotated[Count, help_text("Most characters in a stop string.")] = 1024
+    seed: Annotated[int | None, help_text("Makes the seeds given to unseeded requests repeat from run to run.")] = None
+    resume_streams: Annotated[
+        bool, help_text("When a replica fails, continue its requests on another or on its replacement.")
+    ] = True
+
+
+class LLMSettings(EngineSettings, kw_only=True, frozen=True):
+    """What `LLM(...)` and `ascend-ray serve` have in common."""
+
+    frontend: FrontendSettings

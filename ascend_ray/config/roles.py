@@ -1,0 +1,14 @@
+"""What a replica does when prefill and decode have pools of their own."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Role = Literal["both", "prefill", "decode"]
+
+
+class TransferRules(Struct, frozen=True):
+    role: Role
+    threshold: int  # the fewest uncached tokens that are worth a transfer
+    timeout: float
+    may_use_hccl: bool = True

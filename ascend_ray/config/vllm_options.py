@@ -1,0 +1,68 @@
+"""vLLM's options that are not ours: those ignored with a notice, and those refused with the reason."""
+
+from typing import NamedTuple
+
+_GRAPHS = "nothing is compiled, and decode steps are captured by default"
+_PLACEMENT = "ranks and addresses follow from Ray's placement"
+_ONE_COMMAND = "start Ray on each node, and run one command with --ray-address"
+_NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
+
+# vLLM's options that mean nothing here, and why.
+IGNORED = {
+    "additional_config": "no extra tuning is needed",
+    "all2all_backend": "see --expert-exchange",
+    "async_scheduling": "scheduling always overlaps execution",
+    "compilation_config": _GRAPHS,
+    "data_parallel_address": _PLACEMENT,
+    "data_parallel_backend": _PLACEMENT,
+    "data_parallel_rpc_port": _PLACEMENT,
+    "data_parallel_size_local": _PLACEMENT,
+    "disable_custom_all_reduce": "collectives are chosen automatically",
+    "disable_log_requests": _NO_REQUEST_LOG,
+    "disable_uvicorn_access_log": _NO_REQUEST_LOG,
+    "distributed_executor_backend": "Ray is started when it is needed",
+    "enable_chunked_prefill": "prefill is always chunked",
+    "enable_elastic_ep": "any expert-parallel group can be resized",
+    "enable_prompt_tokens_details": "usage always reports cached tokens",
+    "guided_decoding_backend": "grammars are always llguidance's",
+    "max_num_queued_reqs": "the queue is bounded by --max-waiting-requests",
+    "max_num_queued_tokens": "the queue is bounded by --max-waiting-requests",
+    "max_seq_len_to_capture": _GRAPHS,
+    "structured_outputs_config": "grammars are always llguidance's; see also --reasoning-parser",
+    "mm_encoder_tp_mode": "every rank has the whole encoder",
+    "mm_processor_cache_gb": "ranks keep the features of recent media",
+    "swap_space": "preempted requests are recomputed, not swapped",
+    "uvicorn_log_level": _NO_REQUEST_LOG,
+}
+
+
+class Unsupported(NamedTuple):
+    reason: str
+    harmless: tuple[object, ...] = (False,)  # values that leave the feature off, and so are accepted
+
+
+# vLLM's options for features that we lack.
+UNSUPPORTED = {
+    "cpu_offload_gb": Unsupported("weights cannot be offloaded", (0,)),
+    "headless": Unsupported(_ONE_COMMAND),
+    "nnodes": Unsupported(_ONE_COMMAND, (1,)),
+    "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
+    "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
+    "kv_transfer_config": Unsupported("one command runs both pools; use --prefill-replicas and --decode-replicas"),
+    "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
+    "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
+    "tokenizer_mode": Unsupported("the tokenizer is always the one transformers chooses", ("auto",)),
+}
+
+IGNORED_SPECULATION = {
+    "disable_by_batch_size": "the depth adapts to the batch",
+    "disable_padded_drafter_batch": "drafts have one shape",
+    "draft_tensor_parallel_size": "the drafter is divided as the model is",
+    "enforce_eager": "the drafter is captured whenever the model is",
+    "max_model_len": "the drafter has the model's context",
+}
+
+SHORT_FLAGS = {
+    "O": "compilation_config",
+    "cc": "compilation_config",
+}
