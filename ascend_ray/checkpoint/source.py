@@ -5,9 +5,10 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
-from ascend_ray.checkpoint.hubs import HuggingFace, LocalFolder, ModelScope, Repository
+from ascend_ray.checkpoint.hubs import LocalFolder, Repository
 from ascend_ray.checkpoint.model_config import read_modules, weight_files
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import log
@@ -35,9 +36,10 @@ _TOKENIZER_EXTRAS = (
     *(_CONFIG, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_USUAL_NAMES = sorted(
-    name for name in {*_CONFIGS, *_TOKENIZERS, *_TOKENIZER_EXTRAS, _WEIGHTS, _INDEX} if "*" not in name
-)
+# Small files first, since the first one that a mirror has is downloaded at once.
+_USUAL_NAMES = [
+    name for name in dict.fromkeys((*_CONFIGS, *_TOKENIZERS, *_TOKENIZER_EXTRAS, _INDEX, _WEIGHTS)) if "*" not in name
+]
 _REPOSITORY_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -116,8 +118,15 @@ class ModelSource:
             raise UserError(f"The folder {name!r} does not exist. Check the path, or give a hub id as OWNER/NAME.")
         if revision and _escapes(revision):
             raise UserError(f"{revision!r} is not a revision. Give --revision a branch, tag or commit.")
+        # A hub's library is imported on use, so that a local folder costs nothing.
         if self._modelscope:
+            if not find_spec("modelscope_hub"):
+                raise UserError('ModelScope support is not installed. Run: pip install ".[modelscope]"')
+            from ascend_ray.checkpoint.modelscope import ModelScope
+
             return ModelScope(name, revision, self._cache)
+        from ascend_ray.checkpoint.huggingface import HuggingFace
+
         return HuggingFace(name, revision, self._cache, _USUAL_NAMES)
 
     def _matching(self, *patterns: str) -> list[str]:

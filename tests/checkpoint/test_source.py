@@ -46,7 +46,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions, self.requests = {}, []
-        self.listing_status, self.gated, self.stall_on = 200, False, None
+        self.listing_status, self.tree_status, self.gated, self.stall_on = 200, 200, False, None
+        self.on_download = lambda file: None
         self.stalled, self.released = threading.Event(), threading.Event()
         self.publish(model())
 
@@ -69,6 +70,10 @@ class Handler(BaseHTTPRequestHandler):
             revision, file = query["Revision"], query.get("FilePath")
         elif path.startswith(f"/{NAME}/resolve/"):
             revision, file = path.split("/", 5)[4:]
+        elif path.startswith(f"/api/models/{NAME}/tree/"):
+            if hub.tree_status != 200:
+                return self.reply(hub.tree_status)
+            revision, file = path.partition("/tree/")[2], None
         elif path.startswith(f"/api/models/{NAME}"):
             revision, file = path.partition("/revision/")[2] or "main", None
         else:
@@ -85,12 +90,16 @@ class Handler(BaseHTTPRequestHandler):
         if file and hub.gated:
             return self.reply(403, error="GatedRepo")
         if file in files:
+            if self.command == "GET":
+                hub.on_download(file)
             return self.reply(200, files[file], **{"ETag": digests[file], "X-Repo-Commit": commit})
         if file:
             return self.reply(404)
         if modelscope:
             entries = [{"Path": n, "Size": len(files[n]), "Sha256": digests[n], "Type": "blob"} for n in files]
             listing = {"Code": 200, "Data": {"Files": [*entries, {"Path": "original", "Type": "tree"}]}}
+        elif "/tree/" in path:
+            listing = [{"type": "file", "path": n, "size": len(files[n]), "oid": digests[n]} for n in files]
         else:
             listing = {"id": NAME, "sha": commit, "siblings": [{"rfilename": n, "size": len(files[n])} for n in files]}
         return self.reply(200, json.dumps(listing).encode())
@@ -158,9 +167,9 @@ def bars(monkeypatch):
     shown = []
 
     @contextmanager
-    def progress(label, total, *, in_bytes, show):
+    def progress(label, total, *, in_bytes):
         bar = SimpleNamespace(total=total, steps=[])
-        shown.extend([bar] * show)
+        shown.append(bar)
         yield bar.steps.append
 
     monkeypatch.setattr(hubs, "progress", progress)
@@ -356,6 +365,7 @@ ModelSource({NAME!r}, download_dir={os.fspath(tmp_path / "cache")!r}, modelscope
         assert child.wait(30) == -signal.SIGINT
     finally:
         child.kill()
+    assert modelscope or not list(tmp_path.rglob("*.incomplete"))  # only ModelScope returns to a partial file
     hub.stall_on = None
     assert fetch_all(source(modelscope=modelscope)) == needed()
 
@@ -378,6 +388,43 @@ def test_mirror_that_cannot_list(hub, source, warnings, listing_status):
     hub.requests.clear()
     fetch_all(source())
     assert len(hub.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("modelscope", "refused"), [(True, None), (False, None), (False, "tree_status"), (False, "listing_status")]
+)
+def test_shards_download_side_by_side(hub, source, bars, modelscope, refused):
+    if refused:
+        setattr(hub, refused, 404)
+    both_asked_for = threading.Barrier(len(SHARDS), timeout=30)
+    hub.on_download = lambda file: file in SHARDS and both_asked_for.wait()
+    assert contents(source(modelscope=modelscope).fetch_weights()).items() >= needed(names=SHARDS).items()
+    assert not both_asked_for.broken
+    assert all(sum(bar.steps) == bar.total for bar in bars)
+
+
+@pytest.mark.parametrize("listing_status", [200, 404])
+def test_the_library_finds_our_download_offline(hub, source, tmp_path, listing_status):
+    hub.listing_status = listing_status
+    folder = source().fetch_config()
+    found = hf_hub_download(NAME, "config.json", cache_dir=tmp_path / "cache", local_files_only=True)
+    assert found == str(folder / "config.json")
+
+
+@both_hubs
+def test_cache_of_the_first_release(hub, source, tmp_path, modelscope):
+    commit = hub.revisions["main"][0]
+    if modelscope:
+        checksums = {f".checksums/{n}": hashlib.sha256(data).hexdigest().encode() for n, data in needed().items()}
+        save(tmp_path / "cache/models/owner--model-0.5B/snapshots/master", needed() | checksums)
+    else:
+        storage = tmp_path / "cache/models--owner--model-0.5B"
+        save(storage, {"refs/main": commit.encode(), f"listings/{commit}": "\n".join(model()).encode()})
+        save(storage / "snapshots" / commit, needed())
+    assert fetch_all(source(modelscope=modelscope)) == needed()
+    assert len(hub.requests) == 1
+    hub.stop()
+    assert fetch_all(source(modelscope=modelscope)) == needed()
 
 
 def test_offline_with_a_cache_that_the_library_filled(hub, source, tmp_path, monkeypatch, warnings):
