@@ -2,6 +2,9 @@
 //
 // Within a page, each head's tokens come in panels of 16. A key panel is [head size][16 tokens] and a value panel
 // [16 tokens][head size], so both products run along whole vectors and neither needs a sum across lanes.
+// Chunks and segments begin at fixed positions, wherever a window does, so a token's sums have one order in any batch.
+#include <utility>
+
 #include "kernels.h"
 #include "rows.h"
 #include "sequences.h"
@@ -31,18 +34,36 @@ T* panel_at(Arg cache, Index page, Index head, Index token_in_page) {
   return cache.at<T>(page, head) + token_in_page / kPanel * kPanel * cache.shape[3];
 }
 
-// The panels of one chunk of a sequence, for one head. Entries past its end repeat the last panel.
+// Consecutive query tokens of one sequence, for one key head. `length` counts the sequence up to the last of them.
+struct QueryBlock {
+  const int32_t* pages;
+  Index first_token, tokens, length, head, window;
+
+  Index first_position() const { return length - tokens; }
+  Index oldest_key() const { return window_start(first_position(), window); }
+  Index first_segment() const { return oldest_key() / kSegment; }
+  Index segments() const { return ceil_div(length, kSegment) - first_segment(); }
+};
+
+// Tokens of a chunk.
+struct Span {
+  Index begin, end;
+
+  bool is_empty() const { return begin >= end; }
+};
+
+// The panels of one chunk of a sequence, for one head. Those that the block cannot see repeat the nearest that it can.
 template <class T>
 struct Chunk {
   const T* keys[kChunkPanels];
   const T* values[kChunkPanels];
 
-  Chunk(Arg key_cache, Arg value_cache, const int32_t* pages, Index head, Index start, Index length) {
+  Chunk(Arg key_cache, Arg value_cache, const QueryBlock& block, Index start) {
     const uint32_t page_size = key_cache.shape[2];
     for (Index panel = 0; panel < kChunkPanels; ++panel) {
-      const uint32_t token = std::min(start + panel * kPanel, length - 1);
-      keys[panel] = panel_at<T>(key_cache, pages[token / page_size], head, token % page_size);
-      values[panel] = panel_at<T>(value_cache, pages[token / page_size], head, token % page_size);
+      const uint32_t token = std::clamp(start + panel * kPanel, block.oldest_key(), block.length - 1);
+      keys[panel] = panel_at<T>(key_cache, block.pages[token / page_size], block.head, token % page_size);
+      values[panel] = panel_at<T>(value_cache, block.pages[token / page_size], block.head, token % page_size);
     }
   }
 };
@@ -63,9 +84,9 @@ struct Rows {
 ALWAYS_INLINE void fetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 template <int Height, bool Fetch, class T>
-ALWAYS_INLINE void score(float (*scores)[kChunk], const Rows& rows, Index row, const Chunk<T>& chunk, Index count) {
+ALWAYS_INLINE void score(float (*scores)[kChunk], const Rows& rows, Index row, const Chunk<T>& chunk, Span keys) {
   constexpr int kPanels = tile_panels(Height);
-  for (Index first = 0; first * kPanel < count; first += kPanels) {
+  for (Index first = keys.begin / (kPanels * kPanel) * kPanels; first * kPanel < keys.end; first += kPanels) {
     Tile<Height, kPanels> tile;
     tile.clear();
     const auto add = [&](Index d, bool starts_line) INLINE_LAMBDA {
@@ -80,15 +101,18 @@ ALWAYS_INLINE void score(float (*scores)[kChunk], const Rows& rows, Index row, c
   }
 }
 
-// Turns one row's scores into weights, of which only the first `visible` count. Returns the factor for older sums.
-ALWAYS_INLINE float update_softmax(float* scores, Index visible, Index count, float& peak, float& total) {
+// Turns one row's scores into weights, as far as they are `visible`. Returns the factor for older sums.
+ALWAYS_INLINE float update_softmax(float* scores, Span visible, float& peak, float& total) {
+  if (visible.is_empty()) return 1;
+  const Index first = visible.begin / kLanes * kLanes;
+  std::fill(scores + first, scores + visible.begin, -INFINITY);
   const auto masked = [&](Index i) INLINE_LAMBDA {
-    return lane_numbers() < int32_t(visible - i) ? load(scores + i) : splat(-INFINITY);
+    return lane_numbers() < int32_t(visible.end - i) ? load(scores + i) : splat(-INFINITY);
   };
   Vec peaks = splat(peak), totals{};
-  for (Index i = 0; i < count; i += kLanes) peaks = maximum(masked(i), peaks);
+  for (Index i = first; i < visible.end; i += kLanes) peaks = maximum(masked(i), peaks);
   const float new_peak = max_lane(peaks), shrink = exp(splat(peak - new_peak))[0];
-  for (Index i = 0; i < count; i += kLanes) {
+  for (Index i = first; i < visible.end; i += kLanes) {
     const Vec weights = exp(masked(i) - new_peak);
     store(scores + i, weights);
     totals += weights;
@@ -100,12 +124,12 @@ ALWAYS_INLINE float update_softmax(float* scores, Index visible, Index count, fl
 
 template <int Height, int Panels, bool Fetch, class T>
 ALWAYS_INLINE void mix_values(const float (*weights)[kChunk], const float* shrinks, const Rows& rows, Index row,
-                              Index column, const Chunk<T>& chunk, const Chunk<T>& next, Index count) {
+                              Index column, const Chunk<T>& chunk, const Chunk<T>& next, Span tokens) {
   const Index width = rows.width;
   float* const outputs = rows.outputs + row * width + column;
   Tile<Height, Panels> tile;
   tile.for_each([&](int r, int c, Vec& sum) INLINE_LAMBDA { sum = load(outputs + r * width + c) * shrinks[r]; });
-  for (size_t token = 0; token < size_t(count); ++token) {
+  for (size_t token = tokens.begin; token < size_t(tokens.end); ++token) {
     const Index offset = token % kPanel * width + column;
     const T *value = chunk.values[token / kPanel] + offset, *later_key = next.keys[token / kPanel] + offset;
     tile.add(&weights[0][token], kChunk, [&](int panel, int lane) INLINE_LAMBDA {
@@ -116,36 +140,55 @@ ALWAYS_INLINE void mix_values(const float (*weights)[kChunk], const float* shrin
   tile.for_each([&](int r, int c, Vec sum) INLINE_LAMBDA { store(outputs + r * width + c, sum); });
 }
 
-// Row r sees the first `first_visible + r / group` tokens of the chunk.
+// The same sums as `mix_values`, for the few tokens that only some rows of a tile see.
+template <class T>
+__attribute__((noinline)) void mix_row(const float* weights, float shrink, float* outputs, Index width,
+                                       const Chunk<T>& chunk, Span tokens) {
+  for (Index column = 0; column < width; column += kLanes) {
+    Vec sum = load(outputs + column) * shrink;
+    for (size_t token = tokens.begin; token < size_t(tokens.end); ++token) {
+      const T* value = chunk.values[token / kPanel] + token % kPanel * width + column;
+      sum = multiply_add(splat(weights[token]), load(value), sum);
+    }
+    store(outputs + column, sum);
+  }
+}
+
+// Row r belongs to the token at `first_position + r / group`, counted from the start of the chunk.
+// No row is given a value that it cannot see: that may be NaN, which even a weight of zero would spread.
 template <int Height, bool Fetch, class T>
-__attribute__((noinline)) void attend_tile(const Rows rows, Index row, Index group, Index first_visible,
+__attribute__((noinline)) void attend_tile(const Rows rows, Index row, Index group, Index first_position, Index window,
                                            const Chunk<T>& chunk, const Chunk<T>& next) {
-  const Index count = std::min(kChunk, first_visible + (row + Height - 1) / group);
-  if (count <= 0) return;
+  Span visible[Height];
+  for (int r = 0; r < Height; ++r) {
+    const Index end = first_position + (row + r) / group + 1;
+    visible[r] = {std::clamp<Index>(end - window, 0, kChunk), std::clamp<Index>(end, 0, kChunk)};
+  }
+  const Span oldest = visible[0], newest = visible[Height - 1];
+  const Span any{oldest.begin, newest.end}, common{newest.begin, std::max(newest.begin, oldest.end)};
+  if (any.is_empty()) return;
   alignas(64) float scores[Height][kChunk];
   float shrinks[Height];
-  score<Height, Fetch>(scores, rows, row, chunk, count);
+  score<Height, Fetch>(scores, rows, row, chunk, any);
   for (int r = 0; r < Height; ++r) {
-    const Index visible = first_visible + (row + r) / group;
-    shrinks[r] = update_softmax(scores[r], visible, count, rows.peaks[row + r], rows.totals[row + r]);
+    shrinks[r] = update_softmax(scores[r], visible[r], rows.peaks[row + r], rows.totals[row + r]);
+    const Span before{visible[r].begin, std::min(visible[r].end, common.begin)};
+    if (before.is_empty()) continue;
+    mix_row(scores[r], std::exchange(shrinks[r], 1), rows.outputs + (row + r) * rows.width, rows.width, chunk, before);
   }
   constexpr int kPanels = tile_panels(Height);
   Index column = 0;
   for (; column + kPanels * kPanel <= rows.width; column += kPanels * kPanel) {
-    mix_values<Height, kPanels, Fetch>(scores, shrinks, rows, row, column, chunk, next, count);
+    mix_values<Height, kPanels, Fetch>(scores, shrinks, rows, row, column, chunk, next, common);
   }
   for (; column < rows.width; column += kPanel) {
-    mix_values<Height, 1, Fetch>(scores, shrinks, rows, row, column, chunk, next, count);
+    mix_values<Height, 1, Fetch>(scores, shrinks, rows, row, column, chunk, next, common);
+  }
+  for (int r = 1; r < Height; ++r) {
+    const Span after{common.end, visible[r].end};
+    if (!after.is_empty()) mix_row(scores[r], 1, rows.outputs + (row + r) * rows.width, rows.width, chunk, after);
   }
 }
-
-// Consecutive query tokens of one sequence, for one key head. `length` counts the sequence up to the last of them.
-struct QueryBlock {
-  const int32_t* pages;
-  Index first_token, tokens, length, head;
-
-  Index segments() const { return ceil_div(length, kSegment); }
-};
 
 template <class T>
 struct Attention {
@@ -159,8 +202,9 @@ struct Attention {
     return tensor.at(block.first_token + row / group, block.head * group + row % group);
   }
 
+  // Segments are counted from the first that the block sees.
   Rows attend(float* memory, const QueryBlock& block, Index segment) const {
-    const Index height = block.tokens * group, first = segment * kSegment;
+    const Index height = block.tokens * group, segment_start = (block.first_segment() + segment) * kSegment;
     const Rows rows = rows_at(memory, block);
     for (Index row = 0; row < height; ++row) {
       const float* source = row_of(query, block, row);
@@ -170,14 +214,14 @@ struct Attention {
     std::fill_n(rows.peaks, height, -INFINITY);
     std::fill_n(rows.totals, height, 0.f);
 
-    Chunk<T> chunk(key_cache, value_cache, block.pages, block.head, first, block.length);
-    for (Index start = first; start < std::min(first + kSegment, block.length); start += kChunk) {
-      const Chunk<T> next(key_cache, value_cache, block.pages, block.head, start + kChunk, block.length);
-      const Index first_visible = block.length - block.tokens + 1 - start;
+    const Index first = std::max(segment_start, block.oldest_key() / kChunk * kChunk);
+    Chunk<T> chunk(key_cache, value_cache, block, first);
+    for (Index start = first; start < std::min(segment_start + kSegment, block.length); start += kChunk) {
+      const Chunk<T> next(key_cache, value_cache, block, start + kChunk);
       for_each_row_tile(height, [&](Index row, auto tile_rows) {
         constexpr int kHeight = decltype(tile_rows)::value;
         const auto tile = row ? attend_tile<kHeight, false, T> : attend_tile<kHeight, true, T>;
-        tile(rows, row, group, first_visible, chunk, next);
+        tile(rows, row, group, block.first_position() - start, block.window, chunk, next);
       });
       chunk = next;
     }
@@ -191,7 +235,8 @@ struct Attention {
     const Rows all = rows_of(0);
     for (Index segment = 1; segment < block.segments(); ++segment) {
       const Rows part = rows_of(segment);
-      const Index blind_tokens = std::max<Index>(0, segment * kSegment - (block.length - block.tokens));
+      const Index start = (block.first_segment() + segment) * kSegment;
+      const Index blind_tokens = std::max<Index>(0, start - block.first_position());
       for (Index row = blind_tokens * group; row < height; ++row) add_row(all, part, row);
     }
     for (Index row = 0; row < height; ++row) {
@@ -273,14 +318,15 @@ void rotary_and_cache(ThreadPool& pool, Arg out, Arg query, Arg key, Arg value, 
 }
 
 void attention(ThreadPool& pool, Arg out, Arg query, Arg key_cache, Arg value_cache, Arg query_starts, Arg lengths,
-               Arg page_table, float scale) {
+               Arg page_table, float scale, Index window) {
   const Index tokens = query.shape[0], heads = query.shape[1], key_heads = key_cache.shape[1];
   require_caches(key_cache, value_cache, query.shape[2]);
   require(query.is(DType::f32, {kAny, kAny, kAny}) && out.is(DType::f32, {tokens, heads, query.shape[2]}) &&
-              heads % key_heads == 0,
+              heads % key_heads == 0 && window >= 0,
           "attention: mismatched arguments");
+  if (window == 0) window = kNoWindow;
   const std::vector<Sequence> sequences = read_sequences(query_starts, lengths, tokens);
-  require_pages(page_table, sequences, key_cache.shape[0], key_cache.shape[2]);
+  require_pages(page_table, sequences, key_cache.shape[0], key_cache.shape[2], window);
 
   const Index tokens_per_block = std::max<Index>(1, kRowsPerTask / (heads / key_heads));
   std::vector<QueryBlock> blocks;
@@ -288,7 +334,7 @@ void attention(ThreadPool& pool, Arg out, Arg query, Arg key_cache, Arg value_ca
     for (Index first = sequences[i].begin; first < sequences[i].end; first += tokens_per_block) {
       const Index last = std::min(sequences[i].end, first + tokens_per_block);
       for (Index head = 0; head < key_heads; ++head) {
-        blocks.push_back({page_table.at<int32_t>(i), first, last - first, sequences[i].position(last), head});
+        blocks.push_back({page_table.at<int32_t>(i), first, last - first, sequences[i].position(last), head, window});
       }
     }
   }

@@ -36,8 +36,9 @@ void rotary(ThreadPool&, Arg out, Arg x, Arg cos_sin, Arg positions);
 // Both caches have the shape [pages, heads, page size, head size rounded up to 16].
 void rotary_and_cache(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg cos_sin, Arg positions,
                       Arg cache_slots, Arg key_cache, Arg value_cache);
+// A token sees the last `window` tokens, itself included, or with 0 all of them.
 void attention(ThreadPool&, Arg out, Arg query, Arg key_cache, Arg value_cache, Arg query_starts, Arg lengths,
-               Arg page_table, float scale);
+               Arg page_table, float scale, Index window);
 void full_attention(ThreadPool&, Arg out, Arg query, Arg key, Arg value, Arg query_starts, Arg lengths, float scale);
 
 // A cache of rows has the shape [pages, page size, row size rounded up to 16].

@@ -1,11 +1,17 @@
 // The sequences of a step, checked before any task relies on them.
 #pragma once
 
+#include <algorithm>
+#include <cstdint>
 #include <vector>
 
 #include "tensor.h"
 
 namespace ascend_ray {
+
+constexpr Index kNoWindow = INT32_MAX;  // no sequence is longer
+
+inline Index window_start(Index position, Index window) { return std::max<Index>(0, position + 1 - window); }
 
 // The step's tokens from `begin` to `end` are the last of a sequence of `length`.
 struct Sequence {
@@ -42,12 +48,13 @@ inline void require_indices(const int32_t* indices, Index count, Index limit, co
 }
 
 inline void require_pages(const Tensor& page_table, const std::vector<Sequence>& sequences, Index pages,
-                          Index page_size) {
+                          Index page_size, Index window = kNoWindow) {
   require(page_table.is(DType::i32, {Index(sequences.size()), Tensor::kAny}), "the page table does not match");
   for (size_t i = 0; i < sequences.size(); ++i) {
     const Index used = ceil_div(sequences[i].length, page_size);
     require(used <= page_table.shape[1], "lengths out of range");
-    require_indices(page_table.at<int32_t>(i), used, pages, "page out of range");
+    const Index first = window_start(sequences[i].position(sequences[i].begin), window) / page_size;
+    require_indices(page_table.at<int32_t>(i) + first, used - first, pages, "page out of range");
   }
 }
 

@@ -227,7 +227,11 @@ class Backend(ABC):
 
     @abstractmethod
     def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
-        """Causal attention of [T, heads, size] over the cache, for any mix of prefills and decodes."""
+        """Causal attention of [T, heads, size] over the cache, for any mix of prefills and decodes.
+
+        With a window, all that lies before the window of a sequence's first query is arbitrary: its entries in the
+        page table, and its places in a page. Time then depends on the window, and not on the context.
+        """
 
     @abstractmethod
     def rotary(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:

@@ -43,6 +43,7 @@ class KeyValueCache:
 
     heads: int
     head_size: int
+    window: int | None = None  # a token sees only this many of the latest tokens, itself included
     keys: Tensor = field(init=False)
     values: Tensor = field(init=False)
 

@@ -36,6 +36,7 @@ class Attention:
         gated: bool = False,
         scale: float | None = None,
         inputs: int | None = None,
+        window: int | None = None,
     ) -> None:
         self.backend = scope.backend
         self.cos_sin = cos_sin
@@ -53,7 +54,7 @@ class Attention:
         self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
         scope.uses(needs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1]))
-        self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size), kv_heads.own)
+        self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size, window), kv_heads.own)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         tokens = x.shape[0]

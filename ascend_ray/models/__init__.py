@@ -8,6 +8,8 @@ from ascend_ray.errors import UserError
 # The class that runs a model, its `model_type` in config.json, and its names under `architectures`.
 _MODELS = [
     ("llama:Llama", "llama", ["LlamaForCausalLM"]),
+    ("mistral:Mistral", "mistral", ["MistralForCausalLM"]),
+    ("mixtral:Mixtral", "mixtral", ["MixtralForCausalLM"]),
     ("qwen2:Qwen2", "qwen2", ["Qwen2ForCausalLM"]),
     ("qwen3:Qwen3", "qwen3", ["Qwen3ForCausalLM"]),
     ("qwen3_moe:Qwen3Moe", "qwen3_moe", ["Qwen3MoeForCausalLM"]),

@@ -60,6 +60,26 @@ class DecoderConfig(ModelConfig, kw_only=True, frozen=True):
     def norm(self, scope: Scope, size: int) -> RMSNorm:
         return RMSNorm(scope, size, self.rms_norm_eps, self.norm_offset)
 
+    def window(self, layer: int) -> int | None:
+        """How many of the latest tokens that layer sees, if not all."""
+        return None
+
+
+class SlidingWindowConfig(DecoderConfig, kw_only=True, frozen=True):
+    """The window is that of the layers which `layer_types` marks or, without that list, of all."""
+
+    sliding_window: Size | None = 4096
+    layer_types: tuple[str, ...] | None = None
+
+    def window(self, layer: int) -> int | None:
+        if self.sliding_window is None or self.layer_types is None:
+            return self.sliding_window
+        if layer >= len(self.layer_types):
+            raise UserError("config.json: layer_types has fewer entries than num_hidden_layers")
+        if (kind := self.layer_types[layer]) not in ("full_attention", "sliding_attention"):
+            raise UserError(f"config.json: layer_types has {kind!r}, not full_attention or sliding_attention")
+        return self.sliding_window if kind == "sliding_attention" else None
+
 
 Config = TypeVar("Config", bound=DecoderConfig)
 Result = TypeVar("Result")
@@ -123,6 +143,7 @@ class Decoder(Model, Generic[Config]):
 
     def __init__(self, scope: Scope, config: Config, max_model_len: int) -> None:
         super().__init__(scope, config, max_model_len)
+        self.max_model_len = max_model_len
         self.cos_sin = rotary_table(
             config.rotary_size, config.rope_theta, config.rope_parameters, config.max_position_embeddings, max_model_len
         ).to(scope.backend.device, scope.backend.activation_dtype)
@@ -142,6 +163,11 @@ class Decoder(Model, Generic[Config]):
 
     @abstractmethod
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
+
+    def window(self, layer: int) -> int | None:
+        """A window that holds the whole served context is none."""
+        window = self.config.window(layer)
+        return window if window and window < self.max_model_len else None
 
     def skipped_tensors(self) -> list[str]:
         patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or already applied

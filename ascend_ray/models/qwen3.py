@@ -14,10 +14,19 @@ class Qwen3Config(QwenConfig, kw_only=True, frozen=True):
     attention_bias: bool = False
 
 
-def qwen3_attention(layer: Scope, config: Qwen3Config, cos_sin: Tensor, *, gated: bool = False) -> Attention:
+def qwen3_attention(
+    layer: Scope, config: Qwen3Config, cos_sin: Tensor, *, gated: bool = False, window: int | None = None
+) -> Attention:
     bias, shape = config.attention_bias, config.attention_shape
     return Attention(
-        layer / "self_attn", shape, cos_sin, qkv_bias=bias, output_bias=bias, qk_norm=config.norm, gated=gated
+        layer / "self_attn",
+        shape,
+        cos_sin,
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=config.norm,
+        gated=gated,
+        window=window,
     )
 
 
@@ -26,6 +35,6 @@ class Qwen3(Decoder[Qwen3Config]):
 
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
         config = self.config
-        attention = qwen3_attention(scope, config, self.cos_sin)
+        attention = qwen3_attention(scope, config, self.cos_sin, window=self.window(index))
         mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(scope, config, attention, mlp)

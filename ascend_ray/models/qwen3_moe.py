@@ -22,6 +22,10 @@ class Qwen3MoeConfig(Qwen3Config, kw_only=True, frozen=True):
     decoder_sparse_step: Size = 1
     mlp_only_layers: tuple[int, ...] = ()
 
+    def window(self, layer: int) -> int | None:
+        """Here transformers reads neither max_window_layers nor layer_types."""
+        return self.sliding_window if self.use_sliding_window else None
+
     def routing(self, layer: int) -> RoutingRule | None:
         """None for a dense layer."""
         experts = self.num_local_experts or self.num_experts
@@ -35,7 +39,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
 
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
         config = self.config
-        attention = qwen3_attention(scope, config, self.cos_sin)
+        attention = qwen3_attention(scope, config, self.cos_sin, window=self.window(index))
         mlp: FeedForward
         if rule := config.routing(index):
             mlp = SparseMLP(scope / "mlp", config.hidden_size, config.moe_intermediate_size, rule)

@@ -20,7 +20,7 @@ class Qwen3NextConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
 
     head_dim: Size | None = 256
     partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 0.25
-    layer_types: list[Literal["linear_attention", "full_attention"]] | None = None
+    layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
     full_attention_interval: Size = 4
     linear_num_key_heads: Size = 16
     linear_key_head_dim: Size = 128
@@ -53,6 +53,9 @@ class Qwen3NextConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
             self.linear_value_head_dim,
             self.linear_conv_kernel_dim,
         )
+
+    def window(self, layer: int) -> None:
+        """In transformers it has none, whatever config.json says."""
 
     def has_full_attention(self, layer: int) -> bool:
         if self.layer_types:

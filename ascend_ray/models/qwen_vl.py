@@ -10,7 +10,7 @@ from ascend_ray.checkpoint.schemes import Quantisation
 from ascend_ray.errors import UserError
 from ascend_ray.layers.scope import Scope
 from ascend_ray.messages import Media
-from ascend_ray.models.decoder import Decoder
+from ascend_ray.models.decoder import Decoder, Size
 from ascend_ray.models.model import MediaReader
 from ascend_ray.models.qwen2 import Qwen2, QwenConfig
 from ascend_ray.models.qwen3 import Qwen3, Qwen3Config
@@ -28,10 +28,12 @@ from ascend_ray.parallel.mesh import Mesh
 
 class Qwen2VLConfig(QwenConfig, kw_only=True, frozen=True):
     rms_norm_eps: float = 1e-5
+    max_window_layers: int = 80
     vision_config: VisionConfig
 
 
 class OmniConfig(QwenConfig, kw_only=True, frozen=True):
+    sliding_window: Size | None = 32768
     vision_config: VisionConfig
     audio_config: AudioConfig
 
@@ -39,10 +41,16 @@ class OmniConfig(QwenConfig, kw_only=True, frozen=True):
 class Qwen3VLConfig(Qwen3Config, kw_only=True, frozen=True):
     vision_config: Qwen3VisionConfig
 
+    def window(self, layer: int) -> None:
+        """In transformers it has none, whatever config.json says."""
+
 
 class Qwen3VLMoeConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
     norm_topk_prob: bool = True
     vision_config: Qwen3VisionConfig
+
+    def window(self, layer: int) -> None:
+        """In transformers it has none, whatever config.json says."""
 
 
 class Multimodal(Decoder[Any]):

@@ -40,6 +40,8 @@ SIZES = checkpoints.COMMON | {
 RECIPES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {"num_attention_heads": 2, "tie_word_embeddings": True}),
+    "qwen2-window": ("qwen2", checkpoints.WINDOW | {"num_attention_heads": 2, "max_window_layers": 1}),
+    "mixtral": ("mixtral", {"head_dim": 128, "sliding_window": 21}),
     "qwen3": ("qwen3", {"rope_parameters": checkpoints.YARN}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"head_dim": 128, "norm_topk_prob": True}),
     "qwen3-next": ("qwen3_next", HYBRID | EXPERTS | SHARED),

@@ -5,7 +5,7 @@ import torch
 
 from ascend_ray.checkpoint import loader
 from ascend_ray.errors import UserError
-from tests.support.checkpoints import copy_with, with_tensors
+from tests.support.checkpoints import WINDOW, copy_with, with_tensors
 from tests.support.harness import Harness, assert_parity
 
 PROMPT = list(range(3, 140))
@@ -103,7 +103,9 @@ def test_a_broken_shard_is_named(tiny, tmp_path, damage, message):
         ({"hf_overrides": {"hidden_act": "gelu"}}, "gelu.*hidden_act"),
         ({"hf_overrides": {"hidden_size": "wide"}}, "hidden_size"),
         ({"hf_overrides": {"rope_scaling": {"type": "dynamic", "factor": 2}}}, "'dynamic' is not supported"),
-        ({"hf_overrides": {"use_sliding_window": True, "sliding_window": 64}, "max_model_len": 65}, "64 tokens"),
+        ({"hf_overrides": WINDOW | {"sliding_window": 0}}, "sliding_window"),
+        ({"hf_overrides": WINDOW | {"layer_types": ["sliding_attention"] * 2}}, "layer_types has fewer entries"),
+        ({"hf_overrides": WINDOW | {"layer_types": ["chunked_attention"] * 3}}, "layer_types has 'chunked_attention'"),
         ({"max_model_len": 513}, "context is 512"),
         ({"max_model_len": 512, "num_gpu_blocks_override": 4}, "holds 64 tokens"),
         ({"block_size": 8}, "multiple of 16"),

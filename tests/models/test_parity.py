@@ -81,3 +81,13 @@ def test_the_comparison_notices_a_small_mistake(tiny):
     engine = Harness(tiny("qwen3"), hf_overrides={"rope_theta": 10100})
     with pytest.raises(AssertionError):
         assert_parity(tiny("qwen3"), engine.generate([list(range(100))], **SCORED))
+
+
+@pytest.mark.parametrize("name", ["mistral", "mixtral", "qwen2-window", "qwen3-window"])
+@pytest.mark.parametrize("error", [-1, 1])
+def test_the_comparison_notices_a_window_that_is_off_by_one(tiny, name, error):
+    engine = Harness(
+        tiny(name), hf_overrides={"sliding_window": checkpoints.RECIPES[name][1]["sliding_window"] + error}
+    )
+    with pytest.raises(AssertionError):
+        assert_parity(tiny(name), engine.generate([list(range(100))], **SCORED))

@@ -308,8 +308,22 @@ V32_SHAPES = V3_SHAPES | under(
     },
 )
 
+# Several unrelated repositories on GitHub quote these two alike.
+MISTRAL = json.loads("""{
+    "architectures": ["MistralForCausalLM"], "hidden_act": "silu", "hidden_size": 4096, "intermediate_size": 14336,
+    "max_position_embeddings": 32768, "model_type": "mistral", "num_attention_heads": 32, "num_hidden_layers": 32,
+    "num_key_value_heads": 8, "rms_norm_eps": 1e-05, "rope_theta": 10000.0, "sliding_window": 4096,
+    "tie_word_embeddings": false, "torch_dtype": "bfloat16", "vocab_size": 32000
+}""")
+MIXTRAL = MISTRAL | json.loads("""{
+    "architectures": ["MixtralForCausalLM"], "model_type": "mixtral", "num_experts_per_tok": 2, "num_local_experts": 8,
+    "rope_theta": 1000000.0, "sliding_window": null
+}""")
+
 HYBRID_ROTARY, DEEPSEEK_ROTARY = (64, 1e7, 262144), (64, 1e4, 163840)
 RELEASES = {
+    "Mistral-7B-v0.1": Release(MISTRAL, 7, (128, 1e4, 32768)),
+    "Mixtral-8x7B-v0.1": Release(MIXTRAL, 47, (128, 1e6, 32768)),
     "Qwen3-30B-A3B-Instruct-2507": Release(
         QWEN3_30B, 30, (128, 1e7, 262144), Listing(QWEN3_30B_SHAPES, 18_867, 30_532_122_624)
     ),

@@ -25,6 +25,8 @@ COMMON = {
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 5000.0}
 
+WINDOW = {"num_hidden_layers": 3, "use_sliding_window": True, "sliding_window": 21}
+ALTERNATING = ["sliding_attention", "full_attention", "sliding_attention"]
 EXPERTS = {"num_experts": 13, "num_experts_per_tok": 3, "moe_intermediate_size": 22}
 HYBRID = {
     "num_hidden_layers": 3,
@@ -64,10 +66,14 @@ RECIPES = {
         "llama",
         {"attention_bias": True, "mlp_bias": True, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
     ),
+    "mistral": ("mistral", {"sliding_window": 21, "head_dim": 20}),
+    "mixtral": ("mixtral", {"sliding_window": 37, "num_local_experts": 7, "num_experts_per_tok": 3}),
     "qwen2": ("qwen2", {"tie_word_embeddings": True}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN, "num_key_value_heads": 6}),
+    "qwen2-window": ("qwen2", WINDOW | {"max_window_layers": 1}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "qwen3-yarn": ("qwen3", {"head_dim": 128, "rope_parameters": YARN, "tie_word_embeddings": True}),
+    "qwen3-window": ("qwen3", WINDOW | {"head_dim": 32, "sliding_window": 32, "layer_types": ALTERNATING}),
     "qwen3-moe": ("qwen3_moe", EXPERTS | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "norm_topk_prob": True}),
     "qwen3-next": ("qwen3_next", HYBRID | EXPERTS | SHARED | {"mlp_only_layers": [1], "attention_bias": True}),
     "qwen3.5": ("qwen3_5_text", HYBRID | {"linear_conv_kernel_dim": 3, "tie_word_embeddings": True}),

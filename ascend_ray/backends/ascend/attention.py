@@ -31,7 +31,7 @@ class AscendAttention(AscendDevice):
             query, key = self._rotate(query, key, cos_sin, batch)
         else:
             query, key = super().rotary(query, cos_sin, batch), super().rotary(key, cos_sin, batch)
-        if self.is_310p and "attention" in self.fused:
+        if self.is_tiled(cache):
             self.ops._npu_reshape_and_cache(key, value.contiguous(), cache.keys, cache.values, batch.cache_slots)
         elif "cache_write" in self.fused:
             stored = cache.keys, cache.values, batch.cache_slots
@@ -53,7 +53,9 @@ class AscendAttention(AscendDevice):
         return turned[0], turned[1]
 
     def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
-        if "attention" in self.fused and self.is_310p:
+        if cache.window is not None:
+            return super().attention(query, cache, batch, scale).contiguous()
+        if self.is_tiled(cache):
             return self._attend_on_310p(query, cache, batch, scale)
         keys, values = cache.keys.flatten(2), cache.values.flatten(2)
         if "attention" in self.fused and cache.head_size in MIXED_HEAD_SIZES:

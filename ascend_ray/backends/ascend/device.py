@@ -17,7 +17,16 @@ from ascend_ray.backends.ascend.hccl import HcclLink, HcclPair
 from ascend_ray.backends.ascend.transfers import PinnedReadback, PinnedStaging
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.needs import Heads, Need
-from ascend_ray.backends.operands import Batch, Matrix, PagedCache, Readback, RowCache, Staging, StateCache
+from ascend_ray.backends.operands import (
+    Batch,
+    KeyValueCache,
+    Matrix,
+    PagedCache,
+    Readback,
+    RowCache,
+    Staging,
+    StateCache,
+)
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.schemes import Scheme
@@ -128,10 +137,14 @@ class AscendDevice(PortableBackend):
             if isinstance(cache, RowCache):
                 apart = cache.rotary_size if "latent_attention" in self.fused else 0
                 cache.rows, cache.rotary_rows = zeros(cache.size - apart), zeros(apart) if apart else None
-            elif self.is_310p and "attention" in self.fused:
+            elif self.is_tiled(cache):
                 cache.keys, cache.values = (tiled(cache.heads * cache.head_size).zero_() for _ in range(2))
             else:
                 cache.keys, cache.values = zeros(cache.heads, cache.head_size), zeros(cache.heads, cache.head_size)
+
+    def is_tiled(self, cache: KeyValueCache) -> bool:
+        """The layout of the 310P's attention operators, which the portable form cannot read."""
+        return self.is_310p and "attention" in self.fused and cache.window is None
 
     def state_bytes(self, caches: Sequence[StateCache]) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(self._state_layout, caches))

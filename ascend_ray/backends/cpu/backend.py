@@ -260,7 +260,8 @@ class CpuBackend(PortableBackend):
         return self._like(self.stream.rotary_and_cache, query, key, value, cos_sin, *places, cache.keys, cache.values)
 
     def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
-        return self._like(self.stream.attention, query, cache.keys, cache.values, *_pages_of(batch), scale)
+        window = cache.window or 0
+        return self._like(self.stream.attention, query, cache.keys, cache.values, *_pages_of(batch), scale, window)
 
     def rotary(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
         return self._like(self.stream.rotary, x, cos_sin, batch.positions)

@@ -28,27 +28,57 @@ def prefill(query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> 
     page_size = cache.keys.shape[1]
     outputs = []
     for row, (span, length) in enumerate(zip(batch.spans(), batch.host_lengths.tolist(), strict=True)):
-        queries = query[span]
-        pages = batch.page_table[row, : -(-length // page_size)]
-        keys, values = (stored[pages].flatten(0, 1)[None, :length] for stored in (cache.keys, cache.values))
-        visible = torch.ones(len(queries), length, dtype=torch.bool, device=query.device).tril(length - len(queries))
-        outputs.append(_attend(queries[None], keys, values, visible, scale)[0])
+        queries, window = query[span], cache.window or length
+        oldest = max(0, length - len(queries) + 1 - window)
+        pages = batch.page_table[row, oldest // page_size : -(-length // page_size)]
+        keys, values = (
+            stored[pages].flatten(0, 1).narrow(0, oldest % page_size, length - oldest)
+            for stored in (cache.keys, cache.values)
+        )
+        outputs.append(_attend_causally(queries, keys, values, window, scale))
     return torch.cat(outputs)
+
+
+def _attend_causally(query: Tensor, keys: Tensor, values: Tensor, window: int, scale: float) -> Tensor:
+    """The queries are those of the last keys. Overwrites `keys` and `values`."""
+    if len(query) == 1:
+        return _attend(query[None], keys[None], values[None], None, scale)[0]
+    earlier = len(keys) - len(query)
+    visible = torch.ones(len(query), len(keys), dtype=torch.bool, device=query.device).tril(earlier)
+    if window < len(keys):
+        visible = visible.triu(earlier + 1 - window)
+    # Even a weight of zero would spread a NaN. So such a token is blanked, and fails just the rows that see it.
+    is_bad = (keys * 0 + values * 0).sum(dim=(1, 2)).isnan()
+    keys, values = (part.masked_fill_(is_bad[:, None, None], 0) for part in (keys, values))
+    output = _attend(query[None], keys[None], values[None], visible, scale)[0]
+    return output.masked_fill((visible & is_bad).any(dim=1)[:, None, None], torch.nan)
 
 
 def decode(query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
     """Has static shapes and never reads the device, so it can be part of a graph."""
-    width = batch.page_table.shape[1] * cache.keys.shape[1]
-    visible = torch.arange(width, device=query.device) < batch.lengths[:, None]
-    rows = max(1, GATHER_ELEMENTS // (width * cache.heads * cache.head_size))
+    table, visible = _visible_pages(cache, batch)
+    rows = max(1, GATHER_ELEMENTS // (visible.shape[1] * cache.heads * cache.head_size))
     outputs = []
-    for queries, pages, mask in zip(query.split(rows), batch.page_table.split(rows), visible.split(rows), strict=True):
+    for queries, pages, mask in zip(query.split(rows), table.split(rows), visible.split(rows), strict=True):
         # Unused places may hold NaN, which even a weight of zero would spread.
         keys, values = (
             stored[pages].flatten(1, 2).masked_fill_(~mask[..., None, None], 0) for stored in (cache.keys, cache.values)
         )
         outputs.append(_attend(queries[:, None], keys, values, mask[:, None, None], scale)[:, 0])
     return torch.cat(outputs)
+
+
+def _visible_pages(cache: KeyValueCache, batch: Batch) -> tuple[Tensor, Tensor]:
+    """For each sequence, as many pages as its last token could see, and which of their places it does."""
+    table, lengths, page_size = batch.page_table, batch.lengths[:, None], cache.keys.shape[1]
+    if cache.window is None:
+        return table, torch.arange(table.shape[1] * page_size, device=table.device) < lengths
+    count = min(table.shape[1], -(-(cache.window - 1) // page_size) + 1)
+    oldest = lengths - cache.window
+    first_page = (oldest // page_size).clamp(0, table.shape[1] - count)
+    places = first_page * page_size + torch.arange(count * page_size, device=table.device)
+    pages = table.gather(1, first_page + torch.arange(count, device=table.device))
+    return pages, (oldest <= places) & (places < lengths)
 
 
 def unmasked(query: Tensor, key: Tensor, value: Tensor, starts: list[int], scale: float) -> Tensor:

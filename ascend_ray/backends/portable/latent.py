@@ -20,7 +20,10 @@ def attend(
             marks = visible.new_zeros(len(visible), visible.shape[1] + 1).scatter(1, selected[tokens].long() + 1, True)
             visible = marks[:, 1:]
         scores = (joined[tokens] @ rows.mT * scale).masked_fill(~visible[:, None], -torch.inf)
-        outputs.append(scores.softmax(dim=-1) @ rows[..., : query.shape[2]])
+        values = rows[..., : query.shape[2]]
+        if not batch.is_decode:  # a later token's NaN would spread through a weight of zero; its score still shows it
+            values = values.nan_to_num()
+        outputs.append(scores.softmax(dim=-1) @ values)
     return torch.cat(outputs).to(query.dtype)
 
 
