@@ -15,13 +15,13 @@ from ascend_ray.console import Stopwatch, configure_logging, log, progress
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras
 from ascend_ray.gateway.generation import Choice
-from ascend_ray.gateway.grammars import demand_of
+from ascend_ray.gateway.grammars import grammar_spec_of
 from ascend_ray.gateway.local_engine import LocalEngine
 from ascend_ray.gateway.media.sources import Source, list_media, split_media
 from ascend_ray.gateway.params import SamplingParams, StructuredOutputsParams
-from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Vector
+from ascend_ray.gateway.pooling import Input, Pooled, PoolingHandler, PoolingOptions, Vector
 from ascend_ray.gateway.summary import log_summary
-from ascend_ray.messages import TokenScore
+from ascend_ray.messages import TokenLogprobs
 from ascend_ray.outputs import (
     ClassificationOutput,
     CompletionOutput,
@@ -221,7 +221,7 @@ class LLM:
 
     def _pool(
         self,
-        run: Callable[[Pooler], Coroutine[Any, Any, list[Pooled]]],
+        run: Callable[[PoolingHandler], Coroutine[Any, Any, list[Pooled]]],
         count: int,
         truncate: int | None,
         params: PoolingParams | None,
@@ -229,7 +229,7 @@ class LLM:
     ) -> list[Pooled]:
         chosen = PoolingOptions(truncate=truncate, **vars(params or PoolingParams()))
         with progress("Reading", count, show=bool(show_progress)) as advance:
-            return self._wait(run(Pooler(self._gateway, chosen, advance))) if count else []
+            return self._wait(run(PoolingHandler(self._gateway, chosen, advance))) if count else []
 
     def _pooled_outputs(
         self, pooled: list[Pooled], output: Callable[[Vector], Result]
@@ -266,8 +266,8 @@ class LLM:
         gateway, expanded, extras = self._gateway, [], []
         reasoning, reader = gateway.text.reasoning if is_chat else None, gateway.text.media
         for (text, token_ids, sources, resizing), own in zip(prompts, params, strict=True):
-            demand = own.structured_outputs and demand_of(own.structured_outputs, "structured_outputs")
-            extra = Extras(await gateway.grammars.build(demand, reasoning, text or "") if demand else None)
+            spec = own.structured_outputs and grammar_spec_of(own.structured_outputs, "structured_outputs")
+            extra = Extras(await gateway.grammars.build(spec, reasoning, text or "") if spec else None)
             if reader and sources:
                 token_ids, media = await reader.expand(token_ids, list(sources), gateway.rules.max_model_len, resizing)
                 extra = extra._replace(media=media)
@@ -309,7 +309,7 @@ class LLM:
             prompt_logprobs = [None, *self._logprobs(prompt_ids[1:], first.prompt_scores)]
         return RequestOutput(next(self._ids), text, prompt_ids, prompt_logprobs, outputs, first.cached_tokens)
 
-    def _logprobs(self, token_ids: list[int], scores: list[TokenScore]) -> list[dict[int, Logprob]]:
+    def _logprobs(self, token_ids: list[int], scores: list[TokenLogprobs]) -> list[dict[int, Logprob]]:
         label = self._gateway.text.tokenizer.token_label
         return [
             {token: Logprob(logprob, rank, label(token)) for token, logprob, rank in score.ranked(chosen)}

@@ -45,7 +45,7 @@ class Sampling(Struct, kw_only=True, frozen=True):
     label_tokens: tuple[int, ...] = ()  # or rather their logits for these tokens
 
 
-class TokenScore(Struct, array_like=True):
+class TokenLogprobs(Struct, array_like=True):
     """A token's log-probability under the model, before bias, penalties and temperature, and the likeliest tokens'."""
 
     logprob: float
@@ -83,16 +83,16 @@ class Grammar(Struct, frozen=True):
     is_quick: bool = False  # a rank can compile it within a step
 
 
-class GrammarOrders(Struct):
+class GrammarCommands(Struct):
     table: TokenTable | None = None  # with the first
-    compile: dict[str, str] = {}  # by ticket
+    compile: dict[str, str] = {}  # by id
     forget: list[str] = []
 
 
 class Compiled(Struct, tag=True):
     """One rank has this grammar ready."""
 
-    ticket: str
+    grammar_id: str
 
 
 # Between the pools
@@ -101,12 +101,12 @@ class Compiled(Struct, tag=True):
 class Transfer(Struct):
     """The cache of a sequence, from `first_token` up to its last token, which the decoder runs itself."""
 
-    ticket: str
+    transfer_id: str
     first_token: int
-    doors: list[Endpoint] = []  # of the decoder's ranks; empty on the decoder
+    kv_endpoints: list[Endpoint] = []  # of the decoder's ranks; empty on the decoder
 
 
-class Holding(Struct):
+class CacheShard(Struct):
     """A rank's part of one cache. A unit is what ranks divide: a head, or a channel."""
 
     name: str
@@ -115,10 +115,10 @@ class Holding(Struct):
     units: list[tuple[int, int]]  # ranges of the whole model's, in the order in which the rank keeps them
 
 
-class Moved(Struct, tag=True):
+class TransferResult(Struct, tag=True):
     """How a transfer ended, on one rank or on all."""
 
-    ticket: str
+    transfer_id: str
     problem: str | None = None
     bytes: int = 0
     seconds: float = 0.0
@@ -137,7 +137,7 @@ class SequenceRequest(Struct, omit_defaults=True):
     request_id: str = ""  # only if requests are logged
     generated: list[int] = []  # this and the next: what another replica has already delivered
     prompt_scores: int = 0
-    member: int = 0
+    dp_rank: int = 0
     may_import: bool = False  # a prefill replica can be asked for the cache
     export: Transfer | None = None  # only compute the cache, and send it
     grammar: Grammar | None = None
@@ -164,34 +164,34 @@ class Abort(Struct, tag=True):
 class Recall(Struct, tag=True):
     """Give back up to `count` of this gateway's sequences that have not started."""
 
-    member: int
+    dp_rank: int
     count: int
 
 
 class Renew(Struct, tag=True):
     """The senders of these transfers are alive, so go on holding their pages."""
 
-    tickets: list[str]
+    transfer_ids: list[str]
 
 
 class Handover(Struct, tag=True):
     """The sender has finished or, with a `problem`, never will."""
 
-    ticket: str
+    transfer_id: str
     problem: str | None = None
 
 
 class Resize(Struct, tag=True):
-    members: int
+    dp_size: int
 
 
-Order = Subscribe | Submit | Abort | Recall | Renew | Handover
+EngineCommand = Subscribe | Submit | Abort | Recall | Renew | Handover
 
 
 class Launch(Struct, tag=True):
     settings: EngineSettings
     folder: str
-    members: int = 1  # data-parallel members in this one engine
+    dp_size: int = 1  # DP ranks in this one engine
     ranks_on_host: int = 1  # of all replicas together, at their most
     free_bytes: int | None = None  # on the host before any rank began to load; by default, what is free now
     name: str = field(default_factory=lambda: secrets.token_hex(8))  # the same for all replicas
@@ -212,7 +212,7 @@ class Limits(Struct, frozen=True):
     max_step_tokens: int
     num_pages: int  # numbered from 1; padding rows read page 0
     page_size: int
-    max_yield: int = 1  # most tokens that one step can give a sequence
+    max_query_len: int = 1  # most tokens that one step can give a sequence
     num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
     draft_rows: int = 0  # the most tokens in a step that verifies drafts
     whole_prompts: bool = False  # a prompt is neither cut into chunks nor shared with others
@@ -223,15 +223,17 @@ class Limits(Struct, frozen=True):
 
     @property
     def state_slots(self) -> int:
-        """One for padding, one for each seat, one for each snapshot, and one for each draft."""
+        """One for padding, one for each request, one for each snapshot, and one for each draft."""
         return 1 + self.max_sequences + (self.num_snapshots or 0) + self.draft_rows
 
     @property
-    def draft_depths(self) -> list[int]:
+    def draft_lengths(self) -> list[int]:
         """Recurrent state needs graphs for each depth, and so gets only a few."""
-        most = self.max_yield - 1
+        most = self.max_query_len - 1
         return [
-            depth for depth in range(1, most + 1) if self.num_snapshots is None or depth in (1, -(-most // 2), most)
+            num_draft_tokens
+            for num_draft_tokens in range(1, most + 1)
+            if self.num_snapshots is None or num_draft_tokens in (1, -(-most // 2), most)
         ]
 
 
@@ -260,11 +262,11 @@ class EngineInfo(Struct, tag=True):
     state_bytes: int  # of the running sequences' recurrent states and their snapshots
     phase_seconds: dict[str, float]
     notices: list[str]
-    links: list[str] = []
+    comms: list[str] = []
     ranks: list[Place] = []
-    doors: list[Endpoint] = []  # where each rank of a decode replica takes caches in
+    kv_endpoints: list[Endpoint] = []  # where each rank of a decode replica takes caches in
     id: str = field(default_factory=lambda: secrets.token_hex(4))
-    members: int = 1
+    dp_size: int = 1
     fallbacks: dict[str, str] = {}  # fused operators that failed the self-check, and how
     has_own_memory: bool = False  # the device's memory is apart from its host's
 
@@ -275,13 +277,13 @@ class Admission(Struct, array_like=True):
     imported: bool = False  # the prompt was read, and scored, by a prefill replica
 
 
-class Update(Struct, array_like=True):
+class SequenceOutput(Struct, array_like=True):
     """What one step gave one sequence."""
 
     id: str
     token_ids: list[int]
-    scores: list[TokenScore] | None = None
-    prompt_scores: list[TokenScore] | None = None  # the next of prompt tokens 1, 2, ...
+    scores: list[TokenLogprobs] | None = None
+    prompt_scores: list[TokenLogprobs] | None = None  # the next of prompt tokens 1, 2, ...
     admission: Admission | None = None  # on the first update only
     finish_reason: FinishReason | None = None
     pooled: bytes | None = None  # float32
@@ -298,7 +300,7 @@ class EngineStats(Struct, array_like=True):
     prefix_queries: int = 0
     prefix_hits: int = 0
     expert_load: list[int] = []
-    transfers: list[Moved] = []
+    transfers: list[TransferResult] = []
     drafts: int = 0
     draft_tokens: int = 0
     accepted: list[int] = []  # by place in the draft
@@ -306,16 +308,16 @@ class EngineStats(Struct, array_like=True):
     host_seconds: float = 0.0
 
 
-class Frame(Struct, tag=True, omit_defaults=True):
+class EngineOutputs(Struct, tag=True, omit_defaults=True):
     """Sent after every step, for all of one gateway's streams."""
 
-    updates: list[Update]
+    sequences: list[SequenceOutput]
     stats: EngineStats
-    member: int = 0
+    dp_rank: int = 0
     received: int = 0  # this gateway's sequences, since the previous frame
-    seated: list[str] = []  # sent before their first step, in case it is the engine's last
+    admitted: list[str] = []  # sent before their first step, in case it is the engine's last
     returned: list[str] = []
-    intakes: dict[str, Transfer] = {}  # by sequence: the ranks are ready for its cache
+    kv_loads: dict[str, Transfer] = {}  # by sequence: the ranks are ready for its cache
     prefixes: dict[int, bool] = {}  # keys that the prefix cache has gained or lost
 
 
@@ -350,18 +352,18 @@ class LogLine(Struct, tag=True):
     request_id: str
 
 
-News = EngineInfo | Frame | Notice | Failure
+EngineEvent = EngineInfo | EngineOutputs | Notice | Failure
 
 
 # Engine to rank, and back
 
-Report = Moved | Compiled  # what a rank says between steps
+RankEvent = TransferResult | Compiled  # what a rank says between steps
 
 
-class Seating(Struct):
-    """A sequence takes a seat. From then on the rank keeps its tokens, its true length and its pages."""
+class NewRequest(Struct):
+    """A sequence begins to run. From then on the rank keeps its tokens, its true length and its pages."""
 
-    seat: int
+    req_index: int
     token_ids: list[int]  # the prompt, and what was generated before a preemption
     prompt_len: int
     cached_len: int
@@ -370,27 +372,29 @@ class Seating(Struct):
     choice: int
     snapshot: int | None = None  # holds the recurrent state after `cached_len` tokens
     transfer: Transfer | None = None
-    grammar: str = ""  # its ticket
+    grammar: str = ""  # its id
     audio: bytes = b""
     media: list[Media] = []
 
 
 class Step(Struct, tag=True):
-    """Row i runs the next `counts[i]` tokens of the sequence in `seats[i]`."""
+    """Row i runs the next `counts[i]` tokens of the sequence in `req_indices[i]`."""
 
-    seats: list[int]
+    req_indices: list[int]
     counts: list[int]
-    seated: list[Seating]
-    new_pages: dict[int, list[int]]  # by seat
-    snapshots: dict[int, int] = {}  # by seat: where to copy its recurrent state after the step, in this order
-    fed: dict[int, int] = {}  # by seat: its latest token, for pipeline stages that did not sample it
-    gang_tokens: int = 0  # the most tokens that any member has in this step
-    gang_prefills: bool = False
+    new_requests: list[NewRequest]
+    new_pages: dict[int, list[int]]  # by request index
+    snapshots: dict[int, int] = {}  # by request index: where to copy its recurrent state after the step, in this order
+    pp_tokens: dict[int, int] = {}  # by request index: its latest token, for pipeline stages that did not sample it
+    dp_tokens: int = 0  # the most tokens that any DP rank has in this step
+    dp_prefills: bool = False
     reads_media: bool = False  # a row is of a prompt with media, so no graph can run the step
-    depth: int = 0  # every row is a decode, with pages for this many drafts
-    due_snapshots: list[tuple[int, int, int]] = []  # seat, length and slot: copy the state once it is that long
-    closed: list[str] = []  # tickets whose pages and seat must not be touched from this step on
-    grammars: GrammarOrders | None = None
+    num_draft_tokens: int = 0  # every row is a decode, with pages for this many drafts
+    due_snapshots: list[
+        tuple[int, int, int]
+    ] = []  # request index, length and slot: copy the state once it is that long
+    closed: list[str] = []  # transfer ids whose pages and state must not be touched from this step on
+    grammars: GrammarCommands | None = None
 
     @classmethod
     def empty(cls) -> "Step":
@@ -398,11 +402,11 @@ class Step(Struct, tag=True):
 
 
 class StepResult(Struct):
-    token_ids: list[list[int]]  # for each row, 0 to max_yield tokens
-    scores: dict[int, list[TokenScore]] = {}  # this and the rest: by row
-    prompt_scores: dict[int, list[TokenScore]] = {}
+    token_ids: list[list[int]]  # for each row, 0 to max_query_len tokens
+    scores: dict[int, list[TokenLogprobs]] = {}  # this and the rest: by row
+    prompt_scores: dict[int, list[TokenLogprobs]] = {}
     pooled: dict[int, bytes] = {}
     not_finite: set[int] = set()
-    depth: int = 0  # of the drafts that were verified
+    num_draft_tokens: int = 0  # of the drafts that were verified
     drafted: list[int] = []  # the rows that had one
     device_seconds: float = 0.0  # that the rank has spent in kernels, or waiting for its card, since its last result

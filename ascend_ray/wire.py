@@ -136,7 +136,7 @@ def _is_readable(connection: socket.socket, timeout: float) -> bool:
     return bool(poller.poll(0))
 
 
-class Receiver(asyncio.Protocol):
+class MessageProtocol(asyncio.Protocol):
     """Hands each message to `on_message`, on the event loop."""
 
     def __init__(self, expected: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]) -> None:

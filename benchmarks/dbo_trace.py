@@ -1,4 +1,4 @@
-"""Trace a gang of two ranks with and without --enable-dbo, and write what they do as a file for Perfetto.
+"""Trace a DP group of two ranks with and without --enable-dbo, and write what they do as a file for Perfetto.
 
     python -m benchmarks.dbo_trace MODEL_FOLDER trace.json
 
@@ -31,7 +31,7 @@ Event = dict[str, Any]
 @contextmanager
 def record(folder: str, rank: int) -> Iterator[None]:
     from ascend_ray.backends.cpu import CpuBackend
-    from ascend_ray.parallel.gloo import GlooLink
+    from ascend_ray.parallel.gloo import GlooCommunicator
 
     events: list[Event] = []
 
@@ -45,7 +45,7 @@ def record(folder: str, rank: int) -> Iterator[None]:
 
         return run
 
-    spans = [(GlooLink, "_run", "transfer"), (Future, "result", "wait")]
+    spans = [(GlooCommunicator, "_run", "transfer"), (Future, "result", "wait")]
     spans += [(CpuBackend, name, name) for name in ("experts", "linear", "attention", "delta_rule")]
     for owner, method, name in spans:
         setattr(owner, method, traced(name, getattr(owner, method)))
@@ -54,7 +54,7 @@ def record(folder: str, rank: int) -> Iterator[None]:
 
 
 def measure(model: str, dbo: bool) -> tuple[float, list[Event]]:
-    """The median seconds for one prompt on each member, and the events of the last round."""
+    """The median seconds for one prompt on each DP rank, and the events of the last round."""
     settings = EngineSettings.from_flat(
         model=model, data_parallel_size=2, enable_expert_parallel=True, enable_dbo=dbo, enable_prefix_caching=False
     )

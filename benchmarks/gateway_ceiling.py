@@ -25,7 +25,17 @@ from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelText, fetch_model
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.service import Service
-from ascend_ray.messages import Admission, EngineInfo, EngineStats, Frame, Limits, News, Order, Submit, Update
+from ascend_ray.messages import (
+    Admission,
+    EngineCommand,
+    EngineEvent,
+    EngineInfo,
+    EngineOutputs,
+    EngineStats,
+    Limits,
+    SequenceOutput,
+    Submit,
+)
 
 SETTINGS = ServerSettings.from_flat(model="HuggingFaceTB/SmolLM2-135M-Instruct", disable_log_stats=True)
 STREAMS, TOKENS, STEP_S, ROUNDS = 1000, 50, 0.2, 3
@@ -34,28 +44,32 @@ PROMPT = "The quick brown fox jumps over the lazy dog. " * 20
 
 
 def run_engine(connection: socket.socket) -> None:
-    inbox, left = wire.Inbox(connection, Order), dict[str, int]()
+    inbox, left = wire.Inbox(connection, EngineCommand), dict[str, int]()
     connection.sendall(wire.pack(INFO))
     while True:
         time.sleep(STEP_S)
         new: dict[str, int] = {}
-        while order := inbox.take(0):
-            new |= {each.id: each.sampling.max_tokens for each in order.sequences} if isinstance(order, Submit) else {}
+        while command := inbox.take(0):
+            new |= (
+                {each.id: each.sampling.max_tokens for each in command.sequences} if isinstance(command, Submit) else {}
+            )
         left = {key: count - 1 for key, count in (left | new).items() if count}
-        updates = [
-            Update(
+        sequences = [
+            SequenceOutput(
                 key, [1000 + count], None, None, Admission(0, 0) if key in new else None, None if count else "length"
             )
             for key, count in left.items()
         ]
-        connection.sendall(wire.pack(Frame(updates, EngineStats(len(left)), received=len(new))))
+        connection.sendall(wire.pack(EngineOutputs(sequences, EngineStats(len(left)), received=len(new))))
 
 
 def run_gateway(engine: socket.socket, listener: socket.socket) -> None:
     async def serve() -> None:
         gateway = Gateway(served_models(SETTINGS)[0], ModelText(SETTINGS, fetch_model(SETTINGS)), INFO)
-        replica = Replica("fake", "both", 0, lambda order: receiver.transport.write(wire.pack(order)))
-        receiver = wire.Receiver(News, lambda news: gateway.router.on_news(replica, news), lambda: None)
+        replica = Replica("fake", "both", 0, lambda command: receiver.transport.write(wire.pack(command)))
+        receiver = wire.MessageProtocol(
+            EngineEvent, lambda event: gateway.router.on_event(replica, event), lambda: None
+        )
         gateway.router.replicas.append(replica)
         await asyncio.get_running_loop().create_unix_connection(lambda: receiver, sock=engine)
         service = Service([gateway])

@@ -51,7 +51,7 @@ def milliseconds_per_step(folder: str, sequences: int) -> dict[str, float]:
     graph = open_card(settings.device.kind).runtime.NPUGraph
     tokens, ranks, engines = torch.ones(sequences, dtype=torch.int32), [], []
     with (
-        mock.patch.multiple(graph, replay=skip, update=skip),
+        mock.patch.multiple(graph, replay=skip, output=skip),
         mock.patch.object(AscendBackend, "sample", lambda *args: tokens),
     ):
         runner.submit(plan(), results.append)

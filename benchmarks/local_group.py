@@ -12,7 +12,7 @@ from itertools import count
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.startup import start_engine, start_group_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Frame, Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
+from ascend_ray.messages import EngineOutputs, Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
 
 Watcher = Callable[[int], AbstractContextManager[object]]  # entered in each rank, with its number
 Run = Callable[[list[list[int]], int], float]  # prompts and tokens to generate, to seconds
@@ -31,22 +31,22 @@ def local_group(settings: EngineSettings, *, over_gloo: bool = False, watcher: W
         process.start()
         theirs.close()
     engine, info = start_group_engine([launch] * ranks, [ours for ours, _ in pairs]) if pairs else start_engine(launch)
-    inbox: queue.SimpleQueue[Frame] = queue.SimpleQueue()
-    sink, ids = inbox.put, map(str, count())
-    engine.handle(Subscribe(info.id), sink)
+    inbox: queue.SimpleQueue[EngineOutputs] = queue.SimpleQueue()
+    subscriber, ids = inbox.put, map(str, count())
+    engine.handle(Subscribe(info.id), subscriber)
 
     def run(prompts: list[list[int]], tokens: int) -> float:
         start, unfinished = time.perf_counter(), len(prompts)
         sampling = Sampling(max_tokens=tokens)
         requests = [
-            SequenceRequest(next(ids), each, sampling, member=n % info.members) for n, each in enumerate(prompts)
+            SequenceRequest(next(ids), each, sampling, dp_rank=n % info.dp_size) for n, each in enumerate(prompts)
         ]
-        engine.handle(Submit(requests), sink)
+        engine.handle(Submit(requests), subscriber)
         while unfinished:
             if engine.failure:
                 raise EngineError(engine.failure)
             with suppress(queue.Empty):
-                unfinished -= sum(update.finish_reason is not None for update in inbox.get(timeout=1).updates)
+                unfinished -= sum(output.finish_reason is not None for output in inbox.get(timeout=1).sequences)
         return time.perf_counter() - start
 
     try:

@@ -47,15 +47,15 @@ def time_all_reduces(folder: str, rank: int) -> Iterator[None]:
 
     warm_up = RankStartup.warm_up
 
-    def measure(startup: RankStartup, *orders: Any) -> Any:
-        backend, x, seconds = startup.backend, torch.ones(1, startup.blueprint.config.hidden_size), []
-        graph = backend.capture(lambda: tuple(backend.links.tensor.all_reduce(x)() for _ in range(ALL_REDUCES)))
+    def measure(startup: RankStartup, *commands: Any) -> Any:
+        backend, x, seconds = startup.backend, torch.ones(1, startup.model_spec.config.hidden_size), []
+        graph = backend.capture(lambda: tuple(backend.comms.tensor.all_reduce(x)() for _ in range(ALL_REDUCES)))
         for _ in range(5):
             start = time.perf_counter()
             graph.replay()
             seconds.append((time.perf_counter() - start) / ALL_REDUCES)
         Path(folder, f"rank-{rank}").write_text(str(median(seconds)))
-        return warm_up(startup, *orders)
+        return warm_up(startup, *commands)
 
     with mock.patch.object(RankStartup, "warm_up", measure):
         yield

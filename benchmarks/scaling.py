@@ -77,8 +77,8 @@ def scheduling() -> str:
         for _ in range(1000):
             start, step = time.perf_counter(), scheduler.plan()
             assert step
-            scheduler.complete(StepResult([[7]] * len(step.seats)))
-            scheduler.take_news()
+            scheduler.complete(StepResult([[7]] * len(step.req_indices)))
+            scheduler.take_outputs()
             times.append(time.perf_counter() - start)
         return median(times)
 

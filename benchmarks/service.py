@@ -19,7 +19,7 @@ import uvloop
 
 from ascend_ray.measure.client import Client
 from ascend_ray.measure.load import Target, Trace
-from ascend_ray.measure.vocabulary import Vocabulary
+from ascend_ray.measure.vocabulary import PromptVocabulary
 from ascend_ray.measure.workloads import Request
 from benchmarks.versus_llama_cpp import Workload, serve
 
@@ -66,7 +66,7 @@ def side_by_side(
 
 
 async def chats(target: Target) -> Figures:
-    rng, words, first_tokens, counts = Random(), Vocabulary().words, [], []
+    rng, words, first_tokens, counts = Random(), PromptVocabulary().words, [], []
     loop = asyncio.get_running_loop()
 
     async def chat() -> None:
@@ -91,7 +91,7 @@ async def chats(target: Target) -> Figures:
 
 
 async def streams_beside_long_prompts(target: Target) -> Figures:
-    rng, ids = Random(), Vocabulary().ids
+    rng, ids = Random(), PromptVocabulary().ids
 
     async def send(delay: float, tokens: int, reply: int) -> Trace:
         await asyncio.sleep(delay)

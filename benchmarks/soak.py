@@ -23,8 +23,8 @@ import psutil
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_ray.measure.client import Chunk, Client, Replica, ServerError
-from ascend_ray.measure.vocabulary import Vocabulary
+from ascend_ray.measure.client import Chunk, Client, ReplicaStatus, ServerError
+from ascend_ray.measure.vocabulary import PromptVocabulary
 from benchmarks.versus_llama_cpp import Server, serve
 
 Body = dict[str, Any]
@@ -32,7 +32,7 @@ Reply = tuple[str, str | None]  # the text, and why it ended, if it was read tha
 Manner = Literal["streamed", "whole", "leaving", "slow"]
 MANNERS: list[Manner] = ["streamed", "streamed", "streamed", "whole", "leaving", "slow"]
 FLAGS = "-dp 2 --max-num-seqs 4 --max-waiting-requests 4 --num-gpu-blocks-override 22 --max-model-len 320"
-POOL_SIZE, CLOSED_LOOP_CLIENTS = 20, 16  # a client for each seat and each place in the queues
+POOL_SIZE, CLOSED_LOOP_CLIENTS = 20, 16  # a client for each sequence that can run or wait in the queues
 SLOW_READ_BYTES, SLOW_PAUSE_S = 2048, 0.25
 PATIENCE_S, SAMPLE_PERIOD_S, MAX_GROWTH_MIB = 300, 3, 32
 PROPERTIES = {"mood": {"enum": ["calm", "busy", "lost"]}, "title": {"type": "string", "maxLength": 40}}
@@ -43,7 +43,7 @@ LEFTOVERS = ["vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_
 
 def request_pool(model: str, rng: Random) -> list[Body]:
     def words(count: int) -> str:
-        return " ".join(rng.choices(Vocabulary().words, k=count))
+        return " ".join(rng.choices(PromptVocabulary().words, k=count))
 
     prefixes, pool = ["", words(48), words(96)], []
     for number in range(POOL_SIZE):
@@ -190,7 +190,7 @@ class Replicas:
         parts = {key: (median(each[key] for each in early), median(each[key] for each in late)) for key in early[0]}
         return parts | {"replaced_replica_peak": (peaks[0], max(peaks[1:] or peaks))}
 
-    async def _victim(self, gone: int | None = None) -> Replica:
+    async def _victim(self, gone: int | None = None) -> ReplicaStatus:
         async with asyncio.timeout(PATIENCE_S):
             while True:
                 ready = {each.ranks[0].pid: each for each in await self._client.replicas() if each.state == "ready"}
@@ -200,7 +200,7 @@ class Replicas:
                     return ready.popitem()[1]
                 await asyncio.sleep(0.25)
 
-    async def _kill(self, victim: Replica) -> None:
+    async def _kill(self, victim: ReplicaStatus) -> None:
         process, start = psutil.Process(victim.ranks[0].pid), time.monotonic()
         if self._server not in process.parents():
             raise ServerError(f"/status names process {process.pid}, which is not the server's")

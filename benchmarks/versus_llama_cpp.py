@@ -37,7 +37,7 @@ from ascend_ray.console import configure_logging, log
 from ascend_ray.measure.client import Client
 from ascend_ray.measure.load import Target, run_load
 from ascend_ray.measure.summary import summarize
-from ascend_ray.measure.vocabulary import Vocabulary
+from ascend_ray.measure.vocabulary import PromptVocabulary
 from ascend_ray.measure.workloads import random_requests
 
 FORMAT_VERSION = 1
@@ -120,7 +120,7 @@ class Server:
 
     async def _send(self, work: Workload) -> dict[str, Any]:
         requests = random_requests(  # unseeded, so that the prefix cache misses
-            Vocabulary().ids, Random(), work.requests, input_len=work.input_len, output_len=work.output_len
+            PromptVocabulary().ids, Random(), work.requests, input_len=work.input_len, output_len=work.output_len
         )
         async with Client(f"127.0.0.1:{self.port}", api_key="") as client:
             target = Target(client, {"model": await client.first_model(), "temperature": 0, "ignore_eos": True})

@@ -36,7 +36,7 @@ def main() -> None:
         Replier,
         fn_constructor_args=(args.model, "npu" if args.npu else "cpu", 1),
         compute=ray.data.ActorPoolStrategy(size=args.copies),
-        batch_size=1024,  # several times the seats, so that few stand empty at the end of a batch
+        batch_size=1024,  # several times max_num_seqs, so that few steps are part empty
         num_cpus=1,
         resources={"NPU": 1} if args.npu else {},
     )

@@ -6,7 +6,7 @@ from random import Random
 import pytest
 
 from ascend_ray import wire
-from ascend_ray.messages import Failure, News, Notice
+from ascend_ray.messages import EngineEvent, Failure, Notice
 
 
 def test_a_damaged_length_takes_no_memory():
@@ -38,7 +38,7 @@ def test_where_the_bytes_are_cut_changes_nothing():
     data = b"".join(map(wire.pack, messages))
     for size in range(1, len(data) + 1):
         received = []
-        receiver = wire.Receiver(News, received.append, lambda: None)
+        receiver = wire.MessageProtocol(EngineEvent, received.append, lambda: None)
         for start in range(0, len(data), size):
             receiver.data_received(data[start : start + size])
         assert received == messages

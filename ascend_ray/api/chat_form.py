@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.demands import read_demand
+from ascend_ray.api.demands import read_grammar_spec
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
-from ascend_ray.gateway.grammars import demand_arguments, demand_calls
+from ascend_ray.gateway.grammars import arguments_spec, calls_spec
 from ascend_ray.gateway.parsing import FORCED_LIST, Piece, ReplyParser, ToolFormat, forced_call
 
 MAX_TOOLS = 512
@@ -34,7 +34,7 @@ class ChoiceParser:
 
 class ChatForm:
     def __init__(self, gateway: Gateway, body: schemas.ChatRequest) -> None:
-        self._gateway, self._body, self._demand = gateway, body, read_demand(body)
+        self._gateway, self._body, self._spec = gateway, body, read_grammar_spec(body)
         self._tools, self._prompt = _read_tools(body), ""
         self._format: ToolFormat | None = None
         self._is_forced = body.tool_choice not in ("auto", "none")
@@ -43,9 +43,9 @@ class ChatForm:
         if isinstance(body.tool_choice, dict):
             if (name := _function_of(body.tool_choice).get("name")) not in [*self._tools]:
                 raise RequestError("tool_choice must be a function with the name of one of the tools", "tool_choice")
-            self._format, self._demand = forced_call(str(name)), demand_arguments(self._tools[str(name)])
+            self._format, self._spec = forced_call(str(name)), arguments_spec(self._tools[str(name)])
         elif body.tool_choice == "required":
-            self._format, self._demand = FORCED_LIST, demand_calls(self._tools, parallel=body.parallel_tool_calls)
+            self._format, self._spec = FORCED_LIST, calls_spec(self._tools, parallel=body.parallel_tool_calls)
         elif body.tool_choice == "auto" and self._tools:
             self._format = gateway.text.tool_format
 
@@ -54,9 +54,7 @@ class ChatForm:
         calls = self._format.markers if self._format and not self._is_forced else ()
         markers = [*calls, *(text.reasoning.markers if text.reasoning else ())]
         shown = frozenset(text.tokenizer.added_ids[each] for each in markers if each in text.tokenizer.added_ids)
-        grammar = (
-            await self._gateway.grammars.build(self._demand, text.reasoning, prompt, calls) if self._demand else None
-        )
+        grammar = await self._gateway.grammars.build(self._spec, text.reasoning, prompt, calls) if self._spec else None
         return Extras(grammar, shown)
 
     def new_parser(self) -> ChoiceParser | None:

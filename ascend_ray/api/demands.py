@@ -4,11 +4,11 @@ from typing import Any
 
 from ascend_ray.api import schemas
 from ascend_ray.errors import RequestError
-from ascend_ray.gateway.grammars import Demand, demand_of
+from ascend_ray.gateway.grammars import GrammarSpec, grammar_spec_of
 from ascend_ray.gateway.params import StructuredOutputsParams
 
 
-def read_demand(body: schemas.GrammarFields) -> Demand | None:
+def read_grammar_spec(body: schemas.GrammarFields) -> GrammarSpec | None:
     given: dict[str, dict[str, Any]] = {
         f"guided_{kind}": {kind: value}
         for kind in ("json", "regex", "choice", "grammar")
@@ -31,5 +31,5 @@ def read_demand(body: schemas.GrammarFields) -> Demand | None:
         raise RequestError(f"give only one of {' and '.join(given)}", [*given][-1])
     for param, fields in given.items():
         fields.setdefault("whitespace_pattern", body.guided_whitespace_pattern)
-        return demand_of(StructuredOutputsParams(**fields), param)
+        return grammar_spec_of(StructuredOutputsParams(**fields), param)
     return None

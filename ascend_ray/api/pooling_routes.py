@@ -18,7 +18,7 @@ from ascend_ray.checkpoint.task import Kind
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.params import TokenAllowance
-from ascend_ray.gateway.pooling import Input, Pooled, Pooler, PoolingOptions, Vector
+from ascend_ray.gateway.pooling import Input, Pooled, PoolingHandler, PoolingOptions, Vector
 
 QUERY_NAMES = ("text_1", "queries", "data_1")
 _DOCUMENT_NAMES = ("text_2", "documents", "items", "data_2")
@@ -160,10 +160,10 @@ class PoolingRoutes:
         return _answer(gateway, prefix, lambda: _pooler(gateway, body).score(queries, documents), describe)
 
 
-def _pooler(gateway: Gateway, body: PoolingFields, **more: Any) -> Pooler:
+def _pooler(gateway: Gateway, body: PoolingFields, **more: Any) -> PoolingHandler:
     common: dict[str, Any] = {"use_activation": body.use_activation, "cache_salt": body.cache_salt} | more
     common["allowance"] = TokenAllowance(gateway.model.limits.max_request_tokens)
-    return Pooler(
+    return PoolingHandler(
         gateway, PoolingOptions(truncate=body.truncate_prompt_tokens, request_id=current_request_id.get(), **common)
     )
 

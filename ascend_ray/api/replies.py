@@ -9,10 +9,10 @@ from typing import Any
 from ascend_ray.api import schemas
 from ascend_ray.api.chat_form import ChatForm
 from ascend_ray.gateway.chat_template import text_of
-from ascend_ray.gateway.generation import Choice, Delta, Generation
+from ascend_ray.gateway.generation import Choice, ChoiceDelta, Generation
 from ascend_ray.gateway.text_stream import Characters
 from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import TokenScore
+from ascend_ray.messages import TokenLogprobs
 
 Json = dict[str, Any]
 
@@ -55,7 +55,7 @@ class Reply(ABC):
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return chunk
 
-    def _entry(self, index: int, choice: Choice, delta: Delta) -> Json:
+    def _entry(self, index: int, choice: Choice, delta: ChoiceDelta) -> Json:
         entry: Json = {"index": index, "logprobs": None, "finish_reason": choice.finish_reason}
         if choice.finish_reason:
             entry["stop_reason"] = choice.stop_reason
@@ -125,7 +125,7 @@ class CompletionReply(Reply):
         entry = self._entry(index, choice, delta)
         entry["text"] = delta.text
         token_ids: list[int] = delta.token_ids
-        scores: list[TokenScore | None] = [*delta.scores]
+        scores: list[TokenLogprobs | None] = [*delta.scores]
         if delta.is_first:
             if self.body.echo:
                 entry["text"] = (self._prompt_texts[choice.prompt_index] or self.tokenizer.decode(prompt)) + delta.text
@@ -138,7 +138,7 @@ class CompletionReply(Reply):
             entry["logprobs"] = self._logprobs(self._token_texts[index], token_ids, scores)
         return entry
 
-    def _logprobs(self, texts: _TokenTexts, token_ids: list[int], scores: list[TokenScore | None]) -> Json:
+    def _logprobs(self, texts: _TokenTexts, token_ids: list[int], scores: list[TokenLogprobs | None]) -> Json:
         tokens, offsets, alternatives = [], [], []
         for chosen, score in zip(token_ids, scores, strict=True):
             text = texts.characters.feed(self.tokenizer.token_bytes(chosen))
@@ -226,7 +226,7 @@ class ChatReply(Reply):
             message["reasoning_content"] = message["reasoning"]  # DeepSeek's name for it, and vLLM's earlier one
         return message | ({"tool_calls": [*calls.values()]} if calls else {})
 
-    def _choice(self, index: int, choice: Choice, delta: Delta) -> Json:
+    def _choice(self, index: int, choice: Choice, delta: ChoiceDelta) -> Json:
         entry = self._entry(index, choice, delta)
         if choice.finish_reason == "stop" and (parser := self._parsers[index]) and parser.calls and not self._is_named:
             entry["finish_reason"] = "tool_calls"

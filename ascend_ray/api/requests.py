@@ -5,7 +5,7 @@ from typing import Any
 
 from ascend_ray.api import schemas
 from ascend_ray.api.chat_form import ChatForm
-from ascend_ray.api.demands import read_demand
+from ascend_ray.api.demands import read_grammar_spec
 from ascend_ray.api.errors import NotFoundError
 from ascend_ray.api.request_ids import current_request_id
 from ascend_ray.console import log
@@ -66,7 +66,7 @@ class RequestReader:
         self.check_count(len(prompts) * params.n, "prompt")
         token_ids = await self._encode(prompts, body) if isinstance(prompts[0], str) else prompts
         texts = [p if isinstance(p, str) and body.truncate_prompt_tokens is None else None for p in prompts]
-        grammar = await self.gateway.grammars.build(demand, None, "") if (demand := read_demand(body)) else None
+        grammar = await self.gateway.grammars.build(spec, None, "") if (spec := read_grammar_spec(body)) else None
         return self._start(body, token_ids, params, Extras(grammar)), texts
 
     async def start_chat(self, body: schemas.ChatRequest) -> tuple[Generation, ChatForm]:
@@ -76,7 +76,7 @@ class RequestReader:
             self.warn_once("The model's tool calls are returned as text; name their format with --tool-call-parser")
         if body.tools and "tools" not in self.gateway.text.template.source:
             self.warn_once("The chat template has no place for tools, so the model does not see them")
-        if body.tool_choice not in ("auto", "none") and read_demand(body):
+        if body.tool_choice not in ("auto", "none") and read_grammar_spec(body):
             self.warn_once("Ignoring the reply's format, since tool_choice forces a call")
         if effort := body.reasoning_effort:
             implied = {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})

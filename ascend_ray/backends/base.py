@@ -11,17 +11,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ascend_ray.backends.needs import Need
+from ascend_ray.backends.op_specs import OpSpec
 from ascend_ray.backends.operands import (
     Arrivals,
     Batch,
     DeltaGates,
+    ExpertRouter,
     Experts,
     KeyValueCache,
     Matrix,
     PagedCache,
     Readback,
-    Router,
     RoutingRule,
     RowCache,
     SamplingBatch,
@@ -31,7 +31,7 @@ from ascend_ray.backends.operands import (
 from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
-from ascend_ray.parallel.link import Link, Links, Meeting, Pair
+from ascend_ray.parallel.link import Communicator, Communicators, Pair, Rendezvous
 from ascend_ray.parallel.mesh import Mesh
 
 NOT_FINITE = -1  # what `sample` gives for a row that has a NaN or no finite maximum
@@ -50,10 +50,10 @@ class Backend(ABC):
     default_page_size: int
     page_size_multiple: int
     default_step_tokens: int
-    links: Links
+    comms: Communicators
     most_draft_rows = 64  # in a step; beyond this, a row costs too much for a guess to pay
     largest_graph_at_start: int | None = None  # larger ones are captured when they are first needed
-    longest_chain: int | None = None  # of a token and its drafts, on recurrent state
+    max_recurrent_query_len: int | None = None  # of a token and its drafts, on recurrent state
     cache_share = 1.0  # of the spare memory
     is_asynchronous = False  # operators return before they have run, so reading a result stalls the device
     has_own_memory = False  # apart from its host's
@@ -95,7 +95,7 @@ class Backend(ABC):
     def finish_matrix(self, matrix: Matrix) -> None:  # noqa: B027
         """All its rows have been written, and it will only be multiplied by."""
 
-    def choose_page_size(self, needs: Iterable[Need]) -> int:
+    def choose_page_size(self, op_specs: Iterable[OpSpec]) -> int:
         return self.default_page_size
 
     @abstractmethod
@@ -141,9 +141,9 @@ class Backend(ABC):
     # Other ranks
 
     @abstractmethod
-    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link: ...
+    def connect(self, rendezvous: Rendezvous, micro_batches: int, *, all_to_all: bool = False) -> Communicator: ...
 
-    def pair(self, meeting: Meeting) -> Pair:
+    def pair(self, rendezvous: Rendezvous) -> Pair:
         """A link to one device of another engine. Only for a back end that `can_pair`."""
         raise NotImplementedError
 
@@ -269,7 +269,7 @@ class Backend(ABC):
         """[T, key heads, key size] twice and [T, heads, size] -> [T, heads, size]. See `portable/delta_net.py`."""
 
     @abstractmethod
-    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter, batch: Batch) -> tuple[Tensor, Tensor]:
         """Each token's experts, int32 [T, top_k], and their float32 weights.
 
         The ids are valid even if x is NaN. Padding rows may get the id -1 and the weight 0, and so cost no time.

@@ -92,11 +92,11 @@ class Batch:
     # Copies for operators that take lengths on the host. A graph that uses them must read them again at each replay.
     host_query_starts: NDArray[np.int32]
     host_lengths: NDArray[np.int32]
-    gang_tokens: int = 0  # the most tokens that any member of the gang has
-    lane: int | None = None  # which micro-batch this is, if the step has two
+    dp_tokens: int = 0  # the most tokens that any DP rank of the DP group has
+    micro_batch: int | None = None  # which micro-batch this is, if the step has two
     # Drafts are verified as runs of this many one-token rows that share their pages. A later row of a run starts from
     # the recurrent state of the row before, and leaves its own in its own slot.
-    chain: int = 1
+    query_len: int = 1
     media: MediaInputs | None = None
 
     @property
@@ -137,7 +137,7 @@ class RoutingRule:
 
 
 @dataclass(frozen=True, slots=True)
-class Router:
+class ExpertRouter:
     rule: RoutingRule
     matrix: Matrix
     bias: Tensor | None = None  # float32 [experts]; changes the choice, but not the weights
@@ -157,7 +157,7 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class Arrivals:
-    """Tokens from the whole gang, for this rank's experts. Unused rows have the id -1."""
+    """Tokens from the whole DP group, for this rank's experts. Unused rows have the id -1."""
 
     x: Tensor
     ids: Tensor

@@ -87,7 +87,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     from ascend_ray.measure.client import Client
     from ascend_ray.measure.load import Target, run_load
     from ascend_ray.measure.summary import summarize
-    from ascend_ray.measure.vocabulary import Vocabulary, load_vocabulary
+    from ascend_ray.measure.vocabulary import PromptVocabulary, load_vocabulary
     from ascend_ray.measure.workloads import random_requests, read_requests
 
     url, chat = _endpoint(args)
@@ -97,7 +97,7 @@ async def _measure(args: argparse.Namespace) -> dict[str, Any]:
     if dataset == "custom":
         lines = read_requests(Path(workload["path"]), chat=chat, output_len=workload["output_len"])
         requests = list(islice(cycle(lines), args.num_prompts or len(lines)))
-    vocabulary = load_vocabulary(args.tokenizer) if args.tokenizer else Vocabulary()
+    vocabulary = load_vocabulary(args.tokenizer) if args.tokenizer else PromptVocabulary()
 
     async with Client(url, args.api_key) as client:
         model = args.model or await client.first_model()

@@ -38,7 +38,7 @@ class OperatorFinding(Finding, frozen=True):
     microseconds: float | None = None
 
 
-class Report(msgspec.Struct, kw_only=True):
+class DoctorReport(msgspec.Struct, kw_only=True):
     format_version: int = 1
     ok: bool
     platform: str
@@ -76,7 +76,7 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(original)
 
 
-def diagnose(settings: DoctorSettings) -> Report:
+def diagnose(settings: DoctorSettings) -> DoctorReport:
     variables = {  # taken first, so that they are the user's and not our defaults
         name: _HIDDEN if _SECRET_VARIABLE.search(name) else value
         for name, value in sorted(os.environ.items())
@@ -99,7 +99,7 @@ def diagnose(settings: DoctorSettings) -> Report:
         findings.append(_check_collective(settings.for_engine()))
         device, summary, operators = _check_operators(settings.for_engine(), folder)
         findings.append(summary)
-    report = Report(
+    report = DoctorReport(
         ok=all(finding.status != "error" for finding in findings),
         platform=platform.platform(),
         versions={"ascend-ray": __version__, "python": platform.python_version()}
@@ -112,7 +112,7 @@ def diagnose(settings: DoctorSettings) -> Report:
         findings=findings,
         operators=operators,
     )
-    return msgspec.convert(_without_secrets(msgspec.to_builtins(report)), Report)
+    return msgspec.convert(_without_secrets(msgspec.to_builtins(report)), DoctorReport)
 
 
 def _check_collective(settings: EngineSettings) -> Finding:
@@ -133,9 +133,9 @@ def _check_operators(
 ) -> tuple[str | None, Finding, list[OperatorFinding]]:
     """The device's description, a finding that sums the operators up, and one for each."""
     try:
-        from ascend_ray.rank.examination import examine_operators
+        from ascend_ray.rank.examination import check_device
 
-        device, reports = examine_operators(settings, folder)
+        device, reports = check_device(settings, folder)
     except Exception as error:
         return None, failure("operators", error, f"mend any errors above; if there are none, {_REPORT_IT}"), []
     if not reports:
@@ -170,7 +170,7 @@ def _without_secrets(value: Any) -> Any:
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in value)
 
 
-def describe(report: Report) -> str:
+def describe(report: DoctorReport) -> str:
     lines = [
         "Versions:  " + ", ".join(f"{name} {version or 'not installed'}" for name, version in report.versions.items()),
         f"Platform:  {report.platform}",

@@ -45,14 +45,14 @@ def _write(settings: QuantizeSettings, target: Path) -> Path:
     from ascend_ray.checkpoint.source import ModelSource
     from ascend_ray.gateway.model_text import fetch_text
     from ascend_ray.quantize.writer import write_model
-    from ascend_ray.rank.blueprint import Blueprint
+    from ascend_ray.rank.blueprint import ModelSpec
 
     folders = fetch_text(settings, source := ModelSource.from_settings(settings))
-    blueprint = Blueprint.read(source.fetch_weights(), settings)
+    model_spec = ModelSpec.read(source.fetch_weights(), settings)
     partial = target.with_name(f".{target.name}.partial-{secrets.token_hex(4)}")
     try:
         partial.mkdir(parents=True)
-        write_model(blueprint, Path(folders.tokenizer), settings.scheme, partial, settings.model.hf_overrides or {})
+        write_model(model_spec, Path(folders.tokenizer), settings.scheme, partial, settings.model.hf_overrides or {})
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -61,4 +61,4 @@ def _write(settings: QuantizeSettings, target: Path) -> Path:
         raise UserError(f"cannot write {target}: {error.strerror}") from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return blueprint.folder
+    return model_spec.folder

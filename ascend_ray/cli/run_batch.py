@@ -13,7 +13,7 @@ from ascend_ray.config.topology import offline_model
 from ascend_ray.console import Stopwatch, log, progress
 from ascend_ray.errors import UserError
 
-_REQUESTS_PER_SEAT = 2  # so that a free seat always finds one waiting
+_REQUESTS_PER_SEQUENCE = 2  # so that a request is always waiting when another ends
 
 
 def run(argv: list[str]) -> int:
@@ -58,7 +58,7 @@ def _run_lines(settings: BatchSettings, source: Path, output: OutputFile, unfini
             runner = BatchRunner(app, output, settings.model.name, lambda: engine.failure)
             with progress("Requests", unfinished) as advance:
                 await runner.run(
-                    read_lines(source), _REQUESTS_PER_SEAT * info.limits.max_sequences * info.members, advance
+                    read_lines(source), _REQUESTS_PER_SEQUENCE * info.limits.max_sequences * info.dp_size, advance
                 )
             return runner.errors
 

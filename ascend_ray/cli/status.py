@@ -6,7 +6,7 @@ import asyncio
 import msgspec
 
 from ascend_ray.cli.arguments import parse_arguments
-from ascend_ray.measure.client import Client, Replica, printable
+from ascend_ray.measure.client import Client, ReplicaStatus, printable
 
 _HEADER = "ID", "MODEL", "ROLE", "STATE", "RUNNING", "WAITING", "NODE", "DEVICE", "PID"
 
@@ -26,12 +26,12 @@ def run(argv: list[str]) -> int:
     return 0
 
 
-async def _fetch(client: Client) -> list[Replica]:
+async def _fetch(client: Client) -> list[ReplicaStatus]:
     async with client:
         return await client.replicas()
 
 
-def _table(replicas: list[Replica]) -> str:
+def _table(replicas: list[ReplicaStatus]) -> str:
     rows: list[tuple[object, ...]] = [_HEADER]
     for each in replicas:
         own = each.id, each.model, each.role, each.state, each.running, each.waiting

@@ -13,7 +13,7 @@ from ascend_ray.cluster.autoscaling import scaling_options
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.engine_replica import EngineLaunch, EngineReplica
 from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica, ModelLaunch
-from ascend_ray.cluster.placement import Demand, choose_demand, wants_npus
+from ascend_ray.cluster.placement import ResourceRequest, choose_resources, wants_npus
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import Pool, ServedModel, count_ranks
@@ -80,15 +80,17 @@ class Assembly:
         )
         bound: serve.Application = deployment.bind(
             msgspec.msgpack.encode(
-                EngineLaunch(launch, self._demand(name, settings), directory, drain_timeout, self.has_launcher)
+                EngineLaunch(
+                    launch, self._resource_request(name, settings), directory, drain_timeout, self.has_launcher
+                )
             )
         )
         return bound
 
-    def _demand(self, deployment: str, settings: EngineSettings) -> Demand | None:
+    def _resource_request(self, deployment: str, settings: EngineSettings) -> ResourceRequest | None:
         is_group = settings.total_ranks > 1 or settings.parallel.enable_expert_parallel
         has_actors = is_group or settings.parallel.ray_address or wants_npus(settings)
-        return choose_demand(settings, self._initial_ranks, self._most_ranks) if has_actors else None
+        return choose_resources(settings, self._initial_ranks, self._most_ranks) if has_actors else None
 
     def _resources(self, deployment: str) -> dict[str, float]:
         """Gateways and engines stay where the model's files are, and only ranks travel."""

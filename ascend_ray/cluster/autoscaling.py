@@ -17,15 +17,15 @@ _QUEUED_STEPS = 8  # a prompt that waits for more steps of prefill than this fin
 _FULL_CACHE = 0.9
 
 
-def pressure(role: Role, members: list[EngineStats], limits: Limits) -> float:
-    def of_member(stats: EngineStats) -> float:
+def pressure(role: Role, dp_ranks: list[EngineStats], limits: Limits) -> float:
+    def of_dp_rank(stats: EngineStats) -> float:
         prompts = stats.queued_tokens / (_QUEUED_STEPS * limits.max_step_tokens)
-        seats = (stats.running + stats.waiting) / limits.max_sequences
+        sequences = (stats.running + stats.waiting) / limits.max_sequences
         wanted_share = stats.queued_tokens / (limits.num_pages * limits.page_size) if stats.waiting else 0
         cache = (stats.cache_usage + wanted_share) / _FULL_CACHE
-        return {"prefill": prompts, "decode": max(seats, cache), "both": max(prompts, seats, cache)}[role]
+        return {"prefill": prompts, "decode": max(sequences, cache), "both": max(prompts, sequences, cache)}[role]
 
-    return statistics.fmean(map(of_member, members))
+    return statistics.fmean(map(of_dp_rank, dp_ranks))
 
 
 def policy(context: AutoscalingContext) -> tuple[int, dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 from ray import serve
 
 from ascend_ray.cluster.application import Assembly
-from ascend_ray.cluster.placement import Demand, demand_now
+from ascend_ray.cluster.placement import ResourceRequest, resources_now
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.server import ServerSettings
@@ -45,8 +45,8 @@ class _Anywhere(Assembly):
 
     has_launcher = False
 
-    def _demand(self, deployment: str, settings: EngineSettings) -> Demand:
-        return demand_now(settings, self._most_ranks)
+    def _resource_request(self, deployment: str, settings: EngineSettings) -> ResourceRequest:
+        return resources_now(settings, self._most_ranks)
 
     def _resources(self, deployment: str) -> dict[str, float]:
         return {}
@@ -55,9 +55,9 @@ class _Anywhere(Assembly):
 class _OnDedicatedNodes(_Anywhere):
     """A node declares one `ascend-ray-DEPLOYMENT`, and holds one replica of it. So each replica asks for a node."""
 
-    def _demand(self, deployment: str, settings: EngineSettings) -> Demand:
+    def _resource_request(self, deployment: str, settings: EngineSettings) -> ResourceRequest:
         share = ("CPU", settings.device.cpu_threads or 1) if settings.device.kind in ("cpu", "portable") else ("NPU", 1)
-        return Demand(*share, nodes=f"ascend-ray-{deployment}")
+        return ResourceRequest(*share, nodes=f"ascend-ray-{deployment}")
 
     def _resources(self, deployment: str) -> dict[str, float]:
         return {f"ascend-ray-{deployment}": _MOST_OF_A_NODE}

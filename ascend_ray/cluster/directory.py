@@ -12,7 +12,7 @@ from ascend_ray.messages import Endpoint, EngineInfo
 _NAMESPACE = b"ascend-ray"
 
 
-class Entry(msgspec.Struct, frozen=True):
+class ReplicaEntry(msgspec.Struct, frozen=True):
     id: str
     actor: str
     number: int
@@ -22,23 +22,23 @@ class Entry(msgspec.Struct, frozen=True):
 class Directory(msgspec.Struct, frozen=True):
     name: str
 
-    def enter(self, replica_id: str, endpoint: Endpoint) -> Entry:
+    def enter(self, replica_id: str, endpoint: Endpoint) -> ReplicaEntry:
         """Under the lowest number that no living replica has, so that metrics keep their labels."""
         actor = ray.get_runtime_context().get_actor_id() or ""
         for number in itertools.count():
-            key, entry = f"replica/{number}", Entry(replica_id, actor, number, endpoint)
+            key, entry = f"replica/{number}", ReplicaEntry(replica_id, actor, number, endpoint)
             if self._put(key, entry, overwrite=False):
                 break
-            holder = msgspec.msgpack.decode(self._get(key), type=Entry)
+            holder = msgspec.msgpack.decode(self._get(key), type=ReplicaEntry)
             if is_dead(holder) and self._put(f"heir/{holder.actor}", actor, overwrite=False):
                 self._put(key, entry)
                 break
         return entry
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ReplicaEntry]:
         """Dead replicas stay listed until their numbers are taken."""
         values = map(self._get, (f"replica/{number}" for number in itertools.count()))
-        return [msgspec.msgpack.decode(value, type=Entry) for value in itertools.takewhile(bool, values)]
+        return [msgspec.msgpack.decode(value, type=ReplicaEntry) for value in itertools.takewhile(bool, values)]
 
     def describe(self, info: EngineInfo) -> None:
         self._put("info", info)
@@ -59,5 +59,5 @@ class Directory(msgspec.Struct, frozen=True):
         return internal_kv._internal_kv_get(f"{self.name}/{key}", namespace=_NAMESPACE)
 
 
-def is_dead(entry: Entry) -> bool:
+def is_dead(entry: ReplicaEntry) -> bool:
     return bool(state.actors(entry.actor).get("State", "DEAD") == "DEAD")

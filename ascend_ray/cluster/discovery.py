@@ -8,14 +8,14 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from ascend_ray import sockets, wire
-from ascend_ray.cluster.directory import Directory, Entry, is_dead
+from ascend_ray.cluster.directory import Directory, ReplicaEntry, is_dead
 from ascend_ray.cluster.replica_log import repeat
 from ascend_ray.config.roles import Role
 from ascend_ray.console import log
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.summary import log_notices
-from ascend_ray.messages import EngineInfo, LogLine, News, Notice
+from ascend_ray.messages import EngineEvent, EngineInfo, LogLine, Notice
 
 _PERIOD_S = 0.5
 
@@ -23,8 +23,8 @@ _PERIOD_S = 0.5
 class Discovery:
     def __init__(self, router: Router, role: Role, directory: Directory, pool: DeploymentHandle[Any]) -> None:
         self._router, self._role, self._directory, self._pool = router, role, directory, pool
-        self._connected: set[Entry] = set()
-        self._dead: set[Entry] = set()
+        self._connected: set[ReplicaEntry] = set()
+        self._dead: set[ReplicaEntry] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_waking = False
         self._has_started = False
@@ -53,36 +53,38 @@ class Discovery:
                     self._spawn(self._attend(entry))
             await asyncio.sleep(_PERIOD_S)
 
-    def _find_newcomers(self, known: set[Entry]) -> list[Entry]:
+    def _find_newcomers(self, known: set[ReplicaEntry]) -> list[ReplicaEntry]:
         others = set(self._directory.entries()) - known
         self._dead = {entry for entry in others if entry in self._dead or is_dead(entry)}
         return list(others - self._dead)
 
-    async def _attend(self, entry: Entry) -> None:
+    async def _attend(self, entry: ReplicaEntry) -> None:
         router, closed = self._router, asyncio.Event()
         replica = Replica(entry.id, self._role, entry.number)
 
-        def on_news(news: News | LogLine) -> None:
-            if isinstance(news, LogLine):
-                repeat(news)
+        def on_event(event: EngineEvent | LogLine) -> None:
+            if isinstance(event, LogLine):
+                repeat(event)
             elif not closed.is_set():
-                if isinstance(news, EngineInfo):
+                if isinstance(event, EngineInfo):
                     if self._has_started:
-                        log.info("%s is ready: %s", str(replica).capitalize(), "; ".join(map(str, news.ranks)))
-                    log_notices(str(replica).capitalize(), news)
-                elif isinstance(news, Notice) and news.state == "draining" and not router.refusal:
+                        log.info("%s is ready: %s", str(replica).capitalize(), "; ".join(map(str, event.ranks)))
+                    log_notices(str(replica).capitalize(), event)
+                elif isinstance(event, Notice) and event.state == "draining" and not router.refusal:
                     log.info("%s is being removed", str(replica).capitalize())
-                router.on_news(replica, news)
+                router.on_event(replica, event)
 
         def hang_up(reason: str) -> None:
             closed.set()
             router.remove(replica, reason)
 
-        def send(order: object) -> None:
+        def send(command: object) -> None:
             if not closed.is_set():
-                receiver.transport.write(wire.pack(order))
+                receiver.transport.write(wire.pack(command))
 
-        receiver = wire.Receiver(News | LogLine, on_news, lambda: hang_up("its process or its node was lost"))
+        receiver = wire.MessageProtocol(
+            EngineEvent | LogLine, on_event, lambda: hang_up("its process or its node was lost")
+        )
         replica.send, replica.hang_up = send, hang_up
         try:
             connection = await asyncio.to_thread(sockets.dial, entry.endpoint)

@@ -12,8 +12,8 @@ from ray import serve
 from ascend_ray import sockets
 from ascend_ray.cluster import autoscaling
 from ascend_ray.cluster.directory import Directory
-from ascend_ray.cluster.group_keeper import GroupKeeper, with_members
-from ascend_ray.cluster.placement import Demand, await_room
+from ascend_ray.cluster.group_keeper import GroupKeeper, with_dp_size
+from ascend_ray.cluster.placement import ResourceRequest, await_room
 from ascend_ray.cluster.replica_log import start_log
 from ascend_ray.console import log
 from ascend_ray.engine.server import EngineServer
@@ -26,7 +26,7 @@ _LAST_WORDS_S = 0.2  # for the gateways to hear why
 
 class EngineLaunch(msgspec.Struct):
     launch: Launch
-    demand: Demand | None  # without one, the single rank runs in the replica's own process
+    resource_request: ResourceRequest | None  # without one, the single rank runs in the replica's own process
     directory: Directory
     drain_timeout: float
     has_launcher: bool
@@ -38,17 +38,17 @@ class EngineReplica:
     def __init__(self, message: bytes) -> None:
         self._own = own = msgspec.msgpack.decode(message, type=EngineLaunch)
         launch, address = own.launch, ray.util.get_node_ip_address()
-        self._server = EngineServer(resizes=own.demand is not None)
+        self._server = EngineServer(resizes=own.resource_request is not None)
         start_log(launch.settings.observability.log_format, self._server.relay if own.has_launcher else None)
         own.directory.enter(
             serve.get_replica_context().replica_id.unique_id, sockets.listen(address, self._server.attend)
         )
         self._keeper = None
-        if own.demand:
+        if own.resource_request:
             if sibling := own.directory.description():  # the pool may have been resized
-                launch = with_members(launch, sibling.members)
-            await_room(own.demand, launch.settings.total_ranks)
-            self._keeper = GroupKeeper(self._server, launch, own.demand)
+                launch = with_dp_size(launch, sibling.dp_size)
+            await_room(own.resource_request, launch.settings.total_ranks)
+            self._keeper = GroupKeeper(self._server, launch, own.resource_request)
             self._keeper.on_change, info = self._describe, self._keeper.info
         else:
             engine, info = start_engine(msgspec.structs.replace(launch, address=address))

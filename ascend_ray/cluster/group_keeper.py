@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import structs
 
 from ascend_ray import host
-from ascend_ray.cluster.placement import Demand, has_room, shortage
+from ascend_ray.cluster.placement import ResourceRequest, has_room, shortage
 from ascend_ray.cluster.rank_actors import RankActors
 from ascend_ray.console import format_bytes
 from ascend_ray.engine.server import EngineServer
@@ -19,8 +19,8 @@ _PROCESS_BYTES = 512 << 20  # what a rank takes before it has any weights
 
 
 class GroupKeeper:
-    def __init__(self, server: EngineServer, launch: Launch, demand: Demand) -> None:
-        self._server, self._demand = server, demand
+    def __init__(self, server: EngineServer, launch: Launch, resource_request: ResourceRequest) -> None:
+        self._server, self._resource_request = server, resource_request
         self._actors: RankActors | None = None
         self.on_change: Callable[[EngineInfo], None] = lambda info: None
         self._build(launch)
@@ -30,7 +30,7 @@ class GroupKeeper:
         while isinstance(event := self._server.events.get(), Resize):
             problem = None
             try:
-                self._resize(event.members)
+                self._resize(event.dp_size)
             except Exception as error:
                 problem = describe_failure(error)
                 if not self._actors:
@@ -51,7 +51,7 @@ class GroupKeeper:
 
     def _build(self, launch: Launch) -> None:
         """Any present group serves until the new one is ready."""
-        actors = RankActors(launch, self._demand)
+        actors = RankActors(launch, self._resource_request)
         engine, self.info = actors.start_engine()
         self._server.serve(engine, self.info)
         self.close()
@@ -60,15 +60,15 @@ class GroupKeeper:
         self._actors, self._launch = actors, structs.replace(launch, settings=settings)
         self.on_change(self.info)
 
-    def _resize(self, members: int) -> None:
+    def _resize(self, dp_size: int) -> None:
         old = self._launch
-        if members == old.members:
+        if dp_size == old.dp_size:
             return
-        new = structs.replace(with_members(old, members), name=secrets.token_hex(8))
+        new = structs.replace(with_dp_size(old, dp_size), name=secrets.token_hex(8))
         ranks, own = new.settings.total_ranks, old.settings.total_ranks
-        if not has_room(self._demand, ranks - own):
-            raise shortage(self._demand, ranks - own)
-        if not (self._check_memory(new) and has_room(self._demand, ranks)):
+        if not has_room(self._resource_request, ranks - own):
+            raise shortage(self._resource_request, ranks - own)
+        if not (self._check_memory(new) and has_room(self._resource_request, ranks)):
             self._server.withdraw("the group is being resized in place")
             self.close()
         self._build(new)
@@ -79,7 +79,7 @@ class GroupKeeper:
 
         old, folder = self.info, Path(new.folder)
         weights = weights_per_rank(folder, new.settings) if folder.exists() else old.weight_bytes
-        if self._demand.resource == "NPU" or new.settings.parallel.ray_address:
+        if self._resource_request.resource == "NPU" or new.settings.parallel.ray_address:
             needed, free, freed = weights, 0, old.weight_bytes + old.cache_bytes + old.state_bytes
             needed *= old.has_own_memory  # a cluster's CPU ranks check their own nodes
         else:
@@ -87,12 +87,12 @@ class GroupKeeper:
             freed = len(old.ranks) * (old.weight_bytes + _PROCESS_BYTES)
         if needed > free + freed:
             raise UserError(
-                f"{new.members} members need {format_bytes(needed)}, but {format_bytes(free + freed)} is there"
+                f"{new.dp_size} members need {format_bytes(needed)}, but {format_bytes(free + freed)} is there"
             )
         return not free or needed < free
 
 
-def with_members(launch: Launch, members: int) -> Launch:
-    settings = launch.settings.replace(data_parallel_size=members)
+def with_dp_size(launch: Launch, dp_size: int) -> Launch:
+    settings = launch.settings.replace(data_parallel_size=dp_size)
     ranks_on_host = launch.ranks_on_host + settings.total_ranks - launch.settings.total_ranks
-    return structs.replace(launch, settings=settings, members=members, ranks_on_host=ranks_on_host)
+    return structs.replace(launch, settings=settings, dp_size=dp_size, ranks_on_host=ranks_on_host)

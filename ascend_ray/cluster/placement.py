@@ -19,7 +19,7 @@ _SMALLEST_CPU_SHARE = 1 / 64
 _MARK = 0.001
 
 
-class Demand(msgspec.Struct, frozen=True):
+class ResourceRequest(msgspec.Struct, frozen=True):
     """What each rank takes from Ray."""
 
     resource: str
@@ -45,64 +45,66 @@ def wants_npus(settings: EngineSettings) -> bool:
     return settings.device.kind == "npu" or (is_declared and settings.device.kind not in ("cpu", "portable"))
 
 
-def choose_demand(settings: EngineSettings, ranks: int, most_ranks: int = 0) -> Demand:
+def choose_resources(settings: EngineSettings, ranks: int, most_ranks: int = 0) -> ResourceRequest:
     """An NPU each where the cluster has them. Otherwise a CPU each, or a fraction if `most_ranks` would not fit."""
     deadline = time.monotonic() + _SETTLE_S
-    while not has_room(demand := demand_now(settings, max(ranks, most_ranks)), ranks):
+    while not has_room(resource_request := resources_now(settings, max(ranks, most_ranks)), ranks):
         if time.monotonic() > deadline:
-            raise shortage(demand, ranks)
+            raise shortage(resource_request, ranks)
         time.sleep(0.2)
-    return demand
+    return resource_request
 
 
-def demand_now(settings: EngineSettings, ranks: int) -> Demand:
+def resources_now(settings: EngineSettings, ranks: int) -> ResourceRequest:
     if wants_npus(settings):
-        return Demand("NPU", 1)
+        return ResourceRequest("NPU", 1)
     if not settings.parallel.ray_address:
-        return Demand("CPU", _SMALLEST_CPU_SHARE)  # our own Ray has nobody else to keep from the cores
+        return ResourceRequest("CPU", _SMALLEST_CPU_SHARE)  # our own Ray has nobody else to keep from the cores
     if settings.device.cpu_threads:
-        return Demand("CPU", settings.device.cpu_threads)
-    demand = Demand("CPU", 1)
-    while not has_room(demand, ranks) and demand.amount > _SMALLEST_CPU_SHARE:
-        demand = Demand("CPU", demand.amount / 2)
-    return demand
+        return ResourceRequest("CPU", settings.device.cpu_threads)
+    resource_request = ResourceRequest("CPU", 1)
+    while not has_room(resource_request, ranks) and resource_request.amount > _SMALLEST_CPU_SHARE:
+        resource_request = ResourceRequest("CPU", resource_request.amount / 2)
+    return resource_request
 
 
-def has_room(demand: Demand, ranks: int) -> bool:
-    return sum(map(demand.fits, available_resources_per_node().values())) >= ranks
+def has_room(resource_request: ResourceRequest, ranks: int) -> bool:
+    return sum(map(resource_request.fits, available_resources_per_node().values())) >= ranks
 
 
-def await_room(demand: Demand, ranks: int) -> None:
+def await_room(resource_request: ResourceRequest, ranks: int) -> None:
     """For as long as it takes. The whole group is asked for at once, which a cluster's autoscaler can act on."""
-    if not has_room(demand, ranks):
-        group = placement_group([demand.bundle] * ranks, "PACK")
+    if not has_room(resource_request, ranks):
+        group = placement_group([resource_request.bundle] * ranks, "PACK")
         while not group.wait(_TIMEOUT_S):
             pass
         remove_placement_group(group)
         deadline = time.monotonic() + _SETTLE_S
-        while not has_room(demand, ranks) and time.monotonic() < deadline:
+        while not has_room(resource_request, ranks) and time.monotonic() < deadline:
             time.sleep(0.1)
 
 
-def reserve_tensor_group(demand: Demand, ranks: int) -> list[Bundle]:
+def reserve_tensor_group(resource_request: ResourceRequest, ranks: int) -> list[Bundle]:
     """On one node if any has room, since these ranks talk twice in every layer. Neighbours in the list share nodes."""
     attempts = [("PACK", _TIMEOUT_S)]
-    if (ranks > 1 or demand.nodes) and max(map(demand.fits, available_resources_per_node().values())) >= ranks:
+    if (ranks > 1 or resource_request.nodes) and max(
+        map(resource_request.fits, available_resources_per_node().values())
+    ) >= ranks:
         attempts.insert(0, ("STRICT_PACK", _ONE_NODE_TIMEOUT_S))
     for strategy, timeout in attempts:
         # Beside the engine, so that removing the replica empties a node.
-        here = ray.get_runtime_context().get_node_id() if strategy == "STRICT_PACK" and demand.nodes else None
-        group = placement_group([demand.bundle] * ranks, strategy, _soft_target_node_id=here)
+        here = ray.get_runtime_context().get_node_id() if strategy == "STRICT_PACK" and resource_request.nodes else None
+        group = placement_group([resource_request.bundle] * ranks, strategy, _soft_target_node_id=here)
         if group.wait(timeout):
             nodes = {node["NodeID"]: node for node in ray.nodes()}
             placed = sorted(placement_group_table(group)["bundles_to_node_id"].items(), key=lambda item: item[::-1])
             return [Bundle(group, number, nodes[node]) for number, node in placed]
         remove_placement_group(group)
-    raise shortage(demand, ranks)
+    raise shortage(resource_request, ranks)
 
 
-def shortage(demand: Demand, ranks: int) -> UserError:
-    name, free = demand.resource, available_resources_per_node()
+def shortage(resource_request: ResourceRequest, ranks: int) -> UserError:
+    name, free = resource_request.resource, available_resources_per_node()
     nodes = [
         (node["NodeManagerAddress"], free.get(node["NodeID"], {}).get(name, 0), node["Resources"].get(name, 0))
         for node in ray.nodes()
@@ -110,6 +112,6 @@ def shortage(demand: Demand, ranks: int) -> UserError:
     ]
     each = ", ".join(f"{available:g} of {total:g} on {address}" for address, available, total in nodes)
     return UserError(
-        f"asked for {ranks * demand.amount:g} {name}s ({ranks} ranks of {demand.amount:g}), "
+        f"asked for {ranks * resource_request.amount:g} {name}s ({ranks} ranks of {resource_request.amount:g}), "
         f"but {sum(available for _, available, _ in nodes):g} are free: {each}"
     )

@@ -12,9 +12,9 @@ def _run_group(server: EngineServer, awaited: Future[Launch]) -> None:
     launch = awaited.result()
     with use_ray(launch.settings):
         from ascend_ray.cluster.group_keeper import GroupKeeper
-        from ascend_ray.cluster.placement import choose_demand
+        from ascend_ray.cluster.placement import choose_resources
 
-        keeper = GroupKeeper(server, launch, choose_demand(launch.settings, launch.settings.total_ranks))
+        keeper = GroupKeeper(server, launch, choose_resources(launch.settings, launch.settings.total_ranks))
         while True:
             keeper.run()
             keeper.rebuild()

@@ -1,4 +1,4 @@
-"""A group's ranks as Ray actors. Ray only places them: each is called once, and then obeys a socket."""
+"""A group's ranks as Ray actors. Ray only places them: each is called once, and then takes its steps from a socket."""
 
 import contextlib
 import hmac
@@ -14,7 +14,7 @@ from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ascend_ray import sockets
-from ascend_ray.cluster.placement import Bundle, Demand, reserve_tensor_group
+from ascend_ray.cluster.placement import Bundle, ResourceRequest, reserve_tensor_group
 from ascend_ray.cluster.replica_log import relay_log
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.startup import start_group_engine
@@ -46,8 +46,8 @@ class Rank:
 class RankActors:
     """Closing it, or the death of its process, ends the ranks and frees their devices."""
 
-    def __init__(self, launch: Launch, demand: Demand) -> None:
-        self._launch, self._demand = launch, demand
+    def __init__(self, launch: Launch, resource_request: ResourceRequest) -> None:
+        self._launch, self._resource_request = launch, resource_request
         self._bundles: list[Bundle] = []
         self._actors: list[Any] = []
 
@@ -60,10 +60,14 @@ class RankActors:
             raise
 
     def _place(self) -> None:
-        mesh, demand = Mesh.of(self._launch), self._demand
-        for _ in range(mesh.members * mesh.stages):
-            self._bundles += reserve_tensor_group(demand, mesh.tensor_size)
-        share = {"num_cpus": demand.amount} if demand.resource == "CPU" else {"num_cpus": 0, "resources": {"NPU": 1}}
+        mesh, resource_request = Mesh.of(self._launch), self._resource_request
+        for _ in range(mesh.dp_size * mesh.stages):
+            self._bundles += reserve_tensor_group(resource_request, mesh.tensor_size)
+        share = (
+            {"num_cpus": resource_request.amount}
+            if resource_request.resource == "CPU"
+            else {"num_cpus": 0, "resources": {"NPU": 1}}
+        )
         actor_type: Any = ray.remote(Rank)
         for group, number, _node in self._bundles:
             strategy = PlacementGroupSchedulingStrategy(group, number)
@@ -83,7 +87,7 @@ class RankActors:
         # Other replicas are placed independently, so allow for as many of their ranks as the node can take.
         others = launch.ranks_on_host - len(self._bundles)
         own = sum(each.node["NodeID"] == bundle.node["NodeID"] for each in self._bundles)
-        ranks = min(own + others, self._demand.fits(bundle.node["Resources"]))
+        ranks = min(own + others, self._resource_request.fits(bundle.node["Resources"]))
         return msgspec.structs.replace(launch, ranks_on_host=ranks, free_bytes=None)
 
     def _connect(self) -> list[socket.socket]:

@@ -198,7 +198,7 @@ class EngineSettings(Settings, kw_only=True, frozen=True):
 
     @property
     def replicas(self) -> int:
-        """Engines that a server runs independently. A gang is one."""
+        """Engines that a server runs independently. A DP group is one."""
         return 1 if self.parallel.enable_expert_parallel else self.parallel.data_parallel_size
 
     def for_engine(self) -> "EngineSettings":

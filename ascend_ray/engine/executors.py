@@ -10,7 +10,7 @@ from typing import Protocol
 
 from ascend_ray import wire
 from ascend_ray.engine.rank_sockets import RankSockets
-from ascend_ray.messages import Report, Step, StepResult
+from ascend_ray.messages import RankEvent, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.parallel.protocol import Done
 
@@ -18,24 +18,24 @@ _LONGEST_PAUSE_S = 5.0  # between two looks at the ranks of an idle group
 
 
 @dataclass
-class Outcome:
-    results: dict[int, StepResult]  # by member
+class ExecutorOutput:
+    results: dict[int, StepResult]  # by DP rank
     expert_load: list[list[int]]
     time: float = field(default_factory=time.monotonic)
 
 
-Tell = Callable[[Outcome | Report | Exception], None]
+Emit = Callable[[ExecutorOutput | RankEvent | Exception], None]
 RunSteps = Callable[
-    [Callable[[float | None], Step | None], Callable[[StepResult], None], Callable[[Report], None]], None
+    [Callable[[float | None], Step | None], Callable[[StepResult], None], Callable[[RankEvent], None]], None
 ]
 
 
 class Executor(Protocol):
-    def start(self, report: Tell) -> None:
+    def start(self, report: Emit) -> None:
         """Outcomes are reported from another thread, in the order of their steps. An exception is the last report."""
 
     def submit(self, steps: list[Step]) -> None:
-        """One step for each member."""
+        """One step for each DP rank."""
 
     @property
     def step_age(self) -> float:
@@ -48,7 +48,7 @@ class InProcess:
         self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
         self._started: deque[float] = deque()
 
-    def start(self, report: Tell) -> None:
+    def start(self, report: Emit) -> None:
         threading.Thread(target=self._run, args=(report,), name="rank", daemon=True).start()
 
     def submit(self, steps: list[Step]) -> None:
@@ -66,11 +66,11 @@ class InProcess:
         self._started.append(time.monotonic())
         return step
 
-    def _run(self, report: Tell) -> None:
+    def _run(self, report: Emit) -> None:
         def deliver(result: StepResult) -> None:
             load = self._take_load()
             self._started.popleft()
-            report(Outcome({0: result}, [load] if load else []))
+            report(ExecutorOutput({0: result}, [load] if load else []))
 
         try:
             self._run_steps(self._take, deliver, report)
@@ -85,21 +85,21 @@ class Group:
 
     def __init__(self, ranks: RankSockets, mesh: Mesh, stall_timeout: float) -> None:
         self._ranks, self._mesh, self._stall_timeout = ranks, mesh, stall_timeout
-        self._ranks_per_member = mesh.size // mesh.members
+        self._model_parallel_size = mesh.size // mesh.dp_size
         self._answers: list[deque[Done]] = [deque() for _ in range(mesh.size)]
         self._is_wanted: deque[bool] = deque()  # for each step in flight; false for our own empty ones
         self._sending = threading.Lock()
         self._last_progress = time.monotonic()
 
-    def start(self, report: Tell) -> None:
+    def start(self, report: Emit) -> None:
         threading.Thread(target=self._watch, args=(report,), name="ranks", daemon=True).start()
 
     def submit(self, steps: list[Step]) -> None:
-        if self._mesh.expert_parallel and len(steps) > 1:  # the gang must agree on the shape of its collectives
-            tokens = max(sum(step.counts) * (1 + step.depth) for step in steps)
-            prefills = any(sum(step.counts) > len(step.seats) or step.reads_media for step in steps)
+        if self._mesh.expert_parallel and len(steps) > 1:  # the DP group must agree on the shape of its collectives
+            tokens = max(sum(step.counts) * (1 + step.num_draft_tokens) for step in steps)
+            prefills = any(sum(step.counts) > len(step.req_indices) or step.reads_media for step in steps)
             for step in steps:
-                step.gang_tokens, step.gang_prefills = tokens, prefills
+                step.dp_tokens, step.dp_prefills = tokens, prefills
         with self._sending:
             self._send(steps, is_wanted=True)
 
@@ -109,16 +109,16 @@ class Group:
         self._is_wanted.append(is_wanted)
         packed = list(map(wire.pack, steps))
         for rank in range(self._mesh.size):
-            self._ranks.send(rank, packed[rank // self._ranks_per_member])
+            self._ranks.send(rank, packed[rank // self._model_parallel_size])
 
-    def _watch(self, report: Tell) -> None:
+    def _watch(self, report: Emit) -> None:
         ranks, pause = self._ranks, min(_LONGEST_PAUSE_S, self._stall_timeout / 4)
         try:
             while True:
                 for rank, message in ranks.receive(pause):
                     if isinstance(message, Done):
                         self._answers[rank].append(message)
-                    elif isinstance(message, Report):
+                    elif isinstance(message, RankEvent):
                         report(message)
                 while all(self._answers):
                     self._finish_step(report)
@@ -127,7 +127,7 @@ class Group:
                 if ranks.stuck or (is_busy and waited > self._stall_timeout):
                     raise ranks.blame(self._still_answering())
                 if not is_busy and waited > pause / 2 and self._sending.acquire(blocking=False):
-                    self._send([Step.empty()] * self._mesh.members, is_wanted=False)
+                    self._send([Step.empty()] * self._mesh.dp_size, is_wanted=False)
                     self._sending.release()
         except Exception as error:
             ranks.close()
@@ -143,9 +143,11 @@ class Group:
             return ahead
         return dict.fromkeys(ahead, 0)
 
-    def _finish_step(self, report: Tell) -> None:
+    def _finish_step(self, report: Emit) -> None:
         answers = [each.popleft() for each in self._answers]
         self._last_progress = time.monotonic()
         if self._is_wanted.popleft():
-            results = {rank // self._ranks_per_member: done.result for rank, done in enumerate(answers) if done.result}
-            report(Outcome(results, [done.expert_load for done in answers if done.expert_load]))
+            results = {
+                rank // self._model_parallel_size: done.result for rank, done in enumerate(answers) if done.result
+            }
+            report(ExecutorOutput(results, [done.expert_load for done in answers if done.expert_load]))

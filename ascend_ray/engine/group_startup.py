@@ -19,28 +19,28 @@ _LEAST_PATIENCE_S = 30.0  # a rank's imports can hold up its heartbeat for longe
 
 def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
     """`launches` has one for each rank."""
-    meeting = _Meeting(ranks, max(launches[0].settings.scheduler.stall_timeout, _LEAST_PATIENCE_S))
-    hellos: list[protocol.Hello] = meeting.ask([])
+    rendezvous = _Rendezvous(ranks, max(launches[0].settings.scheduler.stall_timeout, _LEAST_PATIENCE_S))
+    hellos: list[protocol.Hello] = rendezvous.ask([])
     ranks.places = {rank: hello.place for rank, hello in enumerate(hellos)}
-    rooms = meeting.ask([protocol.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])
+    rooms = rendezvous.ask([protocol.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])
     fallbacks = {name: problem for room in rooms for name, problem in room.fallbacks.items()}
     with progress("Loading weights, in percent of each rank's", 100 * len(ranks)) as advance:
-        meeting.ask([protocol.Load(_common_limits(rooms), fallbacks)] * len(ranks), advance)
-    rooms = meeting.ask([protocol.Measure()] * len(ranks))
-    captured = meeting.ask([protocol.Capture(_common_limits(rooms))] * len(ranks))
+        rendezvous.ask([protocol.Load(_common_limits(rooms), fallbacks)] * len(ranks), advance)
+    rooms = rendezvous.ask([protocol.Measure()] * len(ranks))
+    captured = rendezvous.ask([protocol.Capture(_common_limits(rooms))] * len(ranks))
     sizes = sorted(set.intersection(*(set(each.graph_sizes) for each in captured)))
     meshes = (Mesh.of(launch, rank) for rank, launch in enumerate(launches))
-    holdings = ([own for rank in mesh.member_ranks for own in captured[rank].holdings] for mesh in meshes)
-    infos: list[EngineInfo] = meeting.ask([protocol.WarmUp(sizes, each) for each in holdings])
+    shards = ([own for rank in mesh.model_parallel_group for own in captured[rank].shards] for mesh in meshes)
+    infos: list[EngineInfo] = rendezvous.ask([protocol.WarmUp(sizes, each) for each in shards])
     return structs.replace(
         max(infos, key=lambda info: info.weight_bytes),
         state_bytes=max(info.state_bytes for info in infos),
         notices=list(dict.fromkeys(notice for info in infos for notice in info.notices)),
-        links=sorted({link for info in infos for link in info.links}),
+        comms=sorted({comm for info in infos for comm in info.comms}),
         ranks=[hello.place for hello in hellos],
-        doors=[door for info in infos for door in info.doors],
+        kv_endpoints=[kv_endpoint for info in infos for kv_endpoint in info.kv_endpoints],
         fallbacks={name: problem for info in infos for name, problem in info.fallbacks.items()},
-        members=launches[0].members,
+        dp_size=launches[0].dp_size,
     )
 
 
@@ -51,18 +51,18 @@ def _common_limits(rooms: list[protocol.Room]) -> Limits:
     return Limits(*least)
 
 
-class _Meeting:
+class _Rendezvous:
     def __init__(self, ranks: RankSockets, patience: float) -> None:
         self._ranks, self._patience = ranks, patience
         self._values: dict[str, bytes] = {}
         self._takers: defaultdict[str, list[int]] = defaultdict(list)
         self._percents = [0] * len(ranks)
 
-    def ask(self, orders: Sequence[object], advance: Callable[[int], None] = lambda amount: None) -> list[Any]:
+    def ask(self, commands: Sequence[object], advance: Callable[[int], None] = lambda amount: None) -> list[Any]:
         ranks = self._ranks
         answers: dict[int, Any] = {}
-        for rank, order in enumerate(orders):
-            ranks.send(rank, wire.pack(order))
+        for rank, command in enumerate(commands):
+            ranks.send(rank, wire.pack(command))
         heard = dict.fromkeys(range(len(ranks)), time.monotonic())
         while len(answers) < len(ranks):
             for rank, message in ranks.receive(1.0):

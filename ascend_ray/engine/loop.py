@@ -7,51 +7,51 @@ from collections import deque
 from typing import NamedTuple
 
 from ascend_ray.console import log
-from ascend_ray.engine.audience import Audience, Sink
-from ascend_ray.engine.draft_depth import DraftDepth
-from ascend_ray.engine.executors import Executor, Outcome
-from ascend_ray.engine.grammars import Grammars
+from ascend_ray.engine.audience import Subscriber, Subscribers
+from ascend_ray.engine.draft_depth import DraftLength
+from ascend_ray.engine.executors import Executor, ExecutorOutput
+from ascend_ray.engine.grammars import GrammarTracker
 from ascend_ray.engine.leases import LeaseEvent, Leases
 from ascend_ray.engine.scheduler import Scheduler
 from ascend_ray.errors import EngineError
 from ascend_ray.messages import (
     Abort,
     Compiled,
+    EngineCommand,
     EngineStats,
     Launch,
     Limits,
-    Moved,
-    Order,
+    RankEvent,
     Recall,
-    Report,
+    SequenceOutput,
     Step,
     Submit,
     Subscribe,
-    Update,
+    TransferResult,
 )
 
 _LEASE_PERIOD_S = 0.25
 
 
 class _Command(NamedTuple):
-    order: Order | None
-    gateway: Sink
+    command: EngineCommand | None
+    gateway: Subscriber
 
 
 class _Flight(NamedTuple):
-    members: list[int]  # that have work in the step
+    dp_ranks: list[int]  # that have work in the step
     planned_at: float
     is_decode: bool
-    depth: int
+    num_draft_tokens: int
 
 
-_Event = _Command | Outcome | Report | Exception
+_Event = _Command | ExecutorOutput | RankEvent | Exception
 
 
 class EngineLoop:
     """Runs on its own thread, which sleeps while there is no work.
 
-    Each member has a scheduler. One loop plans for them all, so a gang needs no vote on whether to step or to rest.
+    Each DP rank has a scheduler. One loop plans for them all, so they need no vote on whether to step or to rest.
     """
 
     def __init__(self, executor: Executor, limits: Limits, launch: Launch) -> None:
@@ -64,18 +64,20 @@ class EngineLoop:
                 prefix_caching=caching,
                 stages=stages,
                 leases=Leases(launch.transfer, ranks),
-                grammars=Grammars(ranks),
+                grammars=GrammarTracker(ranks),
             )
-            for _ in range(launch.members)
+            for _ in range(launch.dp_size)
         ]
         self._most_in_flight = stages + 1
         self._in_flight: deque[_Flight] = deque()
         speculation = launch.settings.speculation
-        self._depth = DraftDepth(limits, adaptive=speculation.adaptive) if speculation else None
+        self._draft_length = DraftLength(limits, adaptive=speculation.adaptive) if speculation else None
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        self._audience = Audience()
-        self._updates: list[list[Update]] = [[] for _ in self._schedulers]  # yet to be told, by member
-        self._aborted: set[str] = set()  # since the last frame, so news of them may still be waiting
+        self._subscribers = Subscribers()
+        self._sequence_outputs: list[list[SequenceOutput]] = [
+            [] for _ in self._schedulers
+        ]  # yet to be told, by DP rank
+        self._aborted: set[str] = set()  # since the last frame, so outputs of theirs may still be waiting
         self._is_in_pool = launch.transfer is not None
         self.stats = [EngineStats() for _ in self._schedulers]  # the latest
         self.last_step_time = 0.0
@@ -84,9 +86,9 @@ class EngineLoop:
         threading.Thread(target=self._run, name="scheduler", daemon=True).start()
         executor.start(self._events.put)
 
-    def handle(self, order: Order | None, gateway: Sink) -> None:
+    def handle(self, command: EngineCommand | None, gateway: Subscriber) -> None:
         """Safe from any thread. A gateway's first order is Subscribe, and None says that it has gone."""
-        self._events.put(_Command(order, gateway))
+        self._events.put(_Command(command, gateway))
 
     def stop(self, reason: str) -> None:
         """No frame is sent after this returns."""
@@ -108,58 +110,60 @@ class EngineLoop:
         loads, stepped = [], False
         event = self._wait()
         while event is not None:
-            if isinstance(event, Outcome):
+            if isinstance(event, ExecutorOutput):
                 self._complete(event)
                 loads += event.expert_load
                 stepped = True
             elif isinstance(event, Exception):
                 raise event
-            elif isinstance(event, Moved):
+            elif isinstance(event, TransferResult):
                 self._record(event)
             elif isinstance(event, Compiled):
                 for scheduler in self._schedulers:
-                    scheduler.release(event.ticket)
+                    scheduler.release(event.grammar_id)
             else:
-                self._obey(*event)
+                self._handle(*event)
             event = None if self._events.empty() else self._events.get()
         if self._is_in_pool:
-            for own, scheduler in zip(self._updates, self._schedulers, strict=True):
+            for own, scheduler in zip(self._sequence_outputs, self._schedulers, strict=True):
                 own += scheduler.settle_transfers()
 
         planned = []
         while len(self._in_flight) < self._most_in_flight and (steps := self._plan()):
             planned.append(steps)
-        if must_tell_first := any(scheduler.has_urgent_news for scheduler in self._schedulers):
-            self._tell(loads)
+        if must_publish_first := any(scheduler.has_urgent_outputs for scheduler in self._schedulers):
+            self._publish(loads)
         for each in planned:
             self.executor.submit(each)
         # A frame tells the gateway that we are alive, so none is sent while a step is merely under way.
-        if not must_tell_first and (stepped or any(self._updates) or not self._in_flight):
-            self._tell(loads)
+        if not must_publish_first and (stepped or any(self._sequence_outputs) or not self._in_flight):
+            self._publish(loads)
 
     def _plan(self) -> list[Step] | None:
-        depth = self._depth.choose(max(each.running for each in self._schedulers)) if self._depth else 0
-        if not any(own := [each.plan(depth) for each in self._schedulers]):
+        num_draft_tokens = (
+            self._draft_length.choose(max(each.running for each in self._schedulers)) if self._draft_length else 0
+        )
+        if not any(own := [each.plan(num_draft_tokens) for each in self._schedulers]):
             return None
         steps = [step or Step.empty() for step in own]
-        is_decode = bool(self._depth) and all(sum(step.counts) == len(step.seats) for step in steps)
-        if depth:  # members that share experts must run the drafter equally often
-            depth = min((step.depth for step in steps if step.seats), default=0)
+        is_decode = bool(self._draft_length) and all(sum(step.counts) == len(step.req_indices) for step in steps)
+        if num_draft_tokens:  # DP ranks that share experts must run the drafter equally often
+            num_draft_tokens = min((step.num_draft_tokens for step in steps if step.req_indices), default=0)
             for step in steps:
-                step.depth = depth
-        members = [member for member, step in enumerate(own) if step]
-        self._in_flight.append(_Flight(members, time.monotonic(), is_decode, depth))
+                step.num_draft_tokens = num_draft_tokens
+        dp_ranks = [dp_rank for dp_rank, step in enumerate(own) if step]
+        self._in_flight.append(_Flight(dp_ranks, time.monotonic(), is_decode, num_draft_tokens))
         return steps
 
-    def _complete(self, outcome: Outcome) -> None:
+    def _complete(self, outcome: ExecutorOutput) -> None:
         flight = self._in_flight.popleft()
-        for member in flight.members:
-            self._updates[member] += self._schedulers[member].complete(outcome.results[member])
+        for dp_rank in flight.dp_ranks:
+            self._sequence_outputs[dp_rank] += self._schedulers[dp_rank].complete(outcome.results[dp_rank])
         seconds = max(1e-6, outcome.time - max(flight.planned_at, self.last_step_time))
-        for member in flight.members:
-            self._schedulers[member].count_time(seconds, outcome.results[member].device_seconds)
-        if self._depth and flight.is_decode:
-            self._depth.record(list(outcome.results.values()), flight.depth, seconds)
+        for dp_rank in flight.dp_ranks:
+            self._schedulers[dp_rank].count_time(seconds, outcome.results[dp_rank].device_seconds)
+        if self._draft_length and flight.is_decode:
+            self._draft_length.record(list(outcome.results.values()), flight.num_draft_tokens, seconds)
         self.last_step_time = outcome.time
 
     def _wait(self) -> _Event | None:
@@ -169,41 +173,45 @@ class EngineLoop:
         except queue.Empty:
             return None
 
-    def _obey(self, order: Order | None, gateway: Sink) -> None:
-        audience = self._audience
-        if isinstance(order, Submit):
-            for request in order.sequences:
-                if earlier := audience.owners.get(request.id):  # from a connection whose end is yet to be noticed
-                    self._obey(Abort([request.id]), earlier)
-            if any(request.id in self._aborted for request in order.sequences):
-                self._tell([])  # while those ids have no owner, or news of an earlier run would pass for the new one's
-            for request in order.sequences:
-                audience.accept(gateway, request.member, request.id)
-                self._schedulers[request.member].add(request, order.table)
-        elif isinstance(order, Abort | None):
-            for sequence_id in order.ids if order else audience.leave(gateway):
-                if audience.owners.get(sequence_id) is gateway:
-                    del audience.owners[sequence_id]
+    def _handle(self, command: EngineCommand | None, gateway: Subscriber) -> None:
+        subscribers = self._subscribers
+        if isinstance(command, Submit):
+            for request in command.sequences:
+                if earlier := subscribers.owners.get(request.id):  # from a connection whose end is yet to be noticed
+                    self._handle(Abort([request.id]), earlier)
+            if any(request.id in self._aborted for request in command.sequences):
+                self._publish(
+                    []
+                )  # while those ids have no owner, or outputs of an earlier run would pass for the new one's
+            for request in command.sequences:
+                subscribers.accept(gateway, request.dp_rank, request.id)
+                self._schedulers[request.dp_rank].add(request, command.table)
+        elif isinstance(command, Abort | None):
+            for sequence_id in command.ids if command else subscribers.leave(gateway):
+                if subscribers.owners.get(sequence_id) is gateway:
+                    del subscribers.owners[sequence_id]
                     self._aborted.add(sequence_id)
                     for scheduler in self._schedulers:
                         scheduler.abort(sequence_id)
-        elif isinstance(order, Subscribe):
-            audience.join(gateway, [scheduler.prefixes.held for scheduler in self._schedulers], order.wants_prefixes)
-        elif isinstance(order, Recall):
-            self._schedulers[order.member].recall(order.count, lambda key: audience.owners.get(key) is gateway)
+        elif isinstance(command, Subscribe):
+            subscribers.join(
+                gateway, [scheduler.prefixes.held for scheduler in self._schedulers], command.wants_prefixes
+            )
+        elif isinstance(command, Recall):
+            self._schedulers[command.dp_rank].recall(command.count, lambda key: subscribers.owners.get(key) is gateway)
         else:
-            self._record(order)
+            self._record(command)
 
     def _record(self, event: LeaseEvent) -> None:
         for scheduler in self._schedulers:
             scheduler.leases.record(event)
 
-    def _tell(self, expert_loads: list[list[int]]) -> None:
-        updates, self._updates = self._updates, [[] for _ in self._schedulers]
+    def _publish(self, expert_loads: list[list[int]]) -> None:
+        sequences, self._sequence_outputs = self._sequence_outputs, [[] for _ in self._schedulers]
         self._aborted.clear()
-        for member, scheduler in enumerate(self._schedulers):
-            news = scheduler.take_news()
-            news.updates, self.stats[member] = updates[member], news.stats
-            if expert_loads and not member:
-                news.stats.expert_load = list(map(sum, zip(*expert_loads, strict=True)))
-            self._audience.tell(member, news)
+        for dp_rank, scheduler in enumerate(self._schedulers):
+            outputs = scheduler.take_outputs()
+            outputs.sequences, self.stats[dp_rank] = sequences[dp_rank], outputs.stats
+            if expert_loads and not dp_rank:
+                outputs.stats.expert_load = list(map(sum, zip(*expert_loads, strict=True)))
+            self._subscribers.publish(dp_rank, outputs)

@@ -1,7 +1,7 @@
 """Continuous batching: which tokens run in the next step, and in which pages.
 
 Steps are planned before the results of earlier ones are known. That is safe because a rank runs them in order: a page
-or seat may be handed on, and a page shared, as soon as the step that last needs or fills it has been planned.
+or request index may be handed on, and a page shared, as soon as the step that last needs or fills it has been planned.
 """
 
 import time
@@ -10,25 +10,25 @@ from collections.abc import Callable
 from itertools import chain, islice
 
 from ascend_ray.console import log
-from ascend_ray.engine.grammars import Grammars
+from ascend_ray.engine.grammars import GrammarTracker
 from ascend_ray.engine.leases import Leases
 from ascend_ray.engine.pages import PagePool, Prefixes
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.engine.snapshots import Snapshots
 from ascend_ray.messages import (
     Admission,
+    EngineOutputs,
     EngineStats,
     FinishReason,
-    Frame,
     Handover,
     Limits,
-    Seating,
+    NewRequest,
+    SequenceOutput,
     SequenceRequest,
     Step,
     StepResult,
     TokenTable,
     Transfer,
-    Update,
 )
 
 _Row = tuple[Sequence, int]  # and the most tokens that it can get from the step: 0 in mid-prompt
@@ -44,12 +44,12 @@ class Scheduler:
         prefix_caching: bool,
         stages: int = 1,
         leases: Leases | None = None,
-        grammars: Grammars | None = None,
+        grammars: GrammarTracker | None = None,
     ) -> None:
         self._limits = limits
         self._stages = stages
         self._prefix_caching = prefix_caching and limits.num_snapshots != 0 and not limits.whole_prompts
-        self._grammars = grammars or Grammars()
+        self._grammars = grammars or GrammarTracker()
         self.prefixes = Prefixes()
         self.leases = Leases(None, 1) if leases is None else leases
         self._snapshots = None
@@ -57,21 +57,21 @@ class Scheduler:
         if self._prefix_caching and limits.num_snapshots:
             self._snapshots = Snapshots(limits.num_snapshots, limits.page_size, self.prefixes)
             self._pages = PagePool(limits.num_pages, on_evict=self._snapshots.evict)
-        self._free_seats = list(reversed(range(limits.max_sequences)))
+        self._free_indices = list(reversed(range(limits.max_sequences)))
         self._waiting: OrderedDict[str, Sequence] = OrderedDict()
         self._running: dict[str, Sequence] = {}  # oldest first
         self._queued_tokens = 0
         self._in_flight: deque[tuple[list[_Row], dict[str, Transfer]]] = deque()  # with the imports that each opens
-        self._intakes: dict[str, Transfer] = {}
-        self._news = Frame([], EngineStats())
+        self._kv_loads: dict[str, Transfer] = {}
+        self._outputs = EngineOutputs([], EngineStats())
 
     def add(self, request: SequenceRequest, table: TokenTable | None = None) -> None:
         sequence, others = Sequence(request), chain(self._waiting.values(), self._running.values())
         if not request.grammar or self._grammars.admit(sequence, request.grammar, table, others):
             self._enqueue(sequence, first=bool(request.generated))  # someone is watching a resumed stream
 
-    def release(self, grammar_ticket: str) -> None:
-        for sequence in self._grammars.release(grammar_ticket):
+    def release(self, grammar_id: str) -> None:
+        for sequence in self._grammars.release(grammar_id):
             self._enqueue(sequence, first=len(sequence.token_ids) > sequence.prompt_len)
 
     def abort(self, sequence_id: str) -> None:
@@ -87,49 +87,51 @@ class Scheduler:
         unstarted = (key for key, each in reversed(self._waiting.items()) if not each.was_admitted and is_wanted(key))
         for sequence_id in reversed(list(islice(unstarted, count))):
             self.abort(sequence_id)
-            self._news.returned.append(sequence_id)
+            self._outputs.returned.append(sequence_id)
 
     @property
-    def has_urgent_news(self) -> bool:
-        return bool(self._news.seated or self._news.returned)
+    def has_urgent_outputs(self) -> bool:
+        return bool(self._outputs.admitted or self._outputs.returned)
 
-    def take_news(self) -> Frame:
+    def take_outputs(self) -> EngineOutputs:
         """All that has happened since the last call, but for the updates."""
-        news, self._news = self._news, Frame([], EngineStats())
-        news.prefixes, self.prefixes.changes = self.prefixes.changes, {}
-        stats = news.stats
+        outputs, self._outputs = self._outputs, EngineOutputs([], EngineStats())
+        outputs.prefixes, self.prefixes.changes = self.prefixes.changes, {}
+        stats = outputs.stats
         stats.running, stats.waiting, stats.queued_tokens = len(self._running), len(self._waiting), self._queued_tokens
         stats.waiting += len(self._grammars.held)
         stats.cache_usage = 1 - self._pages.available / self._pages.size
-        return news
+        return outputs
 
-    def settle_transfers(self) -> list[Update]:
+    def settle_transfers(self) -> list[SequenceOutput]:
         """An export ends its sequence. An import lets it run or, after any failure, sends it back to be recomputed."""
-        updates = []
+        sequences = []
         for sequence, outcome in self.leases.take_ended():
-            self._news.stats.transfers.append(outcome)
+            self._outputs.stats.transfers.append(outcome)
             if sequence.export:
                 self._finish(sequence)
                 reason: FinishReason = "error" if outcome.problem else "length"
-                updates.append(Update(sequence.id, [], admission=sequence.unreported_admission, finish_reason=reason))
+                sequences.append(
+                    SequenceOutput(sequence.id, [], admission=sequence.unreported_admission, finish_reason=reason)
+                )
             elif outcome.problem:
-                self._unseat(sequence)
+                self._release(sequence)
                 self._enqueue(sequence, first=True)
             else:
                 assert sequence.unreported_admission
                 sequence.unreported_admission.imported = True
                 sequence.awaits_cache, sequence.scored_len = False, sequence.prompt_len
-        return updates
+        return sequences
 
     @property
     def running(self) -> int:
         return len(self._running)
 
-    def plan(self, depth: int = 0) -> Step | None:
+    def plan(self, num_draft_tokens: int = 0) -> Step | None:
         """The next step, with up to `depth` drafts, or None if nothing can run until a result or a request arrives."""
-        depth = max(0, min(depth, self._limits.draft_rows // max(1, len(self._running)) - 1))
-        chunks, preempted = self._running_chunks(depth), False
-        if depth and self._lacks_pages(chunks):
+        num_draft_tokens = max(0, min(num_draft_tokens, self._limits.draft_rows // max(1, len(self._running)) - 1))
+        chunks, preempted = self._running_chunks(num_draft_tokens), False
+        if num_draft_tokens and self._lacks_pages(chunks):
             chunks = self._running_chunks(0)  # nobody is preempted for a guess
         while self._lacks_pages(chunks):
             if self._in_flight:
@@ -145,66 +147,68 @@ class Scheduler:
                 count = min(budget, self._prefill_chunk(admitted))
                 rows.append(self._add_row(step, admitted, count))
                 budget -= count
-        if not (rows or step.seated or self.leases.closed or self._grammars.orders):
+        if not (rows or step.new_requests or self.leases.closed or self._grammars.commands):
             return None
-        if depth and rows:
-            step.depth = max(0, min(most_yield for _, most_yield in rows) - 1)
+        if num_draft_tokens and rows:
+            step.num_draft_tokens = max(0, min(most_tokens for _, most_tokens in rows) - 1)
         step.closed, self.leases.closed = self.leases.closed, []
-        step.grammars, self._grammars.orders = self._grammars.orders, None
-        self._in_flight.append((rows, self._intakes))
-        self._intakes = {}
-        self._news.stats.step_tokens += sum(step.counts)
+        step.grammars, self._grammars.commands = self._grammars.commands, None
+        self._in_flight.append((rows, self._kv_loads))
+        self._kv_loads = {}
+        self._outputs.stats.step_tokens += sum(step.counts)
         return step
 
-    def complete(self, result: StepResult) -> list[Update]:
+    def complete(self, result: StepResult) -> list[SequenceOutput]:
         """Take in the result of the oldest step in flight."""
-        updates, page_size = [], self._limits.page_size
-        rows, intakes = self._in_flight.popleft()
-        for sequence_id, transfer in intakes.items():
-            self.leases.renew(transfer.ticket)
-            if self.leases.is_open(transfer.ticket):
-                self._news.intakes[sequence_id] = transfer
+        sequences, page_size = [], self._limits.page_size
+        rows, kv_loads = self._in_flight.popleft()
+        for sequence_id, transfer in kv_loads.items():
+            self.leases.renew(transfer.transfer_id)
+            if self.leases.is_open(transfer.transfer_id):
+                self._outputs.kv_loads[sequence_id] = transfer
         if result.drafted:
             self._count_drafts(result)
-        for row, (sequence, most_yield) in enumerate(rows):
+        for row, (sequence, most_tokens) in enumerate(rows):
             if sequence.finished:
                 continue
             token_ids = result.token_ids[row]
-            if most_yield and sequence.export:  # its last chunk
-                self.leases.record(Handover(sequence.export.ticket))
-            elif most_yield:
+            if most_tokens and sequence.export:  # its last chunk
+                self.leases.record(Handover(sequence.export.transfer_id))
+            elif most_tokens:
                 sequence.tokens_due -= 1
-                sequence.planned_len -= most_yield - len(token_ids)
+                sequence.planned_len -= most_tokens - len(token_ids)
             taken, reason = (0, "error") if row in result.not_finite else sequence.accept(token_ids)
             if prompt_scores := result.prompt_scores.get(row):
                 sequence.scored_len += len(prompt_scores)
             if taken or reason or prompt_scores or row in result.pooled:
                 scores = result.scores[row][:taken] if row in result.scores else None
                 admission, sequence.unreported_admission = sequence.unreported_admission, None
-                updates.append(Update(sequence.id, token_ids[:taken], scores, prompt_scores, admission, reason))
-                updates[-1].pooled = result.pooled.get(row)
+                sequences.append(
+                    SequenceOutput(sequence.id, token_ids[:taken], scores, prompt_scores, admission, reason)
+                )
+                sequences[-1].pooled = result.pooled.get(row)
             if reason != "error" and len(sequence.token_ids) >= (sequence.published_pages + 1) * page_size:
                 self._publish_pages(sequence)
-            elif reason != "error" and self._snapshots and self._limits.max_yield > 1:
+            elif reason != "error" and self._snapshots and self._limits.max_query_len > 1:
                 self._snapshots.publish(sequence)
             if reason:
                 self._finish(sequence)
-        return updates
+        return sequences
 
     def count_time(self, seconds: float, device_seconds: float) -> None:
-        self._news.stats.step_seconds += seconds
-        self._news.stats.host_seconds += max(0.0, seconds - device_seconds)
+        self._outputs.stats.step_seconds += seconds
+        self._outputs.stats.host_seconds += max(0.0, seconds - device_seconds)
 
     def _count_drafts(self, result: StepResult) -> None:
-        stats = self._news.stats
+        stats = self._outputs.stats
         stats.drafts += len(result.drafted)
-        stats.draft_tokens += len(result.drafted) * result.depth
-        stats.accepted = stats.accepted or [0] * (self._limits.max_yield - 1)
+        stats.draft_tokens += len(result.drafted) * result.num_draft_tokens
+        stats.accepted = stats.accepted or [0] * (self._limits.max_query_len - 1)
         for row in result.drafted:
             for place in range(len(result.token_ids[row]) - 1):
                 stats.accepted[place] += 1
 
-    def _running_chunks(self, depth: int) -> list[tuple[Sequence, int]]:
+    def _running_chunks(self, num_draft_tokens: int) -> list[tuple[Sequence, int]]:
         limits, budget, chunks = self._limits, self._limits.max_step_tokens, []
         decodes = -(-len(self._running) // self._stages)  # an even share, so that every stage has a batch to work on
         for sequence in self._running.values():
@@ -215,7 +219,7 @@ class Scheduler:
             elif self._stages > 1 and (sequence.tokens_due or not decodes):
                 continue  # the first stage needs the token that the last has yet to choose
             elif len(sequence.token_ids) + sequence.tokens_due < sequence.final_len:
-                wanted = min(1 + depth, limits.max_model_len - sequence.planned_len)
+                wanted = min(1 + num_draft_tokens, limits.max_model_len - sequence.planned_len)
                 decodes -= 1
             else:
                 continue  # its last token is on the way
@@ -230,7 +234,7 @@ class Scheduler:
 
     def _lacks_pages(self, chunks: list[tuple[Sequence, int]]) -> bool:
         available = self._pages.available
-        if available >= len(chunks) * self._limits.max_yield:  # a prompt has had its pages since it was seated
+        if available >= len(chunks) * self._limits.max_query_len:  # a prompt has had its pages since it was admitted
             return False
         return sum(self._pages_short(sequence, count) for sequence, count in chunks) > available
 
@@ -239,30 +243,30 @@ class Scheduler:
 
     def _add_row(self, step: Step, sequence: Sequence, count: int) -> _Row:
         if sequence.planned_len + count > len(sequence.pages) * self._limits.page_size:
-            step.new_pages[sequence.seat] = pages = self._pages.allocate(self._pages_short(sequence, count))
+            step.new_pages[sequence.req_index] = pages = self._pages.allocate(self._pages_short(sequence, count))
             sequence.pages += pages
-        step.seats.append(sequence.seat)
+        step.req_indices.append(sequence.req_index)
         decoding = sequence.planned_len >= sequence.prefill_len
         step.counts.append(1 if decoding else count)
         if decoding and self._stages > 1:
-            step.fed[sequence.seat] = sequence.token_ids[-1]
+            step.pp_tokens[sequence.req_index] = sequence.token_ids[-1]
         sequence.planned_len += count
         if not decoding:
             self._queued_tokens -= count
             step.reads_media |= bool(sequence.media)
-        most_yield = count if decoding else int(sequence.planned_len == sequence.prefill_len)
-        sequence.tokens_due += most_yield > 0
-        if self._snapshots and decoding and self._limits.max_yield > 1:
-            step.due_snapshots += [(sequence.seat, *copy) for copy in self._snapshots.reserve(sequence)]
+        most_tokens = count if decoding else int(sequence.planned_len == sequence.prefill_len)
+        sequence.tokens_due += most_tokens > 0
+        if self._snapshots and decoding and self._limits.max_query_len > 1:
+            step.due_snapshots += [(sequence.req_index, *copy) for copy in self._snapshots.reserve(sequence)]
         elif self._snapshots and (slot := self._snapshots.take(sequence)):
-            step.snapshots[sequence.seat] = slot
+            step.snapshots[sequence.req_index] = slot
         if sequence.planned_len >= (sequence.published_pages + 1) * self._limits.page_size:
             self._publish_pages(sequence)
-        return sequence, most_yield
+        return sequence, most_tokens
 
     def _admit_next(self, step: Step, budget: int) -> Sequence | None:
-        """Seat the first waiting sequence, with pages for its whole prompt: half a prefill is no use to anyone."""
-        if not (self._waiting and self._free_seats):
+        """Admit the first waiting sequence, with pages for its whole prompt: half a prefill is no use to anyone."""
+        if not (self._waiting and self._free_indices):
             return None
         sequence, page_size = next(iter(self._waiting.values())), self._limits.page_size
         length = sequence.wanted_len
@@ -286,20 +290,20 @@ class Scheduler:
         self._pages.share(cached)
         sequence.pages = cached + self._pages.allocate(missing)
         sequence.published_pages = len(cached)
-        sequence.seat = self._free_seats.pop()
+        sequence.req_index = self._free_indices.pop()
         cached_len = len(cached) * page_size
         sequence.awaits_cache, sequence.may_import = imports, False
         sequence.prefill_len, sequence.planned_len = length, length - 1 if imports else cached_len
         self._queued_tokens -= sequence.planned_len
         transfer = self.leases.open(sequence, cached_len) if imports or sequence.export else None
         if imports and transfer:
-            self._intakes[sequence.id] = transfer
+            self._kv_loads[sequence.id] = transfer
         if self._snapshots:
             self._snapshots.begin(sequence, len(known))
-        step.new_pages[sequence.seat] = list(sequence.pages)
-        step.seated.append(
-            Seating(
-                seat=sequence.seat,
+        step.new_pages[sequence.req_index] = list(sequence.pages)
+        step.new_requests.append(
+            NewRequest(
+                req_index=sequence.req_index,
                 token_ids=list(sequence.token_ids),
                 prompt_len=sequence.prompt_len,
                 cached_len=sequence.planned_len,
@@ -316,13 +320,13 @@ class Scheduler:
         if not sequence.was_admitted:
             sequence.was_admitted = True
             sequence.unreported_admission = Admission(cached_len, time.monotonic() - sequence.arrival_time)
-            self._news.seated.append(sequence.id)
+            self._outputs.admitted.append(sequence.id)
             if sequence.request_id:
                 work = "exports" if sequence.export else "imports" if imports else "computes"
                 own = {"request_id": sequence.request_id}
                 log.info("The engine has %d tokens cached, and %s %d", cached_len, work, length - cached_len, extra=own)
-            self._news.stats.prefix_queries += length * self._prefix_caching
-            self._news.stats.prefix_hits += cached_len
+            self._outputs.stats.prefix_queries += length * self._prefix_caching
+            self._outputs.stats.prefix_hits += cached_len
         elif admission := sequence.unreported_admission:
             admission.cached_tokens = min(admission.cached_tokens, cached_len)
         return sequence
@@ -352,19 +356,19 @@ class Scheduler:
         self._queued_tokens += sequence.wanted_len
 
     def _preempt(self, sequence: Sequence) -> None:
-        self._unseat(sequence)
+        self._release(sequence)
         self._enqueue(sequence, first=True)
-        self._news.stats.preemptions += 1
+        self._outputs.stats.preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
         sequence.finished = True
-        self._unseat(sequence)
+        self._release(sequence)
 
-    def _unseat(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
         self._queued_tokens -= max(0, sequence.prefill_len - sequence.planned_len)
         self.leases.close(sequence)
-        self._free_seats.append(sequence.seat)
+        self._free_indices.append(sequence.req_index)
         self._pages.release(sequence.pages)
         sequence.pages = []
         if self._snapshots:

@@ -16,7 +16,7 @@ class Sequence:
         self.final_len = 0 if request.export else self.prompt_len + self.sampling.max_tokens
         self.scored_len = self.prompt_len if self.sampling.prompt_logprobs is None else 1 + request.prompt_scores
         self.export, self.may_import = request.export, request.may_import
-        self.audio, self.grammar = request.audio, ""  # the grammar's ticket
+        self.audio, self.grammar = request.audio, ""  # the grammar's id
         self.media = request.media
         self.arrival_time = time.monotonic()
         self.was_admitted = False
@@ -24,11 +24,11 @@ class Sequence:
         self.finished = False
         self._hashes = [hash_salt(request.cache_salt)]
 
-        # These mean something only while the sequence has a seat.
-        self.seat = -1
+        # These mean something only while the sequence is running.
+        self.req_index = -1
         self.pages: list[int] = []
         self.published_pages = 0
-        self.prefill_len = 0  # tokens known when it was seated
+        self.prefill_len = 0  # tokens known when it was admitted
         self.planned_len = 0  # the most tokens that the cache will hold once the planned steps have run
         self.tokens_due = 0  # the fewest tokens that those steps will yield
         self.awaits_cache = False  # from a prefill replica

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 
 from ascend_ray import wire
-from ascend_ray.engine.audience import Sink
+from ascend_ray.engine.audience import Subscriber
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.messages import EngineInfo, Failure, LogLine, News, Notice, Order, Resize, Subscribe
+from ascend_ray.messages import EngineCommand, EngineEvent, EngineInfo, Failure, LogLine, Notice, Resize, Subscribe
 
 _DRAIN_PERIOD_S = 0.1
 
@@ -49,14 +49,14 @@ class EngineServer:
                 break
         self.withdraw("the replica is being removed", restarting=False)
 
-    def announce(self, news: News) -> None:
+    def announce(self, event: EngineEvent) -> None:
         with self._lock:
-            if isinstance(news, Notice):
+            if isinstance(event, Notice):
                 if self._notice.state == "draining":
-                    news = Notice("draining", news.problem)
-                self._notice = Notice(news.state)
+                    event = Notice("draining", event.problem)
+                self._notice = Notice(event.state)
             for gateway in self._gateways:
-                gateway.send(news)
+                gateway.send(event)
 
     def relay(self, line: LogLine) -> None:
         """To one gateway. Without the lock, which is held while an engine that may log is being stopped."""
@@ -66,7 +66,7 @@ class EngineServer:
     def attend(self, connection: socket.socket, on_joined: Callable[[], None] = lambda: None) -> None:
         """To one gateway, until it leaves."""
         outbox = wire.Outbox(connection)
-        sink: Sink = outbox.send
+        subscriber: Subscriber = outbox.send
         with self._lock:
             self._gateways.append(outbox)
             if self._info:
@@ -75,26 +75,26 @@ class EngineServer:
         on_joined()
         engine = None
         try:
-            for order in wire.receive(connection, Order | Resize):
-                if isinstance(order, Resize):
-                    self._begin_resize(order, outbox)
+            for command in wire.receive(connection, EngineCommand | Resize):
+                if isinstance(command, Resize):
+                    self._begin_resize(command, outbox)
                     continue
-                if isinstance(order, Subscribe):
+                if isinstance(command, Subscribe):
                     with self._lock:
-                        engine = self.engine if self._info and self._info.id == order.engine else None
+                        engine = self.engine if self._info and self._info.id == command.engine else None
                 if engine and not engine.stopped.is_set():
-                    engine.handle(order, sink)
+                    engine.handle(command, subscriber)
         finally:
             with self._lock:
                 self._gateways.remove(outbox)
             if engine:
-                engine.handle(None, sink)
+                engine.handle(None, subscriber)
 
-    def _begin_resize(self, order: Resize, asker: wire.Outbox) -> None:
+    def _begin_resize(self, command: Resize, asker: wire.Outbox) -> None:
         with self._lock:
             if self._resizes and self._notice.state == "ready":
                 self.announce(Notice("resizing"))
-                self.events.put(order)
+                self.events.put(command)
             else:
                 why = f"it is {self._notice.state}" if self._resizes else "it was started on a single device"
                 asker.send(Notice(self._notice.state, Failure(f"the group cannot be resized: {why}", user_error=True)))

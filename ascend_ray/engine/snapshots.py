@@ -48,7 +48,7 @@ class Snapshots:
         return 0, None
 
     def begin(self, sequence: Sequence, known_pages: int) -> None:
-        """Call when the sequence has been seated."""
+        """Call when the sequence has been admitted."""
         start, size = sequence.planned_len, self._page_size
         if start and not sequence.awaits_cache:
             self._slots.move_to_end(self._name(sequence, start))
@@ -103,7 +103,7 @@ class Snapshots:
                     self.evict(progress.in_reply.popleft())
 
     def end(self, sequence: Sequence) -> None:
-        """Call when the sequence has lost its seat."""
+        """Call when the sequence has stopped running."""
         self._free += [copy.slot for copy in self._progress.pop(sequence.id).unnamed]
 
     def evict(self, page_hash: bytes) -> None:

@@ -15,14 +15,14 @@ from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import log
 from ascend_ray.errors import GenerationError, RequestError
 from ascend_ray.gateway.generation import Choice, Generation
-from ascend_ray.gateway.grammars import Grammars
-from ascend_ray.gateway.journey import Journey
+from ascend_ray.gateway.grammars import GrammarBuilder
+from ascend_ray.gateway.journey import RoutedRequest
 from ascend_ray.gateway.media.limits import extra_positions, require_memory
 from ascend_ray.gateway.model_text import ModelText
 from ascend_ray.gateway.params import ModelRules, SamplingParams
 from ascend_ray.gateway.router import Router
 from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
-from ascend_ray.messages import EngineInfo, Frame, Grammar, Media, Pooling, SequenceRequest
+from ascend_ray.messages import EngineInfo, EngineOutputs, Grammar, Media, Pooling, SequenceRequest
 from ascend_ray.metrics import Metrics
 
 _PURPOSES = {
@@ -63,7 +63,7 @@ class Gateway:
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
         self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.frontend, eos_ids)
         self.metrics = Metrics(model.names[0], info, prefix_caching=settings.cache.enable_prefix_caching)
-        self.grammars = Grammars(text.tokenizer, info.vocab_size, eos_ids)
+        self.grammars = GrammarBuilder(text.tokenizer, info.vocab_size, eos_ids)
         self.router = Router(model, self)
         self._live: dict[str, _Live] = {}
         self._seeds = random.Random(settings.frontend.seed)
@@ -127,7 +127,10 @@ class Gateway:
             self._live[choice.request.id] = _Live(generation, index, ChoiceClock(self.metrics.engine("0"), choice, now))
         failures = [set[str]() for _ in prompts]
         self.router.submit(
-            [Journey(each.request, each.token_ids, each.prompt_scores, failures[each.prompt_index]) for each in choices]
+            [
+                RoutedRequest(each.request, each.token_ids, each.prompt_scores, failures[each.prompt_index])
+                for each in choices
+            ]
         )
         if self._throughput:
             self._throughput.wake()
@@ -156,33 +159,33 @@ class Gateway:
                 live.generation.fail(GenerationError(message))
                 self.cancel(live.generation, "error")
 
-    def on_frame(self, frame: Frame, engine: str) -> None:
+    def on_outputs(self, outputs: EngineOutputs, engine: str) -> None:
         metrics, now = self.metrics.engine(engine), time.monotonic()
-        metrics.record(frame.stats)
-        if frame.stats.expert_load:
-            self.metrics.expert_load.add(frame.stats.expert_load)
-        for transfer in frame.stats.transfers:
+        metrics.record(outputs.stats)
+        if outputs.stats.expert_load:
+            self.metrics.expert_load.add(outputs.stats.expert_load)
+        for transfer in outputs.stats.transfers:
             if transfer.problem:
                 log.warning("Engine %s: a cache transfer failed, so it is recomputed: %s", engine, transfer.problem)
         stopped = []
-        for update in frame.updates:
-            if (live := self._live.get(update.id)) is None:
+        for output in outputs.sequences:
+            if (live := self._live.get(output.id)) is None:
                 continue  # the engine may run a step or two past a stop string or a cancellation
             choice = live.generation.choices[live.index]
-            if update.finish_reason == "error":
+            if output.finish_reason == "error":
                 cause = "the model produced logits that are not finite; with float16, try bfloat16"
                 stuck = "the grammar allows no token here, or is too complex to tell in one step; or else "
-                self.fail(stuck * bool(choice.request.grammar) + cause, [update.id])
+                self.fail(stuck * bool(choice.request.grammar) + cause, [output.id])
                 continue
-            choice.update(update)
-            if update.admission:
-                live.clock.admit(metrics, update.admission)
-            if update.token_ids or update.finish_reason:
+            choice.update(output)
+            if output.admission:
+                live.clock.admit(metrics, output.admission)
+            if output.token_ids or output.finish_reason:
                 live.clock.tick(now)
                 live.generation.announce(live.index)
             if choice.finish_reason:
-                del self._live[update.id]
-                if not update.finish_reason:
-                    stopped.append(update.id)
+                del self._live[output.id]
+                if not output.finish_reason:
+                    stopped.append(output.id)
         if stopped:
             self.router.abort(stopped)

@@ -8,15 +8,15 @@ from ascend_ray.errors import EngineError
 from ascend_ray.gateway.params import SamplingParams, stop_strings
 from ascend_ray.gateway.text_stream import Characters, StopScanner
 from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import SequenceRequest, TokenScore, Update
+from ascend_ray.messages import SequenceOutput, SequenceRequest, TokenLogprobs
 
 
-class Delta(NamedTuple):
+class ChoiceDelta(NamedTuple):
     """What a choice has gained since it was last read."""
 
     text: str
     token_ids: list[int]
-    scores: list[TokenScore]
+    scores: list[TokenLogprobs]
     is_first: bool
 
 
@@ -32,8 +32,8 @@ class Choice:
         self.request = request
         self.prompt_index = prompt_index
         self.token_ids: list[int] = []
-        self.scores: list[TokenScore] = []
-        self.prompt_scores: list[TokenScore] = []
+        self.scores: list[TokenLogprobs] = []
+        self.prompt_scores: list[TokenLogprobs] = []
         self.pooled: list[bytes] = []
         self.cached_tokens = 0
         self.finish_reason: str | None = None
@@ -47,33 +47,33 @@ class Choice:
         self._unread_text: list[str] = []
         self._read_tokens = 0
 
-    def update(self, update: Update) -> None:
-        if update.admission and not self.token_ids:  # a later one comes from resuming elsewhere
-            self.cached_tokens = update.admission.cached_tokens
+    def update(self, output: SequenceOutput) -> None:
+        if output.admission and not self.token_ids:  # a later one comes from resuming elsewhere
+            self.cached_tokens = output.admission.cached_tokens
             self.pooled = []  # a prompt that is resumed is read again
-        if update.pooled:
-            self.pooled.append(update.pooled)
-        if update.prompt_scores:
-            self.prompt_scores += update.prompt_scores
-        for index, token in enumerate(update.token_ids):
+        if output.pooled:
+            self.pooled.append(output.pooled)
+        if output.prompt_scores:
+            self.prompt_scores += output.prompt_scores
+        for index, token in enumerate(output.token_ids):
             self.token_ids.append(token)
-            if update.scores:
-                self.scores.append(update.scores[index])
+            if output.scores:
+                self.scores.append(output.scores[index])
             if self.params.detokenize and self._add_text(token):
                 self.finish_reason = "stop"
                 return
-        if update.finish_reason:
-            self.finish_reason = update.finish_reason
+        if output.finish_reason:
+            self.finish_reason = output.finish_reason
             if self._scanner:
                 self._unread_text.append(self._scanner.held)
-            if update.finish_reason == "stop" and self.token_ids[-1] in (self.params.stop_token_ids or ()):
+            if output.finish_reason == "stop" and self.token_ids[-1] in (self.params.stop_token_ids or ()):
                 self.stop_reason = self.token_ids[-1]
 
-    def read(self) -> Delta:
+    def read(self) -> ChoiceDelta:
         start, self._read_tokens = self._read_tokens, len(self.token_ids)
         text = "".join(self._unread_text)
         self._unread_text.clear()
-        return Delta(text, self.token_ids[start:], self.scores[start:], is_first=start == 0)
+        return ChoiceDelta(text, self.token_ids[start:], self.scores[start:], is_first=start == 0)
 
     def _add_text(self, token: int) -> bool:
         """Return whether the token completes a stop string."""

@@ -24,21 +24,21 @@ _ANY_TEXT = "/(?s:.*)/"
 _ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Demand(NamedTuple):
+class GrammarSpec(NamedTuple):
     format: str
     text: str
     param: str  # the field to blame
 
 
-def demand_of(given: StructuredOutputsParams, param: str) -> Demand:
+def grammar_spec_of(given: StructuredOutputsParams, param: str) -> GrammarSpec:
     if given.choice is not None:
-        return Demand(
+        return GrammarSpec(
             "lark", "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in given.choice), param
         )
     if given.regex is not None:
-        return Demand("regex", given.regex, param)
+        return GrammarSpec("regex", given.regex, param)
     if given.grammar is not None:
-        return Demand("grammar", given.grammar, param)
+        return GrammarSpec("grammar", given.grammar, param)
     schema = {"type": "object"} if given.json_object else given.json
     if isinstance(schema, str) and len(schema) > _MOST_SCHEMA_TEXT:
         raise RequestError(f"{param}: a grammar may have {MAX_CHARACTERS} characters at most", param)
@@ -46,14 +46,14 @@ def demand_of(given: StructuredOutputsParams, param: str) -> Demand:
         schema = json.loads(schema) if isinstance(schema, str) else schema
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{param}: the schema is not valid JSON: {error}", param) from None
-    return Demand("json_schema", _spell_schema(schema, param, given.whitespace_pattern), param)
+    return GrammarSpec("json_schema", _spell_schema(schema, param, given.whitespace_pattern), param)
 
 
-def demand_arguments(parameters: Any) -> Demand:
-    return Demand("json_schema", _spell_parameters(parameters), "tools")
+def arguments_spec(parameters: Any) -> GrammarSpec:
+    return GrammarSpec("json_schema", _spell_parameters(parameters), "tools")
 
 
-def demand_calls(tools: Mapping[str, Any], *, parallel: bool) -> Demand:
+def calls_spec(tools: Mapping[str, Any], *, parallel: bool) -> GrammarSpec:
     """A JSON list of calls, which any model can be made to write."""
     heads = (json.dumps({"name": name, "arguments": 0}, ensure_ascii=False).removesuffix("0}") for name in tools)
     calls = (
@@ -61,7 +61,7 @@ def demand_calls(tools: Mapping[str, Any], *, parallel: bool) -> Demand:
         for head, schema in zip(heads, tools.values(), strict=True)
     )
     more = ' (", " call)*' * parallel
-    return Demand("lark", f'start: "[" call{more} "]"\ncall: ' + "\n  | ".join(calls), "tools")
+    return GrammarSpec("lark", f'start: "[" call{more} "]"\ncall: ' + "\n  | ".join(calls), "tools")
 
 
 def _spell_parameters(schema: Any) -> str:
@@ -76,46 +76,46 @@ def _spell_schema(schema: Any, param: str, whitespace: str | None) -> str:
     return json.dumps({"x-guidance": options} | schema, ensure_ascii=False)
 
 
-class Grammars:
+class GrammarBuilder:
     """One model's. Lives on one event loop."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
         self._threads = ThreadPoolExecutor(_CHECKERS, "grammars")
         self._checkers = Checkers()
-        self._checked: OrderedDict[Demand, asyncio.Future[tuple[list[dict[str, Any]], float]]] = OrderedDict()
+        self._checked: OrderedDict[GrammarSpec, asyncio.Future[tuple[list[dict[str, Any]], float]]] = OrderedDict()
         self._reading: asyncio.Future[TokenTable] | None = None
         self.table: TokenTable | None = None  # from the first grammar on
 
     async def build(
-        self, demand: Demand, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str] = ()
+        self, spec: GrammarSpec, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str] = ()
     ) -> Grammar:
         """The model may first reason freely, and with `call_markers` it may write a tool call instead."""
         if not self._eos_ids:
-            raise RequestError("this model has no end-of-sequence token, so a grammar could not end", demand.param)
-        if len(demand.text) > MAX_CHARACTERS:
-            raise RequestError(f"{demand.param}: a grammar may have {MAX_CHARACTERS} characters at most", demand.param)
+            raise RequestError("this model has no end-of-sequence token, so a grammar could not end", spec.param)
+        if len(spec.text) > MAX_CHARACTERS:
+            raise RequestError(f"{spec.param}: a grammar may have {MAX_CHARACTERS} characters at most", spec.param)
         loop = asyncio.get_running_loop()
         self._reading = self._reading or loop.run_in_executor(self._threads, self._read_table)
-        checking = self._checked.pop(demand, None) or loop.run_in_executor(
-            self._threads, self._checkers.check, *demand[:2]
-        )
-        self._checked[demand] = checking
+        checking = self._checked.pop(spec, None) or loop.run_in_executor(self._threads, self._checkers.check, *spec[:2])
+        self._checked[spec] = checking
         if len(self._checked) > _REMEMBERED:
             self._checked.popitem(last=False)
         try:
             (first, *others), seconds = await asyncio.shield(checking)
         except ValueError as error:
             problem = " ".join(str(error).split())[:500]
-            raise RequestError(f"{demand.param} cannot be enforced: {problem}", demand.param) from None
+            raise RequestError(f"{spec.param} cannot be enforced: {problem}", spec.param) from None
         except Exception:
-            self._checked.pop(demand, None)
+            self._checked.pop(spec, None)
             raise
         self.table = await asyncio.shield(self._reading)
-        outline = {"lark_grammar": self._outline(reasoning, prompt, call_markers)}
-        return Grammar(json.dumps({"grammars": [outline, first | {"name": "answer"}, *others]}), seconds < _QUICK_S)
+        meta_backend = {"lark_grammar": self._meta_backend(reasoning, prompt, call_markers)}
+        return Grammar(
+            json.dumps({"grammars": [meta_backend, first | {"name": "answer"}, *others]}), seconds < _QUICK_S
+        )
 
-    def _outline(self, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str]) -> str:
+    def _meta_backend(self, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str]) -> str:
         rules = ['%llguidance {"no_forcing": true}']  # the model spells forced text with whichever tokens it likes
         thought, call = "", ""
         if reasoning and (state := reasoning.state_after(prompt)) != "closed":

@@ -4,21 +4,21 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from ascend_ray.gateway.replicas import Target
-from ascend_ray.messages import SequenceRequest, TokenScore
+from ascend_ray.gateway.replicas import DPRank
+from ascend_ray.messages import SequenceRequest, TokenLogprobs
 
 
 @dataclass(eq=False, slots=True)
-class Journey:
+class RoutedRequest:
     request: SequenceRequest
     token_ids: list[int]  # this and the next are the reply's own lists, and grow as it does
-    prompt_scores: list[TokenScore]
+    prompt_scores: list[TokenLogprobs]
     failed_engines: set[str] = field(default_factory=set)  # while running it, or another choice for its prompt
-    target: Target | None = None
+    target: DPRank | None = None
     held_since: float = 0.0  # without a target
-    is_seated: bool = False  # and not just waiting for its cache
+    is_running: bool = False  # and not just waiting for its cache
     saw_prefill_failure: bool = False
-    errand: "Errand | None" = None
+    prefill: "RemotePrefill | None" = None
 
     def continuation(self) -> SequenceRequest:
         """Sampling is a function of the seed and the position, so this is all that another replica needs."""
@@ -26,18 +26,18 @@ class Journey:
 
 
 @dataclass(eq=False, slots=True)
-class Errand:
-    """A prefill replica's part in a journey."""
+class RemotePrefill:
+    """A prefill replica's part in a request."""
 
-    journey: Journey
-    request: SequenceRequest  # whose id is the transfer's ticket
-    target: Target | None = None
-    is_seated: bool = False
+    routed: RoutedRequest
+    request: SequenceRequest  # whose id is the transfer's id
+    target: DPRank | None = None
+    is_running: bool = False
     cached_tokens: int = 0
-    prompt_scores: list[TokenScore] = field(default_factory=list)  # of use only if the decoder takes the cache
+    prompt_scores: list[TokenLogprobs] = field(default_factory=list)  # of use only if the decoder takes the cache
 
 
-def find_culprits(present: list[Journey], engine: str) -> list[Journey]:
+def find_culprits(present: list[RoutedRequest], engine: str) -> list[RoutedRequest]:
     """Of the sequences that were running when `engine` failed, those that must not be tried again.
 
     They have now seen two failures. One that never got past its prompt in either explains both, and clears the others.

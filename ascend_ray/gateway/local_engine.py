@@ -19,7 +19,7 @@ from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.model_text import ModelText, fetch_model
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.summary import log_notices, log_ranks
-from ascend_ray.messages import EngineInfo, Failure, Launch, News
+from ascend_ray.messages import EngineEvent, EngineInfo, Failure, Launch
 
 _EXIT_TIMEOUT_S = 3.0
 
@@ -54,9 +54,9 @@ class LocalEngine:
                 self._settings, with_weights=not (self._settings.parallel.ray_address and host.is_in_ray_job())
             )
         settings = self._settings
-        members, ranks = settings.parallel.data_parallel_size, settings.total_ranks
+        dp_size, ranks = settings.parallel.data_parallel_size, settings.total_ranks
         launch = Launch(
-            settings.for_engine(), folders.model, members, ranks, host.free_memory_bytes(), revision=folders.revision
+            settings.for_engine(), folders.model, dp_size, ranks, host.free_memory_bytes(), revision=folders.revision
         )
         try:
             self._socket.sendall(wire.pack(launch))
@@ -77,11 +77,11 @@ class LocalEngine:
         self._gateway = Gateway(self._model, self._text, self._info)
         self._replica = Replica(self._info.id, "both", 0, self._send, self._fail)
         self._gateway.router.replicas.append(self._replica)
-        receiver = wire.Receiver(News, self._on_news, lambda: self._fail(self._describe_exit()))
+        receiver = wire.MessageProtocol(EngineEvent, self._on_event, lambda: self._fail(self._describe_exit()))
         self._transport, _ = await asyncio.get_running_loop().create_unix_connection(
             lambda: receiver, sock=self._socket
         )
-        self._gateway.router.on_news(self._replica, self._info)
+        self._gateway.router.on_event(self._replica, self._info)
         return self._gateway
 
     def close(self) -> None:
@@ -101,19 +101,19 @@ class LocalEngine:
         else:
             self._socket.close()
 
-    def _send(self, order: object) -> None:
+    def _send(self, command: object) -> None:
         if not self.failure:
-            self._transport.write(wire.pack(order))
+            self._transport.write(wire.pack(command))
 
-    def _on_news(self, news: News) -> None:
-        if isinstance(news, Failure) and not news.restarting:
-            self._fail(news.message)
+    def _on_event(self, event: EngineEvent) -> None:
+        if isinstance(event, Failure) and not event.restarting:
+            self._fail(event.message)
         elif not self.failure:
-            if isinstance(news, EngineInfo):
+            if isinstance(event, EngineInfo):
                 log.info("A new group is serving")
-                log_ranks(news)
-                log_notices("The new group", news)
-            self._gateway.router.on_news(self._replica, news)
+                log_ranks(event)
+                log_notices("The new group", event)
+            self._gateway.router.on_event(self._replica, event)
 
     def _fail(self, message: str) -> None:
         if not self.failure:

@@ -43,7 +43,7 @@ class _Prompt(NamedTuple):
     second_text: int | None = None
 
 
-class Pooler:
+class PoolingHandler:
     def __init__(
         self, gateway: Gateway, options: PoolingOptions, advance: Callable[[int], None] = lambda done: None
     ) -> None:

@@ -6,7 +6,16 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ascend_ray.config.roles import Role
-from ascend_ray.messages import EngineInfo, EngineStats, Failure, Frame, Limits, SequenceRequest, Submit, TokenTable
+from ascend_ray.messages import (
+    EngineInfo,
+    EngineOutputs,
+    EngineStats,
+    Failure,
+    Limits,
+    SequenceRequest,
+    Submit,
+    TokenTable,
+)
 
 State = Literal["starting", "ready", "draining"]
 
@@ -16,10 +25,10 @@ class Replica:
     id: str
     role: Role
     number: int  # in its pool; a replacement takes it over
-    send: Callable[[object], None] = lambda order: None
+    send: Callable[[object], None] = lambda command: None
     hang_up: Callable[[str], None] = lambda reason: None  # must lead to `Router.remove`
     info: EngineInfo | None = None  # while it has an engine
-    targets: list["Target"] = field(default_factory=list)
+    targets: list["DPRank"] = field(default_factory=list)
     is_draining: bool = False
     is_resizing: bool = False
     resize_failure: Failure | None = None
@@ -36,15 +45,15 @@ class Replica:
         return f"{'replica' if self.role == 'both' else f'{self.role} replica'} {self.number}"
 
 
-class Target:
-    """One member of a replica, with its own seats and cache."""
+class DPRank:
+    """One DP rank of a replica, with its own scheduler and cache."""
 
-    def __init__(self, replica: Replica, info: EngineInfo, member: int) -> None:
-        self.replica, self.member = replica, member
+    def __init__(self, replica: Replica, info: EngineInfo, dp_rank: int) -> None:
+        self.replica, self.dp_rank = replica, dp_rank
         self.limits: Limits = info.limits
-        ranks = len(info.doors) // info.members
-        self.doors = info.doors[member * ranks :][:ranks]
-        self.label = f"{'prefill-' * (replica.role == 'prefill')}{replica.number * info.members + member}"
+        ranks = len(info.kv_endpoints) // info.dp_size
+        self.kv_endpoints = info.kv_endpoints[dp_rank * ranks :][:ranks]
+        self.label = f"{'prefill-' * (replica.role == 'prefill')}{replica.number * info.dp_size + dp_rank}"
         self.stats = EngineStats()
         self.prefixes: set[int] = set()
         self._unreceived: deque[int] = deque()  # the prompt tokens of sequences that `stats` does not count yet
@@ -70,7 +79,7 @@ class Target:
             self._unsent_table, self._has_table = table, True
 
     def assign(self, request: SequenceRequest) -> None:
-        request.member = self.member
+        request.dp_rank = self.dp_rank
         self._unsent.append(request)
         self._unreceived.append(tokens := len(request.prompt) + len(request.generated))
         self._unreceived_tokens += tokens
@@ -82,9 +91,9 @@ class Target:
             self._unsent, self._unsent_table = [], None
             self.replica.silent_since = self.replica.silent_since or now
 
-    def record(self, frame: Frame) -> None:
-        self.stats = frame.stats
-        for _ in range(frame.received):
+    def record(self, outputs: EngineOutputs) -> None:
+        self.stats = outputs.stats
+        for _ in range(outputs.received):
             self._unreceived_tokens -= self._unreceived.popleft()
-        for key, is_held in frame.prefixes.items():
+        for key, is_held in outputs.prefixes.items():
             (self.prefixes.add if is_held else self.prefixes.discard)(key)

@@ -13,12 +13,12 @@ from ascend_ray.config.roles import Role
 from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, OverloadedError
-from ascend_ray.gateway.errands import Errands
-from ascend_ray.gateway.grammars import Grammars
-from ascend_ray.gateway.journey import Journey, find_culprits
-from ascend_ray.gateway.replicas import Replica, Target
+from ascend_ray.gateway.errands import RemotePrefills
+from ascend_ray.gateway.grammars import GrammarBuilder
+from ascend_ray.gateway.journey import RoutedRequest, find_culprits
+from ascend_ray.gateway.replicas import DPRank, Replica
 from ascend_ray.gateway.routing import Routing
-from ascend_ray.messages import Abort, EngineInfo, EngineStats, Failure, Frame, News, Recall, Subscribe
+from ascend_ray.messages import Abort, EngineEvent, EngineInfo, EngineOutputs, EngineStats, Failure, Recall, Subscribe
 from ascend_ray.metrics import Metrics
 
 _TICK_S = 0.25
@@ -28,9 +28,9 @@ _ALL = 2**31
 
 class Listener(Protocol):
     metrics: Metrics
-    grammars: Grammars
+    grammars: GrammarBuilder
 
-    def on_frame(self, frame: Frame, engine: str) -> None: ...
+    def on_outputs(self, outputs: EngineOutputs, engine: str) -> None: ...
 
     def fail(self, message: str, ids: list[str] | None = None) -> None:
         """Must abort the sequences."""
@@ -49,16 +49,16 @@ class Router:
         self.wake: Callable[[Role], None] = lambda role: None  # asks for a pool that may have scaled to zero
         self.refusal: str | None = None  # why no further request is taken
         self._outage = "no replica is ready"
-        self._journeys: dict[str, Journey] = {}
-        self._held: dict[str, Journey] = {}
+        self._routed: dict[str, RoutedRequest] = {}
+        self._held: dict[str, RoutedRequest] = {}
         self._routing = Routing(round_robin=model.queueing.round_robin)
-        self._errands = Errands(
+        self._prefills = RemotePrefills(
             self._routing, lambda: self.ready("prefill"), self._transfer.timeout if self._transfer else 0
         )
         self._timer: asyncio.TimerHandle | None = None
-        self._crowded: set[Target] = set()  # at the previous tick
+        self._crowded: set[DPRank] = set()  # at the previous tick
 
-    def ready(self, role: Role) -> list[Target]:
+    def ready(self, role: Role) -> list[DPRank]:
         return [
             target for each in self.replicas if each.role == role and not each.is_draining for target in each.targets
         ]
@@ -81,37 +81,37 @@ class Router:
             self._listener.metrics.refusals.inc()
             raise OverloadedError(f"{waiting} requests are already waiting (--max-waiting-requests); try again later")
 
-    def submit(self, journeys: list[Journey]) -> None:
-        self._journeys |= {journey.request.id: journey for journey in journeys}
-        self._dispatch(journeys)
+    def submit(self, routed_requests: list[RoutedRequest]) -> None:
+        self._routed |= {routed.request.id: routed for routed in routed_requests}
+        self._dispatch(routed_requests)
 
     def abort(self, ids: list[str]) -> None:
         by_replica = defaultdict(list)
         for sequence_id in ids:
-            if (journey := self._forget(sequence_id)) and journey.target:
-                by_replica[journey.target.replica].append(sequence_id)
+            if (routed := self._forget(sequence_id)) and routed.target:
+                by_replica[routed.target.replica].append(sequence_id)
         for replica, own in by_replica.items():
             replica.send(Abort(own))
 
-    def on_news(self, replica: Replica, news: News) -> None:
-        if isinstance(news, Frame):
-            self._on_frame(replica, news)
-        elif isinstance(news, EngineInfo):
-            replica.info, replica.targets = news, [Target(replica, news, member) for member in range(news.members)]
-            has_choice = news.members > 1 or any(
+    def on_event(self, replica: Replica, event: EngineEvent) -> None:
+        if isinstance(event, EngineOutputs):
+            self._on_outputs(replica, event)
+        elif isinstance(event, EngineInfo):
+            replica.info, replica.targets = event, [DPRank(replica, event, dp_rank) for dp_rank in range(event.dp_size)]
+            has_choice = event.dp_size > 1 or any(
                 pool.most > 1 for pool in self._model.pools if pool.role == replica.role
             )
-            replica.send(Subscribe(news.id, has_choice and not self._model.queueing.round_robin))
+            replica.send(Subscribe(event.id, has_choice and not self._model.queueing.round_robin))
             self._listener.metrics.welcome([target.label for target in replica.targets])
             self._count_fallbacks()
             self._dispatch(list(self._held.values()))
-        elif isinstance(news, Failure):
-            self._evacuate(replica, news)
+        elif isinstance(event, Failure):
+            self._evacuate(replica, event)
         else:
-            replica.is_resizing, replica.resize_failure = news.state == "resizing", news.problem
-            replica.is_draining = news.state == "draining"
+            replica.is_resizing, replica.resize_failure = event.state == "resizing", event.problem
+            replica.is_draining = event.state == "draining"
             for target in replica.targets if replica.is_draining else []:
-                replica.send(Recall(target.member, _ALL))
+                replica.send(Recall(target.dp_rank, _ALL))
 
     def remove(self, replica: Replica, reason: str) -> None:
         """Nothing more may come from it, or a token could be delivered twice."""
@@ -119,39 +119,39 @@ class Router:
             self.replicas.remove(replica)
             self._evacuate(replica, Failure(reason))
 
-    def _on_frame(self, replica: Replica, frame: Frame) -> None:
-        target, journeys, now = replica.targets[frame.member], self._journeys, time.monotonic()
-        target.record(frame)
+    def _on_outputs(self, replica: Replica, outputs: EngineOutputs) -> None:
+        target, routed_requests, now = replica.targets[outputs.dp_rank], self._routed, time.monotonic()
+        target.record(outputs)
         replica.silent_since = now if any(each.load for each in replica.targets) else None
         self._keep_ticking()
         if replica.role == "prefill":
-            self._errands.on_frame(frame, now)
-            self._listener.on_frame(Frame([], frame.stats), target.label)
+            self._prefills.on_outputs(outputs, now)
+            self._listener.on_outputs(EngineOutputs([], outputs.stats), target.label)
             return
-        for sequence_id in frame.seated:
-            if journey := journeys.get(sequence_id):
-                journey.is_seated = True
-        for sequence_id, transfer in frame.intakes.items():
-            if journey := journeys.get(sequence_id):
-                self._errands.begin(journey, transfer, now)
-        for update in frame.updates:
-            if (update.admission or update.finish_reason) and (journey := journeys.get(update.id)):
-                self._errands.conclude(journey, update)
-                journey.is_seated = True
-                if update.finish_reason:
-                    self._forget(update.id)
-        self._listener.on_frame(frame, target.label)
-        if frame.returned:
-            self._dispatch([journeys[key] for key in frame.returned if key in journeys])
+        for sequence_id in outputs.admitted:
+            if routed := routed_requests.get(sequence_id):
+                routed.is_running = True
+        for sequence_id, transfer in outputs.kv_loads.items():
+            if routed := routed_requests.get(sequence_id):
+                self._prefills.begin(routed, transfer, now)
+        for output in outputs.sequences:
+            if (output.admission or output.finish_reason) and (routed := routed_requests.get(output.id)):
+                self._prefills.conclude(routed, output)
+                routed.is_running = True
+                if output.finish_reason:
+                    self._forget(output.id)
+        self._listener.on_outputs(outputs, target.label)
+        if outputs.returned:
+            self._dispatch([routed_requests[key] for key in outputs.returned if key in routed_requests])
 
-    def _dispatch(self, journeys: list[Journey]) -> None:
+    def _dispatch(self, routed_requests: list[RoutedRequest]) -> None:
         targets, now, too_long = self.ready(self._role), time.monotonic(), []
-        for journey in journeys:
-            request = journey.continuation()
-            journey.target, journey.is_seated = None, False
+        for routed in routed_requests:
+            request = routed.continuation()
+            routed.target, routed.is_running = None, False
             if not targets:
                 if request.id not in self._held:
-                    self._held[request.id], journey.held_since = journey, now
+                    self._held[request.id], routed.held_since = routed, now
                 continue
             self._held.pop(request.id, None)
             # Replicas on different nodes can have different room, and the request was checked against only one.
@@ -162,11 +162,11 @@ class Router:
                 too_long.append(request.id)
                 continue
             ample = [each for each in roomy if len(request.prompt) + sampling.max_tokens <= each.limits.max_model_len]
-            journey.target = target = self._routing.choose(ample or roomy, request, now)
+            routed.target = target = self._routing.choose(ample or roomy, request, now)
             if (room := target.limits.max_model_len - len(request.prompt)) < sampling.max_tokens:
                 request.sampling = structs.replace(sampling, max_tokens=room)
-            if self._transfer and length >= self._transfer.threshold and not journey.saw_prefill_failure:
-                request.may_import = bool(self._errands.candidates(length, now))
+            if self._transfer and length >= self._transfer.threshold and not routed.saw_prefill_failure:
+                request.may_import = bool(self._prefills.candidates(length, now))
                 if not request.may_import:
                     self.wake("prefill")
             if request.grammar:
@@ -185,51 +185,51 @@ class Router:
             return
         engine = replica.info.id
         for target in replica.targets:
-            self._listener.on_frame(Frame([], EngineStats()), target.label)
+            self._listener.on_outputs(EngineOutputs([], EngineStats()), target.label)
         replica.info, replica.targets, replica.silent_since = None, [], None
         self._count_fallbacks()
         if not (failure.planned or self.refusal):
             log.error("%s of %s has failed: %s", str(replica).capitalize(), self._model.names[0], failure.message)
             self._listener.metrics.replica_failures.inc()
         if replica.role == "prefill":
-            present = self._errands.lose(replica)
+            present = self._prefills.lose(replica)
             if not failure.planned:
                 self._refuse_culprits(present, engine, failure.message)
-                for journey in present:
-                    journey.saw_prefill_failure = True
+                for routed in present:
+                    routed.saw_prefill_failure = True
         else:
             self._outage = f"no replica is ready: {failure.message}"
-            own = [each for each in self._journeys.values() if each.target and each.target.replica is replica]
+            own = [each for each in self._routed.values() if each.target and each.target.replica is replica]
             self._resume(own, engine, failure)
 
     def _count_fallbacks(self) -> None:
         self._listener.metrics.count_fallbacks(each.info for each in self.replicas if each.info)
 
-    def _resume(self, journeys: list[Journey], engine: str, failure: Failure) -> None:
-        present = [journey for journey in journeys if journey.is_seated]
-        for journey in journeys:
-            self._errands.cancel(journey)
-            journey.target = None
+    def _resume(self, routed_requests: list[RoutedRequest], engine: str, failure: Failure) -> None:
+        present = [routed for routed in routed_requests if routed.is_running]
+        for routed in routed_requests:
+            self._prefills.cancel(routed)
+            routed.target = None
         if not (self._model.settings.frontend.resume_streams or failure.planned):
-            self._listener.fail(failure.message, [journey.request.id for journey in present])
+            self._listener.fail(failure.message, [routed.request.id for routed in present])
         elif not failure.planned:
             self._refuse_culprits(present, engine, failure.message)
-            for journey in present:
-                journey.failed_engines.add(engine)
-        self._listener.metrics.resumptions.inc(sum(journey.request.id in self._journeys for journey in present))
-        self._dispatch([journey for journey in journeys if journey.request.id in self._journeys])
+            for routed in present:
+                routed.failed_engines.add(engine)
+        self._listener.metrics.resumptions.inc(sum(routed.request.id in self._routed for routed in present))
+        self._dispatch([routed for routed in routed_requests if routed.request.id in self._routed])
 
-    def _refuse_culprits(self, present: list[Journey], engine: str, cause: str) -> None:
+    def _refuse_culprits(self, present: list[RoutedRequest], engine: str, cause: str) -> None:
         message = f"two replicas have failed while running this request, so it is not tried on a third: {cause}"
-        self._listener.fail(message, [journey.request.id for journey in find_culprits(present, engine)])
+        self._listener.fail(message, [routed.request.id for routed in find_culprits(present, engine)])
 
-    def _forget(self, sequence_id: str) -> Journey | None:
+    def _forget(self, sequence_id: str) -> RoutedRequest | None:
         self._held.pop(sequence_id, None)
-        if journey := self._journeys.pop(sequence_id, None):
-            self._errands.cancel(journey)
-            if journey.token_ids:
-                self._routing.learn(len(journey.token_ids))
-        return journey
+        if routed := self._routed.pop(sequence_id, None):
+            self._prefills.cancel(routed)
+            if routed.token_ids:
+                self._routing.learn(len(routed.token_ids))
+        return routed
 
     def _keep_ticking(self) -> None:
         if self._timer is None and (self._held or any(each.silent_since for each in self.replicas)):
@@ -239,12 +239,12 @@ class Router:
         self._timer, now = None, time.monotonic()
         try:
             self._drop_frozen(now)
-            self._errands.renew_leases(now)
+            self._prefills.renew_leases(now)
             self._rebalance()
             if self._held:
                 self.wake(self._role)
                 patience = self._model.queueing.patience
-                late = [key for key, journey in self._held.items() if now - journey.held_since > patience]
+                late = [key for key, routed in self._held.items() if now - routed.held_since > patience]
                 self._listener.fail(f"{self._outage}, after {patience:g} s (--replica-wait-timeout)", late)
         finally:
             self._keep_ticking()
@@ -266,5 +266,5 @@ class Router:
             if any(not each.waiting and each.load < each.limits.max_sequences for each in targets):
                 crowded |= {each for each in targets if each.stats.waiting}
         for target in crowded & self._crowded:
-            target.replica.send(Recall(target.member, math.ceil(target.stats.waiting / 2)))
+            target.replica.send(Recall(target.dp_rank, math.ceil(target.stats.waiting / 2)))
         self._crowded = crowded - self._crowded

@@ -3,7 +3,7 @@
 import itertools
 
 from ascend_ray.engine.pages import hash_page, hash_salt, mark_media, prefix_key
-from ascend_ray.gateway.replicas import Target
+from ascend_ray.gateway.replicas import DPRank
 from ascend_ray.messages import SequenceRequest
 
 _SUSPICIOUS_SILENCE_S = 5.0  # such a replica may have frozen, so any other comes first
@@ -21,7 +21,7 @@ class Routing:
     def learn(self, reply_tokens: int) -> None:
         self._usual_reply += (reply_tokens - self._usual_reply) / _REPLIES_REMEMBERED
 
-    def choose(self, targets: list[Target], request: SequenceRequest, now: float) -> Target:
+    def choose(self, targets: list[DPRank], request: SequenceRequest, now: float) -> DPRank:
         if len(targets) == 1:
             return targets[0]
         turn = next(self._turns) % len(targets)
@@ -32,16 +32,16 @@ class Routing:
             in_turn, key=lambda each: (each.replica.silence(now) > _SUSPICIOUS_SILENCE_S, self._cost(each, request))
         )
 
-    def _cost(self, target: Target, request: SequenceRequest) -> float:
+    def _cost(self, target: DPRank, request: SequenceRequest) -> float:
         uncached = len(request.prompt) + len(request.generated) - self._cached(target, request)
         if request.export:
             return target.queued_tokens + uncached
-        # Each neighbour adds a token to each of its steps. Without a seat, it first waits for whole replies.
+        # Each neighbour adds a token to each of its steps. On a full replica, it first waits for whole replies.
         ahead = target.waiting + (target.load >= target.limits.max_sequences)
         neighbours = target.load * min(request.sampling.max_tokens, self._usual_reply)
         return target.queued_tokens + uncached + neighbours + ahead * self._usual_reply
 
-    def _cached(self, target: Target, request: SequenceRequest) -> int:
+    def _cached(self, target: DPRank, request: SequenceRequest) -> int:
         """With recurrent state, a replica names only the pages that a snapshot follows. So the longest match counts."""
         if not target.prefixes or (request.sampling.prompt_logprobs is not None and not request.generated):
             return 0

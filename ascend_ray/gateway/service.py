@@ -17,7 +17,7 @@ from ascend_ray.messages import Resize
 _RESIZE_POLL_S = 0.1
 
 
-class Report(msgspec.Struct):
+class GatewayReport(msgspec.Struct):
     """What only one gateway knows."""
 
     gateway: str
@@ -81,9 +81,9 @@ class Service:
             for replica in sorted(gateway.router.replicas, key=lambda each: (each.role != "prefill", each.number))
         ]
 
-    def report(self, with_metrics: bool) -> Report:
+    def report(self, with_metrics: bool) -> GatewayReport:
         if not with_metrics:
-            return Report(self._name, self.load, [])
+            return GatewayReport(self._name, self.load, [])
         now = time.monotonic()
         for gateway in self.gateways:
             replicas = gateway.router.replicas
@@ -91,7 +91,9 @@ class Service:
             counts.update((replica.role, replica.state) for replica in replicas)
             silence = max((replica.silence(now) for replica in replicas), default=0)
             gateway.metrics.observe_replicas(counts, silence, gateway.router.held)
-        return Report(self._name, self.load, exposition.collect([each.metrics.registry for each in self.gateways]))
+        return GatewayReport(
+            self._name, self.load, exposition.collect([each.metrics.registry for each in self.gateways])
+        )
 
     async def total_load(self) -> int:
         return sum(report.load for report in await self._reports(with_metrics=False))
@@ -104,8 +106,8 @@ class Service:
     def is_resizing(self) -> bool:
         return any(replica.is_resizing for gateway in self.gateways for replica in gateway.router.replicas)
 
-    async def resize(self, gateway: Gateway, members: int) -> None:
-        """Of each gang that writes replies."""
+    async def resize(self, gateway: Gateway, dp_size: int) -> None:
+        """Of each DP group that writes replies."""
         if not gateway.model.settings.parallel.enable_expert_parallel:
             raise RequestError("only a model served with --enable-expert-parallel can be resized")
         if self.is_resizing:
@@ -115,17 +117,17 @@ class Service:
             raise EngineError("no replica is ready")
         for replica in replicas:
             replica.is_resizing = True
-            replica.send(Resize(members))
+            replica.send(Resize(dp_size))
         while any(replica.is_resizing and replica in router.replicas for replica in replicas):
             await asyncio.sleep(_RESIZE_POLL_S)
         for replica in replicas:
             if failure := replica.resize_failure:
                 raise (RequestError if failure.user_error else EngineError)(failure.message)
-            if not replica.info or replica.info.members != members:
+            if not replica.info or replica.info.dp_size != dp_size:
                 raise EngineError(f"{replica} was lost while it was being resized")
 
-    async def _reports(self, *, with_metrics: bool) -> list[Report]:
+    async def _reports(self, *, with_metrics: bool) -> list[GatewayReport]:
         """This gateway's comes first."""
         answers = await self._ask_all("report", with_metrics) if self._ask_all else []
-        others = (msgspec.msgpack.decode(answer, type=Report) for answer in answers if answer)
+        others = (msgspec.msgpack.decode(answer, type=GatewayReport) for answer in answers if answer)
         return [self.report(with_metrics), *(report for report in others if report.gateway != self._name)]

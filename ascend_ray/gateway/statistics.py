@@ -15,7 +15,7 @@ class ChoiceClock:
     def __init__(self, metrics: EngineMetrics, choice: Choice, now: float) -> None:
         self._metrics = metrics
         self._choice = choice
-        self._arrival = self._seated = now
+        self._arrival = self._admitted_at = now
         self._first_token: float | None = None
         self._last_token = now
         self._counted = 0
@@ -27,7 +27,7 @@ class ChoiceClock:
         if self._is_admitted:
             return
         self._is_admitted = True
-        self._seated = self._arrival + admission.queue_seconds
+        self._admitted_at = self._arrival + admission.queue_seconds
         metrics.queue_time.observe(admission.queue_seconds)
         metrics.prompt_tokens.inc(len(self._choice.request.prompt))
 
@@ -38,14 +38,14 @@ class ChoiceClock:
         if self._first_token is None:
             self._first_token = now
             metrics.first_token_time.observe(now - self._arrival)
-            metrics.prefill_time.observe(now - self._seated)
+            metrics.prefill_time.observe(now - self._admitted_at)
         else:
             metrics.inter_token_time.observe(now - self._last_token)
         self._last_token, self._counted = now, generated
         if choice.finish_reason:
             self._end(choice.finish_reason, now)
             metrics.total_time.observe(now - self._arrival)
-            metrics.inference_time.observe(now - self._seated)
+            metrics.inference_time.observe(now - self._admitted_at)
             metrics.decode_time.observe(now - self._first_token)
             if generated > 1:
                 metrics.time_per_token.observe((now - self._first_token) / (generated - 1))

@@ -18,8 +18,8 @@ def log_engine(info: EngineInfo, replicas: int = 1) -> None:
     log.info("Device:   %s%s", info.device, each)
     if info.ranks[0].node:
         log_ranks(info)
-    if info.links:
-        log.info("Links:    %s", ", ".join(info.links))
+    if info.comms:
+        log.info("Comms:    %s", ", ".join(info.comms))
     log.info("Back end: %s, %s", info.backend, info.dtype)
     log.info("Graphs:   %s", graphs)
     memory, cache = f"weights {format_bytes(info.weight_bytes)}", "no pages"

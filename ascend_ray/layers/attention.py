@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.backends.operands import Batch, KeyValueCache
 from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.norm import RMSNorm
@@ -53,7 +53,7 @@ class Attention:
         self.qkv = Linear(scope, inputs or shape.hidden_size, parts, bias=qkv_bias)
         self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
-        scope.uses(needs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1]))
+        scope.uses(op_specs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1]))
         self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size, window), kv_heads.own)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.backends.operands import Batch, DeltaGates
 from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.scope import Scope
@@ -50,8 +50,8 @@ class GatedDeltaNet:
         self.decay_rate = scope.tensor("A_log", heads.total, convert=lambda log: log[heads.span].exp(), exact=True)
         self.norm_weight = scope.tensor("norm.weight", shape.value_size)
         self.output = OutputLinear(scope, heads.times(shape.value_size), "out_proj", shape.hidden_size)
-        scope.uses(needs.Norm(shape.value_size))
-        scope.uses(needs.Delta(key_heads.size, shape.key_size, heads.size, shape.value_size))
+        scope.uses(op_specs.Norm(shape.value_size))
+        scope.uses(op_specs.DeltaRule(key_heads.size, shape.key_size, heads.size, shape.value_size))
         window = shape.conv_taps - 1, sum(self.qkv_sizes)
         self.window = scope.state_cache("window", window, 1, [part.taken for part in channels])
         self.memory = scope.state_cache("memory", (heads.size, shape.key_size, shape.value_size), 0, [heads.own])

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ascend_ray.backends import needs
-from ascend_ray.backends.operands import Batch, Experts, Router, RoutingRule
+from ascend_ray.backends import op_specs
+from ascend_ray.backends.operands import Batch, ExpertRouter, Experts, RoutingRule
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 from ascend_ray.layers.linear import Linear
@@ -58,7 +58,7 @@ class SparseMLP:
             self.shared = GatedMLP(scope / shared.name, hidden_size, shared.width, bias=shared.bias)
             self.shared_gate = Linear(scope, hidden_size, [Rows.all(shared.gate, 1)]) if shared.gate else None
 
-        self.router = Router(
+        self.router = ExpertRouter(
             rule, scope.matrix(gates, hidden, plain=True), bias, gains, scope.expert_load(rule.experts)
         )
         gate_up = scope.experts(
@@ -69,9 +69,9 @@ class SparseMLP:
 
         scope.declared.multiplied += [gate_up, down]
         scope.declared.unread_bytes += int((gate_up.nbytes + down.nbytes) * (1 - read / len(members)))
-        scope.works_with(len(self.mesh.gang_group) * (rule.top_k + rule.shared) * (2 * hidden_size + 3 * columns.size))
+        scope.works_with(len(self.mesh.dp_group) * (rule.top_k + rule.shared) * (2 * hidden_size + 3 * columns.size))
         scope.uses(
-            needs.Mixture(rule, hidden_size, columns.size, len(own) < rule.experts, (gate_up.scheme, down.scheme))
+            op_specs.Mixture(rule, hidden_size, columns.size, len(own) < rule.experts, (gate_up.scheme, down.scheme))
         )
 
     def _own_part(self, scope: Scope, experts: int, width: int) -> tuple[range, Share]:
@@ -84,11 +84,11 @@ class SparseMLP:
 
     def phases(self, x: Tensor, batch: Batch) -> Generator[None, None, Tensor]:
         """Yields while tokens are on their way, so that another micro-batch can compute."""
-        backend, links = self.backend, self.backend.links
+        backend, comms = self.backend, self.backend.comms
         ids, weights = backend.route(x, self.router, batch)
-        if len(self.mesh.gang_group) == 1 and not links.experts:  # every rank has every token already
+        if len(self.mesh.dp_group) == 1 and not comms.experts:  # every rank has every token already
             own = backend.experts(x, ids, weights, self.experts, self._shared(x), batch)
-            summed = links.tensor.all_reduce(own, batch.lane)
+            summed = comms.tensor.all_reduce(own, batch.micro_batch)
             yield
             return summed()
 
@@ -100,7 +100,7 @@ class SparseMLP:
         combined = backend.combine(results, arrivals, batch)
         yield
         own = combined()
-        return links.tensor.all_reduce(own if shared is None else backend.add(own, shared))()
+        return comms.tensor.all_reduce(own if shared is None else backend.add(own, shared))()
 
     def _shared(self, x: Tensor) -> Tensor | None:
         if not self.shared:

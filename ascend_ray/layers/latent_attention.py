@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.backends.operands import Batch, RowCache
 from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.norm import RMSNorm
@@ -44,7 +44,7 @@ class Indexer:
         self.key_norm = scope.tensor("k_norm.weight", head_size), scope.tensor("k_norm.bias", head_size)
         self.head_weights = Linear(scope, hidden_size, [Rows.all("weights_proj", heads)])
         self.cache = scope.paged_cache(RowCache(head_size))
-        scope.uses(needs.Index(heads, head_size, cos_sin.shape[1], top_k))
+        scope.uses(op_specs.Index(heads, head_size, cos_sin.shape[1], top_k))
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
         """The published model also scales the scores, which cannot change their order."""
@@ -82,7 +82,7 @@ class LatentAttention:
         self.latent = Linear(scope, hidden_size, row, bias=bias)
         self.latent_norm = RMSNorm(scope / "kv_a_layernorm", shape.rank, _EPS)
         self.cache = scope.paged_cache(RowCache(row_size, shape.rotary_size))
-        scope.uses(needs.Latent(heads.size, shape.rank, shape.rotary_size, indexer.top_k if indexer else None))
+        scope.uses(op_specs.Latent(heads.size, shape.rank, shape.rotary_size, indexer.top_k if indexer else None))
 
         both = plain + shape.value_size
         keys, values = (heads.rows_of_each("kv_b_proj", both, part) for part in (range(plain), range(plain, both)))

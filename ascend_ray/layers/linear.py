@@ -4,7 +4,7 @@ from itertools import groupby
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.checkpoint.task import Projection
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
@@ -41,7 +41,7 @@ class OutputLinear:
         return self.backend.linear(x, self.weight, self.bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.backend.links.tensor.all_reduce(self.partial(x))()
+        return self.backend.comms.tensor.all_reduce(self.partial(x))()
 
 
 class SmallLinear:
@@ -64,7 +64,7 @@ class Vocabulary:
         """Without a `head`, the embedding serves as both."""
         self.backend, mesh = scope.backend, scope.mesh
         self.share = scope.share(size, "tokens")
-        scope.uses(needs.Draw(self.share.size))
+        scope.uses(op_specs.Sample(self.share.size))
         wanted = [(embedding, mesh.is_first_stage), (head or embedding, mesh.is_last_stage)]
         names = dict.fromkeys(name for name, is_here in wanted if is_here)
         tables = [
@@ -77,7 +77,7 @@ class Vocabulary:
 
     def embed(self, token_ids: Tensor) -> Tensor:
         own = self.backend.embed(token_ids, self.embedding, self.share.own.start)
-        return self.backend.links.tensor.all_reduce(own)()
+        return self.backend.comms.tensor.all_reduce(own)()
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.backend.linear(hidden, self.head, None).float()

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.backends.operands import Batch
 from ascend_ray.layers.linear import Linear, OutputLinear
 from ascend_ray.layers.scope import Scope
@@ -10,7 +10,7 @@ class GatedMLP:
     def __init__(self, scope: Scope, hidden_size: int, width: int, *, bias: bool = False) -> None:
         self.backend = scope.backend
         share = scope.share(width, "columns in an MLP")
-        scope.uses(needs.Mlp(hidden_size, share.size))
+        scope.uses(op_specs.Mlp(hidden_size, share.size))
         self.gate_up = Linear(scope, hidden_size, [share.rows("gate_proj"), share.rows("up_proj")], bias=bias)
         self.down = OutputLinear(scope, share, "down_proj", hidden_size, bias=bias)
 
@@ -19,7 +19,7 @@ class GatedMLP:
         return self.down.partial(self.backend.swiglu(self.gate_up(x)))
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self.backend.links.tensor.all_reduce(self.partial(x))()
+        return self.backend.comms.tensor.all_reduce(self.partial(x))()
 
 
 class GeluMLP:

@@ -1,6 +1,6 @@
 from torch import Tensor
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.layers.scope import Scope
 
 
@@ -12,7 +12,7 @@ class RMSNorm:
         self.weight = scope.tensor("weight", size, convert=lambda weight: weight + offset, exact=exact)
         is_biased = scope.prefix.removesuffix(".") in scope.quantisation.biased_norms
         self.bias = scope.tensor("bias", size) if is_biased else None
-        scope.uses(needs.Norm(size))
+        scope.uses(op_specs.Norm(size))
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:

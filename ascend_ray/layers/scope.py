@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.backends.needs import IntegerProduct, Need
+from ascend_ray.backends.op_specs import IntegerProduct, OpSpec
 from ascend_ray.backends.operands import Matrix, PagedCache, StateCache
 from ascend_ray.checkpoint.loader import Weight
 from ascend_ray.checkpoint.schemes import Quantisation, Scheme
@@ -22,7 +22,7 @@ Paged = TypeVar("Paged", bound=PagedCache)
 _SMALLEST_GROUP = 4  # a matrix whose groups would be cut finer is kept as floats
 
 
-class CacheShard(NamedTuple):
+class DeclaredCache(NamedTuple):
     """Which part of the whole model's cache a rank's is, so that it can move to a group of another size."""
 
     cache: PagedCache | StateCache
@@ -37,15 +37,15 @@ class Declarations:
     weights: list[Weight] = field(default_factory=list)
     paged_caches: list[PagedCache] = field(default_factory=list)
     state_caches: list[StateCache] = field(default_factory=list)
-    shards: dict[str, CacheShard] = field(default_factory=dict)
-    needs: dict[Need, None] = field(default_factory=dict)  # as an ordered set
+    shards: dict[str, DeclaredCache] = field(default_factory=dict)
+    op_specs: dict[OpSpec, None] = field(default_factory=dict)  # as an ordered set
     multiplied: list[Matrix] = field(default_factory=list)
     has_experts: bool = False
     expert_load: Tensor | None = None  # with expert parallelism, the tokens that each expert has got, over all layers
     weight_bytes: int = 0
     unread_bytes: int = 0  # of the weights, what one token does not touch: other experts and other embeddings
     working_size: int = 0  # the most numbers that a layer holds at once for one token
-    seat_size: int = 0  # numbers that the model keeps for each sequence, outside any cache
+    sequence_size: int = 0  # numbers that the model keeps for each sequence, outside any cache
     encoder_size: int = 0  # for each token of the largest image: its encoder's numbers, and kept features
 
 
@@ -139,12 +139,12 @@ class Scope:
 
     def paged_cache(self, cache: Paged, heads: range = range(1)) -> Paged:
         self.declared.paged_caches.append(cache)
-        self.declared.shards[f"{self.prefix}pages"] = CacheShard(cache, [heads])
+        self.declared.shards[f"{self.prefix}pages"] = DeclaredCache(cache, [heads])
         return cache
 
     def state_cache(self, name: str, shape: tuple[int, ...], axis: int, own: Sequence[range]) -> StateCache:
         self.declared.state_caches.append(cache := StateCache(shape))
-        self.declared.shards[self.prefix + name] = CacheShard(cache, own, axis)
+        self.declared.shards[self.prefix + name] = DeclaredCache(cache, own, axis)
         return cache
 
     def expert_load(self, experts: int) -> Tensor | None:
@@ -153,8 +153,8 @@ class Scope:
             self.declared.expert_load = torch.zeros(experts, dtype=torch.int32, device=self.backend.device)
         return self.declared.expert_load
 
-    def uses(self, need: Need) -> None:
-        self.declared.needs[need] = None
+    def uses(self, spec: OpSpec) -> None:
+        self.declared.op_specs[spec] = None
 
     def works_with(self, numbers_per_token: int) -> None:
         self.declared.working_size = max(self.declared.working_size, numbers_per_token)

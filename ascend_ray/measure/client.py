@@ -28,16 +28,16 @@ class ServerError(UserError):
         self.status = status
 
 
-class Delta(msgspec.Struct):
+class ChunkDelta(msgspec.Struct):
     role: str | None = None
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
 
 
-class Choice(msgspec.Struct):
+class ChunkChoice(msgspec.Struct):
     text: str | None = None
-    delta: Delta = msgspec.field(default_factory=Delta)
+    delta: ChunkDelta = msgspec.field(default_factory=ChunkDelta)
     finish_reason: str | None = None
 
     @property
@@ -60,7 +60,7 @@ class Usage(msgspec.Struct):
 
 
 class Chunk(msgspec.Struct):
-    choices: list[Choice] | None = None
+    choices: list[ChunkChoice] | None = None
     usage: Usage | None = None
     error: Any = None
 
@@ -73,24 +73,24 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-class Rank(msgspec.Struct):
+class RankStatus(msgspec.Struct):
     node: str
     device: str
     pid: int
 
 
-class Replica(msgspec.Struct):
+class ReplicaStatus(msgspec.Struct):
     id: str
     model: str
     role: str
     state: str
     running: int
     waiting: int
-    ranks: list[Rank]
+    ranks: list[RankStatus]
 
 
 class _Status(msgspec.Struct):
-    replicas: list[Replica]
+    replicas: list[ReplicaStatus]
 
 
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
@@ -128,7 +128,7 @@ class Client:
             raise ServerError(f"{self.url}/models lists no model")
         return models[0].id
 
-    async def replicas(self) -> list[Replica]:
+    async def replicas(self) -> list[ReplicaStatus]:
         """From ascend-ray's /status, which lies beside the API's root."""
         root = self.url.removesuffix("/v1")
         async with self._request("GET", "status", root, timeout=_LISTING_TIMEOUT) as response:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ascend_ray.console import log
 from ascend_ray.measure.client import Client, ServerError, Usage
-from ascend_ray.measure.vocabulary import Vocabulary
+from ascend_ray.measure.vocabulary import PromptVocabulary
 from ascend_ray.measure.workloads import Request, Units
 
 
@@ -57,7 +57,7 @@ class Target:
         if error := (await self.send(Request("Hello", 1))).error:
             raise ServerError(error)
 
-    async def prompt_units(self, vocabulary: Vocabulary) -> Units:
+    async def prompt_units(self, vocabulary: PromptVocabulary) -> Units:
         """Token ids, whose number is exact, if the endpoint takes them; words otherwise."""
         if self.chat:
             return vocabulary.words

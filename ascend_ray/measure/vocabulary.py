@@ -18,14 +18,14 @@ this time turn two under use very want water way well what when where which whil
 """
 
 
-class Vocabulary(NamedTuple):
+class PromptVocabulary(NamedTuple):
     """The default needs no tokenizer: its ids lie past the control tokens and within any vocabulary of 32,000."""
 
     ids: Sequence[int] = range(1000, 30000)
     words: Sequence[str] = tuple(_COMMON_WORDS.split())
 
 
-def load_vocabulary(tokenizer_name: str) -> Vocabulary:
+def load_vocabulary(tokenizer_name: str) -> PromptVocabulary:
     """The whole words of a tokenizer.json, given as a file, a folder or a name on the Hugging Face hub."""
     from tokenizers import Tokenizer
 
@@ -46,4 +46,4 @@ def load_vocabulary(tokenizer_name: str) -> Vocabulary:
     words = {each.ids[-1]: word for word, each in zip(candidates, encodings, strict=True) if len(each) == lead + 1}
     if not words:
         raise UserError(f"the tokenizer {tokenizer_name!r} has no English word that is a single token")
-    return Vocabulary(list(words), list(words.values()))
+    return PromptVocabulary(list(words), list(words.values()))

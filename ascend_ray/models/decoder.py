@@ -178,16 +178,18 @@ class Decoder(Model, Generic[Config]):
 
     def __call__(self, batches: Sequence[Batch], inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """Micro-batches take turns while they wait."""
-        running = {lane: self._phases(*each) for lane, each in enumerate(zip(batches, inputs, strict=True))}
+        running = {
+            micro_batch: self._phases(*each) for micro_batch, each in enumerate(zip(batches, inputs, strict=True))
+        }
         results = {}
         while running:
-            for lane, phases in list(running.items()):
+            for micro_batch, phases in list(running.items()):
                 try:
                     next(phases)
                 except StopIteration as end:
-                    results[lane] = end.value
-                    del running[lane]
-        return [results[lane] for lane in range(len(batches))]
+                    results[micro_batch] = end.value
+                    del running[micro_batch]
+        return [results[micro_batch] for micro_batch in range(len(batches))]
 
     def _phases(self, batch: Batch, x: Tensor | None) -> Generator[None, None, Tensor]:
         x, residual = self.embed(batch.token_ids) if x is None else x, None

@@ -33,7 +33,7 @@ class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):
         return 0
 
 
-class MediaReader(Protocol):
+class MediaEncoder(Protocol):
     backend: Backend
 
     @property
@@ -66,7 +66,7 @@ class Model(ABC):
     def __call__(self, batches: Sequence[Batch], inputs: Sequence[Tensor | None]) -> list[Tensor]:
         """The hidden states of each micro-batch, from those of the pipeline stage before."""
 
-    def media_reader(self) -> MediaReader | None:
+    def media_reader(self) -> MediaEncoder | None:
         """For a model whose prompts may hold images, videos or sounds."""
         return None
 

@@ -11,7 +11,7 @@ from ascend_ray.errors import UserError
 from ascend_ray.layers.scope import Scope
 from ascend_ray.messages import Media
 from ascend_ray.models.decoder import Decoder, Size
-from ascend_ray.models.model import MediaReader
+from ascend_ray.models.model import MediaEncoder
 from ascend_ray.models.qwen2 import Qwen2, QwenConfig
 from ascend_ray.models.qwen3 import Qwen3, Qwen3Config
 from ascend_ray.models.qwen3_moe import Qwen3Moe, Qwen3MoeConfig
@@ -80,7 +80,7 @@ class Multimodal(Decoder[Any]):
     def skipped_tensors(self) -> list[str]:
         return [*super().skipped_tensors(), r"(talker|token2wav|audio_tower\.audio_bos_eos_token)\..*"]
 
-    def media_reader(self) -> MediaReader:
+    def media_reader(self) -> MediaEncoder:
         return self
 
     def encode(self, item: Media) -> Tensor:

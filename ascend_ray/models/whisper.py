@@ -113,7 +113,7 @@ class Whisper(Model):
         shape = size, config.decoder_attention_heads, config.decoder_ffn_dim
         self.decoder = [DecoderLayer(decoder / "layers" / index, *shape) for index in range(config.decoder_layers)]
         self.norm = LayerNorm(decoder / "layer_norm", size, _EPS)
-        scope.declared.seat_size = 2 * config.decoder_layers * size * (len(self.times) + len(self.positions))
+        scope.declared.sequence_size = 2 * config.decoder_layers * size * (len(self.times) + len(self.positions))
 
     def skipped_tensors(self) -> list[str]:
         return [r"proj_out\.weight"]

@@ -21,7 +21,7 @@ class TokenExchange:
         self._bounds = [0, *(even_part(experts, ranks, rank).stop for rank in range(ranks))]
 
     def capacity(self, tokens: int) -> int:
-        """The most rows that can arrive, if no member has more than `tokens`."""
+        """The most rows that can arrive, if no DP rank has more than `tokens`."""
         return -(-tokens // self._mesh.tensor_size) * len(self._mesh.expert_group)
 
     def dispatch(self, group: Any, rows: Tensor, arrived: Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as distributed
 
-from ascend_ray.parallel.link import Host, Link, Meeting, Pending, Store
+from ascend_ray.parallel.link import Communicator, Host, Pending, Rendezvous, Store
 
 _CONNECT_TIMEOUT = timedelta(seconds=15)
 _DIRECT_BYTES = 1 << 18  # up to this much for all peers together, one round of messages beats gloo's own rings
@@ -32,24 +32,26 @@ class TorchStore(distributed.Store):
         """`get` waits."""
 
 
-class GlooLink(Link):
+class GlooCommunicator(Communicator):
     kind = "gloo"
 
-    def __init__(self, meeting: Meeting, host: Host, lanes: int) -> None:
-        self.size, self.rank = meeting.size, meeting.rank
+    def __init__(self, rendezvous: Rendezvous, host: Host, micro_batches: int) -> None:
+        self.size, self.rank = rendezvous.size, rendezvous.rank
         self._host = host
-        self._deadline = timedelta(seconds=meeting.deadline_s)
+        self._deadline = timedelta(seconds=rendezvous.deadline_s)
         self._stores: list[TorchStore] = []  # gloo does not keep their Python halves alive
-        self._groups = {lane: self._connect(meeting, lane) for lane in (None, *range(lanes))}
-        self._threads = [ThreadPoolExecutor(1, f"lane {lane}") for lane in range(lanes)]
+        self._groups = {
+            micro_batch: self._connect(rendezvous, micro_batch) for micro_batch in (None, *range(micro_batches))
+        }
+        self._threads = [ThreadPoolExecutor(1, f"micro-batch {micro_batch}") for micro_batch in range(micro_batches)]
 
-    def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
+    def all_reduce(self, x: Tensor, micro_batch: int | None = None, rows: slice = slice(None)) -> Pending:
         out = self._host.empty(*x.shape, like=x)
-        pending = self.start(self._sum, lane, x, out)
+        pending = self.start(self._sum, micro_batch, x, out)
         return lambda: pending()[rows]
 
-    def all_gather(self, x: Tensor, lane: int | None = None) -> Pending:
-        return self.start(self._gather, lane, x, self._host.empty(self.size * len(x), x.shape[1], like=x))
+    def all_gather(self, x: Tensor, micro_batch: int | None = None) -> Pending:
+        return self.start(self._gather, micro_batch, x, self._host.empty(self.size * len(x), x.shape[1], like=x))
 
     def send(self, x: Tensor) -> Callable[[], object]:
         return self.start(lambda group, x: group.send([x], 1, 0).wait(self._deadline), 0, x.clone())
@@ -57,14 +59,14 @@ class GlooLink(Link):
     def receive(self, out: Tensor) -> None:
         self._run(lambda group, out: group.recv([out], 0, 0).wait(self._deadline), 0, out)
 
-    def start(self, exchange: Callable[..., object], lane: int | None, *tensors: Tensor) -> Pending:
+    def start(self, exchange: Callable[..., object], micro_batch: int | None, *tensors: Tensor) -> Pending:
         """Run `exchange(process group, *tensors)`, whose result is the last of them."""
-        if lane is None:
-            self._host.call(lambda *own: self._run(exchange, lane, *own), *tensors)
+        if micro_batch is None:
+            self._host.call(lambda *own: self._run(exchange, micro_batch, *own), *tensors)
             return lambda: tensors[-1]
         running: list[Future[None]] = []
-        thread = self._threads[lane]
-        self._host.call(lambda *own: running.append(thread.submit(self._run, exchange, lane, *own)), *tensors)
+        thread = self._threads[micro_batch]
+        self._host.call(lambda *own: running.append(thread.submit(self._run, exchange, micro_batch, *own)), *tensors)
 
         def wait() -> Tensor:
             self._host.call(lambda: running.pop().result())
@@ -86,20 +88,20 @@ class GlooLink(Link):
         for work in [*(group.send([own], peer, 0) for peer in peers), *receipts]:
             work.wait(self._deadline)
 
-    def _run(self, exchange: Callable[..., object], lane: int | None, *tensors: Tensor) -> None:
+    def _run(self, exchange: Callable[..., object], micro_batch: int | None, *tensors: Tensor) -> None:
         try:
-            exchange(self._groups[lane], *tensors)
+            exchange(self._groups[micro_batch], *tensors)
         except RuntimeError as error:
             raise _translate(error) from None
 
-    def _connect(self, meeting: Meeting, lane: int | None) -> Any:
+    def _connect(self, rendezvous: Rendezvous, micro_batch: int | None) -> Any:
         gloo: Any = distributed.ProcessGroupGloo
-        self._stores.append(store := TorchStore(meeting.store, f"{meeting.name}/{lane}/"))
+        self._stores.append(store := TorchStore(rendezvous.store, f"{rendezvous.name}/{micro_batch}/"))
         options = gloo._Options()
         options._timeout, options._threads = _CONNECT_TIMEOUT, 1
         try:
-            options._devices = [start_device(meeting.address)]
-            group = gloo(store, meeting.rank, meeting.size, options)
+            options._devices = [start_device(rendezvous.address)]
+            group = gloo(store, rendezvous.rank, rendezvous.size, options)
             group.allreduce([torch.zeros(1)]).wait()
         except RuntimeError as error:
             raise _translate(error) from None

@@ -1,7 +1,7 @@
 """The collectives of one group of ranks.
 
-Each returns a function that waits for its result. A collective on a `lane` runs in the background until then, and a
-lane carries one at a time. Without a lane, the result must be taken before the next collective. `all_reduce` may
+Each returns a function that waits for its result. A `micro_batch`'s collective runs in the background until then, and
+each has one at a time. Without a micro-batch, the result must be taken before the next collective. `all_reduce` may
 overwrite its input. A missed deadline raises TimeoutError, and a lost peer ConnectionError.
 """
 
@@ -12,21 +12,21 @@ from typing import Protocol
 from torch import Tensor
 
 Pending = Callable[[], Tensor]
-LANES = 2
+MICRO_BATCHES = 2
 
 
-class Link:
+class Communicator:
     """As it stands, a group of one."""
 
     size = 1
     rank = 0
     kind = "none"
 
-    def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
+    def all_reduce(self, x: Tensor, micro_batch: int | None = None, rows: slice = slice(None)) -> Pending:
         """Those rows of the sum, which is the same to the last bit on every rank."""
         return lambda: x[rows]
 
-    def all_gather(self, x: Tensor, lane: int | None = None) -> Pending:
+    def all_gather(self, x: Tensor, micro_batch: int | None = None) -> Pending:
         """Every rank's rows, in the order of the ranks."""
         return lambda: x
 
@@ -65,7 +65,7 @@ class Store(Protocol):
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """What the ranks of a group need to find each other."""
 
     name: str
@@ -80,18 +80,18 @@ class Meeting:
 
 
 @dataclass
-class Links:
-    tensor: Link = field(default_factory=Link)
-    gang: Link = field(default_factory=Link)
-    experts: Link | None = None  # only where tokens travel by all-to-all
-    previous_stage: Link | None = None
-    next_stage: Link | None = None
+class Communicators:
+    tensor: Communicator = field(default_factory=Communicator)
+    dp: Communicator = field(default_factory=Communicator)
+    experts: Communicator | None = None  # only where tokens travel by all-to-all
+    previous_stage: Communicator | None = None
+    next_stage: Communicator | None = None
 
     @property
-    def communicators(self) -> int:
-        links = self.tensor, self.gang, self.experts, self.previous_stage, self.next_stage
-        return sum(link.size > 1 for link in links if link)
+    def count(self) -> int:
+        comms = self.tensor, self.dp, self.experts, self.previous_stage, self.next_stage
+        return sum(comm.size > 1 for comm in comms if comm)
 
     def describe(self) -> list[str]:
-        links = {"tensor group": self.tensor, "gang": self.gang, "experts": self.experts, "stages": self.next_stage}
-        return [f"{name} by {link.kind}" for name, link in links.items() if link and link.size > 1]
+        comms = {"tensor group": self.tensor, "DP group": self.dp, "experts": self.experts, "stages": self.next_stage}
+        return [f"{name} by {comm.kind}" for name, comm in comms.items() if comm and comm.size > 1]

@@ -8,12 +8,12 @@ from ascend_ray.messages import Launch
 
 @dataclass(frozen=True)
 class Mesh:
-    """Ranks are numbered by member, then by pipeline stage, then within the tensor group.
+    """Ranks are numbered by DP rank, then by pipeline stage, then within the tensor group.
 
-    A member has its own sequences and scheduler. With expert parallelism, the members form a gang that shares experts.
+    A DP rank has its own sequences and scheduler. With expert parallelism, all DP ranks share the experts.
     """
 
-    members: int = 1
+    dp_size: int = 1
     stages: int = 1
     tensor_size: int = 1
     expert_parallel: bool = False
@@ -22,7 +22,7 @@ class Mesh:
     @classmethod
     def of(cls, launch: Launch, rank: int = 0) -> "Mesh":
         settings = launch.settings
-        sizes = launch.members, settings.parallel.pipeline_parallel_size, settings.parallel.tensor_parallel_size
+        sizes = launch.dp_size, settings.parallel.pipeline_parallel_size, settings.parallel.tensor_parallel_size
         return cls(*sizes, settings.parallel.enable_expert_parallel, rank)
 
     @classmethod
@@ -32,10 +32,10 @@ class Mesh:
 
     @property
     def size(self) -> int:
-        return self.members * self.stages * self.tensor_size
+        return self.dp_size * self.stages * self.tensor_size
 
     @property
-    def member(self) -> int:
+    def dp_rank(self) -> int:
         return self.rank // (self.stages * self.tensor_size)
 
     @property
@@ -43,9 +43,9 @@ class Mesh:
         return self.rank // self.tensor_size % self.stages
 
     @property
-    def member_ranks(self) -> range:
+    def model_parallel_group(self) -> range:
         size = self.stages * self.tensor_size
-        return range(self.member * size, (self.member + 1) * size)
+        return range(self.dp_rank * size, (self.dp_rank + 1) * size)
 
     @property
     def tensor_rank(self) -> int:
@@ -65,15 +65,15 @@ class Mesh:
         return list(range(first, first + self.tensor_size))
 
     @property
-    def gang_group(self) -> list[int]:
-        """This rank's counterpart in each member that it shares experts with."""
+    def dp_group(self) -> list[int]:
+        """This rank's counterpart in each DP rank that it shares experts with."""
         stride = self.stages * self.tensor_size
         return list(range(self.rank % stride, self.size, stride)) if self.expert_parallel else [self.rank]
 
     @property
     def expert_group(self) -> list[int]:
         """The ranks over which a layer's experts are spread, if they are kept whole."""
-        return [peer - self.tensor_rank + place for peer in self.gang_group for place in range(self.tensor_size)]
+        return [peer - self.tensor_rank + place for peer in self.dp_group for place in range(self.tensor_size)]
 
 
 def even_part(total: int, parts: int, index: int) -> range:

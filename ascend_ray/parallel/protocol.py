@@ -2,7 +2,18 @@
 
 from msgspec import Struct
 
-from ascend_ray.messages import EngineInfo, Failure, Holding, Launch, Limits, LogLine, Place, Report, Step, StepResult
+from ascend_ray.messages import (
+    CacheShard,
+    EngineInfo,
+    Failure,
+    Launch,
+    Limits,
+    LogLine,
+    Place,
+    RankEvent,
+    Step,
+    StepResult,
+)
 
 
 class Hello(Struct, tag=True):
@@ -44,14 +55,14 @@ class Capture(Struct, tag=True):
 
 
 class WarmUp(Struct, tag=True):
-    """With the graphs that all ranks have, and the caches of each rank of this member. The answer is EngineInfo."""
+    """With the graphs that all ranks have, and the caches of each rank of this DP rank. The answer is EngineInfo."""
 
     graph_sizes: list[int]
-    holdings: list[list[Holding]] = []
+    shards: list[list[CacheShard]] = []
 
 
 class Done(Struct, tag=True):
-    """Also the answer to a Step. Only one rank of each member has its result."""
+    """Also the answer to a Step. Only one rank of each DP rank has its result."""
 
     result: StepResult | None = None
     expert_load: list[int] | None = None
@@ -83,4 +94,4 @@ class Stuck(Struct, tag=True):
 
 
 ToRank = Join | Load | Measure | Capture | WarmUp | Step | Put
-FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | Report | Stuck | Failure | LogLine
+FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | RankEvent | Stuck | Failure | LogLine

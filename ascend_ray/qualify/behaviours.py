@@ -10,7 +10,7 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from ascend_ray.measure.client import Client, ServerError
-from ascend_ray.qualify.endpoint import Endpoint, Json
+from ascend_ray.qualify.endpoint import Json, ServerClient
 from ascend_ray.qualify.steps import StepFailedError, StepSkippedError, require
 
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
@@ -29,11 +29,11 @@ _NO_THINKING = {"enable_thinking": False}
 _CANCEL_PATIENCE_S = 30
 
 
-async def _complete(server: Endpoint, **changes: Any) -> Json:
+async def _complete(server: ServerClient, **changes: Any) -> Json:
     return await server.post(_COMPLETIONS, **{"prompt": _PROMPT} | _GREEDY | changes)
 
 
-async def _chat(server: Endpoint, path: str = _CHAT, **body: Any) -> Json:
+async def _chat(server: ServerClient, path: str = _CHAT, **body: Any) -> Json:
     try:
         return await server.post(path, chat_template_kwargs=_NO_THINKING, **body)
     except ServerError as error:
@@ -42,7 +42,7 @@ async def _chat(server: Endpoint, path: str = _CHAT, **body: Any) -> Json:
         raise
 
 
-async def _streamed_text(server: Endpoint, body: Json) -> str:
+async def _streamed_text(server: ServerClient, body: Json) -> str:
     chunks = [chunk async for chunk in server.client.stream({"model": server.model} | body)]
     return "".join(choice.reasoning + choice.answer for chunk in chunks for choice in chunk.choices or ())
 
@@ -56,7 +56,7 @@ async def _require_status(status: int, what: str, request: Awaitable[Any]) -> No
         raise StepFailedError(f"{what} must get {status}, but was answered")
 
 
-async def completion(server: Endpoint) -> str:
+async def completion(server: ServerClient) -> str:
     reply = await _complete(server)
     tokens = (await server.post("/tokenize", prompt=_PROMPT))["tokens"]
     counted = reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]
@@ -64,14 +64,14 @@ async def completion(server: Endpoint) -> str:
     return f"it went on with {reply['choices'][0]['text']!r}"
 
 
-async def streaming(server: Endpoint) -> str:
+async def streaming(server: ServerClient) -> str:
     whole = (await _complete(server))["choices"][0]["text"]
     streamed = await _streamed_text(server, {"prompt": _PROMPT} | _GREEDY)
     require(streamed == whole, f"the stream gave {streamed!r}, and the whole reply {whole!r}")
     return "a stream has the text of the whole reply"
 
 
-async def chat(server: Endpoint) -> str:
+async def chat(server: ServerClient) -> str:
     message = (await _chat(server, messages=_MESSAGES, **_GREEDY))["choices"][0]["message"]
     whole = (message.get("reasoning") or "") + (message["content"] or "")
     streamed = await _streamed_text(server, {"messages": _MESSAGES, "chat_template_kwargs": _NO_THINKING} | _GREEDY)
@@ -79,7 +79,7 @@ async def chat(server: Endpoint) -> str:
     return f"streamed and whole, it said {whole!r}"
 
 
-async def stop_strings(server: Endpoint) -> str:
+async def stop_strings(server: ServerClient) -> str:
     whole = (await _complete(server))["choices"][0]["text"]
     if len(whole) < 4:
         raise StepSkippedError(f"the reply {whole!r} is too short to stop in")
@@ -89,7 +89,7 @@ async def stop_strings(server: Endpoint) -> str:
     return f"the reply ends just before {stop!r}"
 
 
-async def seeds(server: Endpoint) -> str:
+async def seeds(server: ServerClient) -> str:
     async def sample(seed: int) -> list[list[int]]:
         reply = await _complete(server, temperature=2, top_k=50, seed=seed, n=2, return_token_ids=True)
         return [choice["token_ids"] for choice in reply["choices"]]
@@ -100,7 +100,7 @@ async def seeds(server: Endpoint) -> str:
     return "a seed repeats its choices, and another gives others"
 
 
-async def logprobs(server: Endpoint) -> str:
+async def logprobs(server: ServerClient) -> str:
     found = (await _complete(server, logprobs=1))["choices"][0]["logprobs"]
     pairs = [*zip(found["token_logprobs"], found["top_logprobs"], strict=True)]
     require(len(pairs) == 16, f"16 tokens have {len(pairs)} log-probabilities")
@@ -108,13 +108,13 @@ async def logprobs(server: Endpoint) -> str:
     return "each greedy token is the likeliest"
 
 
-async def structured_output(server: Endpoint) -> str:
+async def structured_output(server: ServerClient) -> str:
     form = {"type": "json_schema", "json_schema": {"name": "colour", "schema": _SCHEMA}}
     reply = await server.post(_COMPLETIONS, prompt=_PROMPT, response_format=form, max_tokens=64, temperature=0)
     return _require_colour(reply["choices"][0]["text"])
 
 
-async def tool_call(server: Endpoint) -> str:
+async def tool_call(server: ServerClient) -> str:
     tools = [{"type": "function", "function": {"name": "paint", "parameters": _SCHEMA}}]
     named = {"type": "function", "function": {"name": "paint"}}
     reply = await _chat(server, messages=_MESSAGES, tools=tools, tool_choice=named, temperature=0, max_tokens=128)
@@ -132,7 +132,7 @@ def _require_colour(text: str) -> str:
     raise StepFailedError(f"{text!r} does not match the schema")
 
 
-async def responses(server: Endpoint) -> str:
+async def responses(server: ServerClient) -> str:
     made = await _chat(server, "/v1/responses", input="Name a colour.", max_output_tokens=8, temperature=0)
     require(made["status"] in ("completed", "incomplete"), f"the response is {made['status']}")
     stored = await server.client.fetch(f"/v1/responses/{made['id']}")
@@ -140,14 +140,14 @@ async def responses(server: Endpoint) -> str:
     return "a response is made, and read back"
 
 
-async def refusals(server: Endpoint) -> str:
+async def refusals(server: ServerClient) -> str:
     await _require_status(400, "a reply longer than the context", _complete(server, max_tokens=server.context))
     await _require_status(400, "a negative temperature", _complete(server, temperature=-1))
     await _require_status(404, "an unknown model", _complete(server, model=f"not {server.model}"))
     return "an overflow and a bad field get 400, and an unknown model 404"
 
 
-async def api_key(server: Endpoint) -> str:
+async def api_key(server: ServerClient) -> str:
     if not server.client.api_key:
         raise StepSkippedError("no key was given")
     async with Client(server.client.url, "") as stranger:
@@ -155,7 +155,7 @@ async def api_key(server: Endpoint) -> str:
     return "a request without it gets 401"
 
 
-async def cancellation(server: Endpoint) -> str:
+async def cancellation(server: ServerClient) -> str:
     before, aborted = (await server.client.fetch("/load"))["server_load"], await _aborted(server)
     body = {"model": server.model, "prompt": _PROMPT} | _GREEDY | {"max_tokens": server.context - 32}
     async with contextlib.aclosing(server.client.stream(body)) as stream:
@@ -169,7 +169,7 @@ async def cancellation(server: Endpoint) -> str:
     return "a request is aborted once its client has left"
 
 
-async def _aborted(server: Endpoint) -> float:
+async def _aborted(server: ServerClient) -> float:
     samples = (
         each for family in text_string_to_metric_families(await server.client.metrics()) for each in family.samples
     )
@@ -177,7 +177,7 @@ async def _aborted(server: Endpoint) -> float:
     return sum(each.value for each in ended if each.labels.get("finished_reason") == "abort")
 
 
-BEHAVIOURS: dict[str, Callable[[Endpoint], Awaitable[str]]] = {
+BEHAVIOURS: dict[str, Callable[[ServerClient], Awaitable[str]]] = {
     "completion": completion,
     "streaming": streaming,
     "chat": chat,

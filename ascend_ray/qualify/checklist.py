@@ -16,7 +16,7 @@ from ascend_ray.errors import UserError
 from ascend_ray.measure.client import Client
 from ascend_ray.qualify import consistency, environment, parity, performance, tasks
 from ascend_ray.qualify.behaviours import BEHAVIOURS
-from ascend_ray.qualify.endpoint import Endpoint, Scored
+from ascend_ray.qualify.endpoint import Scored, ServerClient
 from ascend_ray.qualify.launch import Address, changed_settings, serving
 from ascend_ray.qualify.report import Report
 from ascend_ray.qualify.steps import StepFailedError, StepSkippedError, record, require, step
@@ -45,10 +45,10 @@ class Checklist:
         report, settings = self.report, self._settings
         if settings.url:
             environment.skip_doctor(report)
-            asyncio.run(self._examine(Address(settings.url, settings.api_key[0] if settings.api_key else None)))
+            asyncio.run(self._check(Address(settings.url, settings.api_key[0] if settings.api_key else None)))
         else:
             environment.run_doctor(report, settings, self._folder / "doctor.log")
-            self._serve_and_examine()
+            self._serve_and_check()
         if self._scored:  # now that the server has given its memory back
             with step(report, "accuracy", "parity with transformers") as outcome:
                 if not (served_as := report.settings.get("served as")):
@@ -60,7 +60,7 @@ class Checklist:
                 record(report, section, section, "skipped", "there was no server to ask")
         return report
 
-    def _serve_and_examine(self) -> None:
+    def _serve_and_check(self) -> None:
         report, settings = self.report, self._settings
         if not settings.model.enforce_eager:
             # First, since the devices hold one server at a time and the captured one is to read these replies back.
@@ -78,18 +78,18 @@ class Checklist:
                 address = stack.enter_context(serving(settings, self._folder / "serve.log"))
                 outcome.detail = f"ready after {time.monotonic() - started:.1f} s"
             if report.checks[-1].status == "passed":
-                asyncio.run(self._examine(address))
+                asyncio.run(self._check(address))
 
     async def _replies_of(self, address: Address) -> list[Scored]:
         async with Client(*address) as client:
-            return await consistency.alone(await Endpoint.open(client, self._settings.model_names))
+            return await consistency.alone(await ServerClient.open(client, self._settings.model_names))
 
-    async def _examine(self, address: Address) -> None:
+    async def _check(self, address: Address) -> None:
         report, server = self.report, None
         async with Client(*address) as client:
             with step(report, "function", "model and version") as outcome:
                 report.versions["server"] = str((await client.fetch("/version"))["version"])
-                server = await Endpoint.open(client, self._settings.model_names)
+                server = await ServerClient.open(client, self._settings.model_names)
                 if (named := self._settings.served_model_name) and server.model not in named:
                     server = None
                     raise StepFailedError(f"the server does not have {' or '.join(named)}")
@@ -100,14 +100,14 @@ class Checklist:
                 await self._accuracy(server)
                 await self._performance(server)
 
-    def _describe(self, server: Endpoint) -> None:
+    def _describe(self, server: ServerClient) -> None:
         report, replica = self.report, server.replica
         report.model = report.model or server.model
         if replica:
             report.settings |= {"back end": replica["backend"], "served as": replica["dtype"]}
             report.emulated |= replica["emulated"]
 
-    async def _function(self, server: Endpoint) -> None:
+    async def _function(self, server: ServerClient) -> None:
         for name, behaviour in BEHAVIOURS.items():
             with step(self.report, "function", name) as outcome:
                 outcome.detail = await behaviour(server)
@@ -126,7 +126,7 @@ class Checklist:
             require(self._replies, "the captured server gave no reply")
             outcome.detail = await consistency.judge(server, self._replies, self._eager)
 
-    async def _accuracy(self, server: Endpoint) -> None:
+    async def _accuracy(self, server: ServerClient) -> None:
         with step(self.report, "accuracy", "scoring a text") as outcome:
             self._scored = await parity.collect(server, 2 if self._settings.quick else 4)
             outcome.detail = f"{sum(len(each.logprobs) for each in self._scored)} tokens, for transformers to read"
@@ -136,7 +136,7 @@ class Checklist:
                 folder = self._folder / "lm-eval" / str(number)
                 outcome.detail = tasks.run_task(self.report, self._settings, server, task, folder)
 
-    async def _performance(self, server: Endpoint) -> None:
+    async def _performance(self, server: ServerClient) -> None:
         for name, load in (("checklist load", performance.checklist_load), ("concurrency sweep", performance.sweep)):
             with step(self.report, "performance", name) as outcome:
                 if self.report.emulated:

@@ -8,7 +8,7 @@ import asyncio
 import secrets
 from statistics import fmean
 
-from ascend_ray.qualify.endpoint import Endpoint, Scored
+from ascend_ray.qualify.endpoint import Scored, ServerClient
 from ascend_ray.qualify.steps import StepSkippedError, require
 
 EXACT_GAP = 0.005
@@ -17,21 +17,21 @@ _PROMPT_LENGTHS = (300, 7, 41, 130)  # within a page, and across several of any 
 _REPLY_TOKENS = 24
 
 
-def _prompts(server: Endpoint) -> list[list[int]]:
+def _prompts(server: ServerClient) -> list[list[int]]:
     room = server.context - _REPLY_TOKENS - 1
     return [server.passage(number, min(length, room)) for number, length in enumerate(_PROMPT_LENGTHS)]
 
 
-async def alone(server: Endpoint) -> list[Scored]:
+async def alone(server: ServerClient) -> list[Scored]:
     return [await server.continue_text(prompt, _REPLY_TOKENS, seed) for seed, prompt in enumerate(_prompts(server))]
 
 
-async def batched(server: Endpoint) -> list[Scored]:
+async def batched(server: ServerClient) -> list[Scored]:
     requests = (server.continue_text(prompt, _REPLY_TOKENS, seed) for seed, prompt in enumerate(_prompts(server)))
     return await asyncio.gather(*requests)
 
 
-async def cached(server: Endpoint) -> list[Scored]:
+async def cached(server: ServerClient) -> list[Scored]:
     """Tried several times, since routing may send a prompt to a replica that has not seen it."""
     prompt, salt = _prompts(server)[0], secrets.token_hex(8)
     for _ in range(9):
@@ -40,7 +40,7 @@ async def cached(server: Endpoint) -> list[Scored]:
     raise StepSkippedError("a repeated prompt never came from the prefix cache")
 
 
-async def judge(server: Endpoint, replies: list[Scored], others: list[Scored]) -> str:
+async def judge(server: ServerClient, replies: list[Scored], others: list[Scored]) -> str:
     """`others` are the same requests' replies on the plain path, which must pass too."""
     read: dict[tuple[int, ...], Scored] = {}
     gaps = []

@@ -22,7 +22,7 @@ class Scored:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ServerClient:
     client: Client
     model: str
     context: int
@@ -30,7 +30,7 @@ class Endpoint:
     sample: list[int]  # a text's tokens
 
     @classmethod
-    async def open(cls, client: Client, names: list[str]) -> "Endpoint":
+    async def open(cls, client: Client, names: list[str]) -> "ServerClient":
         """Takes the first of `names` that is served, or else the server's first model."""
         cards = {card["id"]: card for card in (await client.fetch("/v1/models"))["data"]}
         model = next(name for name in [*names, *cards] if name in cards)

@@ -12,7 +12,7 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import format_bytes
 from ascend_ray.gateway.tokenizer import keep_transformers_off_npus
 from ascend_ray.qualify.consistency import EXACT_GAP
-from ascend_ray.qualify.endpoint import Endpoint, Scored
+from ascend_ray.qualify.endpoint import Scored, ServerClient
 from ascend_ray.qualify.steps import StepSkippedError, require
 
 TIMES_ITS_OWN_ROUNDING = 2.5
@@ -21,7 +21,7 @@ _PROMPT_TOKENS, _REPLY_TOKENS = 256, 32
 _MEMORY_PER_STORED_BYTE = 3  # float32 from 16 bits, while the files are mapped
 
 
-async def collect(server: Endpoint, count: int) -> list[Scored]:
+async def collect(server: ServerClient, count: int) -> list[Scored]:
     """Passages and their continuations, so that both prefill and decode are compared."""
     texts = []
     for number in range(count):

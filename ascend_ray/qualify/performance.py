@@ -10,7 +10,7 @@ from ascend_ray.console import progress
 from ascend_ray.measure.load import Target, Trace, run_load
 from ascend_ray.measure.summary import summarize
 from ascend_ray.measure.workloads import Request, random_requests
-from ascend_ray.qualify.endpoint import Endpoint
+from ascend_ray.qualify.endpoint import ServerClient
 from ascend_ray.qualify.report import Figure, Load, Report
 from ascend_ray.qualify.steps import StepSkippedError, require
 
@@ -22,7 +22,7 @@ _FIGURES = {
 }
 
 
-async def checklist_load(report: Report, server: Endpoint) -> str:
+async def checklist_load(report: Report, server: ServerClient) -> str:
     count = 6 if report.quick else 200
     requests = _requests(server, count, _INPUT_TOKENS, _OUTPUT_TOKENS)
     with progress("Checklist load", count) as advance:
@@ -37,7 +37,7 @@ async def checklist_load(report: Report, server: Endpoint) -> str:
     return f"{method}: " + ", ".join(f"{label} {summary[key]:.1f}" for key, label in _FIGURES.items())
 
 
-async def sweep(report: Report, server: Endpoint) -> str:
+async def sweep(report: Report, server: ServerClient) -> str:
     """The rounds alternate between the levels, so that a slow moment shows as noise and not as one level's figure."""
     levels = (1, 4, 16) if report.quick else (1, 2, 4, 8, 16, 32, 64)
     lengths = (48, 32) if report.quick else (_INPUT_TOKENS, _OUTPUT_TOKENS)
@@ -58,13 +58,13 @@ async def sweep(report: Report, server: Endpoint) -> str:
     return f"{method}; output tokens/s: {', '.join(rates)} at once"
 
 
-def _requests(server: Endpoint, count: int, input_len: int, output_len: int) -> list[Request]:
+def _requests(server: ServerClient, count: int, input_len: int, output_len: int) -> list[Request]:
     if (needed := input_len + output_len) > server.context:
         raise StepSkippedError(f"it needs a context of {needed} tokens, and the server has {server.context}")
     return random_requests(sorted(set(server.sample)), Random(0), count, input_len=input_len, output_len=output_len)
 
 
-def _target(server: Endpoint) -> Target:
+def _target(server: ServerClient) -> Target:
     """The prompts are the same in every run, so the salt keeps them from the prefix cache."""
     fields = {"model": server.model, "ignore_eos": True, "temperature": 0, "cache_salt": secrets.token_hex(8)}
     return Target(server.client, fields)

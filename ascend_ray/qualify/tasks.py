@@ -12,7 +12,7 @@ from typing import Any
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.config.commands import QualifySettings
 from ascend_ray.qualify.baseline import format_figure
-from ascend_ray.qualify.endpoint import Endpoint
+from ascend_ray.qualify.endpoint import ServerClient
 from ascend_ray.qualify.launch import end_with_parent, last_line
 from ascend_ray.qualify.report import Figure, Report
 from ascend_ray.qualify.steps import StepSkippedError, require
@@ -21,7 +21,7 @@ DEFAULT_TASKS = ["gsm8k", "ceval-valid"]
 _CONCURRENCY, _MOST_CONTEXT, _REQUEST_TIMEOUT_S = 32, 8192, 3600
 
 
-def run_task(report: Report, settings: QualifySettings, server: Endpoint, task: str, folder: Path) -> str:
+def run_task(report: Report, settings: QualifySettings, server: ServerClient, task: str, folder: Path) -> str:
     """`folder` gets lm-eval's own results, every question with its answer, and its log."""
     if settings.quick and not settings.tasks:
         raise StepSkippedError("--quick runs only the tasks named with --tasks")
@@ -52,7 +52,7 @@ def lacks_data(log: str) -> bool:
     return "in load_dataset\n" in log.rpartition("Traceback (most recent call last)")[2]
 
 
-def _command(settings: QualifySettings, server: Endpoint, task: str, folder: Path) -> list[str]:
+def _command(settings: QualifySettings, server: ServerClient, task: str, folder: Path) -> list[str]:
     source = ModelSource.from_settings(
         settings, None if settings.frontend.tokenizer == settings.model.name else settings.frontend.tokenizer
     )

@@ -21,7 +21,7 @@ from ascend_ray.checkpoint.schemes import OUR_SCHEMES, Scheme, our_quantisation
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 2 << 30
@@ -29,26 +29,26 @@ _COPIED = re.compile(r"(?!config\.json$|.*\.index\.json$).*\.(json|jinja|txt|mod
 
 
 def write_model(
-    blueprint: Blueprint, tokenizer: Path, scheme_name: str, folder: Path, overrides: dict[str, Any]
+    model_spec: ModelSpec, tokenizer: Path, scheme_name: str, folder: Path, overrides: dict[str, Any]
 ) -> None:
-    if blueprint.quantisation.format not in ("", "fp8"):
-        raise UserError(f"{blueprint.folder} is already quantised")
-    if blueprint.task.kind != "generate":
+    if model_spec.quantisation.format not in ("", "fp8"):
+        raise UserError(f"{model_spec.folder} is already quantised")
+    if model_spec.task.kind != "generate":
         raise UserError("only models that generate text can be written as integers")
-    entries = blueprint.stored_tensors()
-    model, declared = blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1, Mesh())
-    match_tensors(declared.weights, entries, model.skipped_tensors(), blueprint.folder)
+    entries = model_spec.stored_tensors()
+    model, declared = model_spec.build(PortableBackend(model_spec.dtype, "meta"), 1, Mesh())
+    match_tensors(declared.weights, entries, model.skipped_tensors(), model_spec.folder)
     kept: list[str] = []
-    shards, total = _write_shards(_convert(entries, scheme_name, blueprint.dtype, kept), folder)
+    shards, total = _write_shards(_convert(entries, scheme_name, model_spec.dtype, kept), folder)
     index = {"metadata": {"total_size": total}, "weight_map": shards}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    config = read_json_object(blueprint.folder / "config.json") | overrides
+    config = read_json_object(model_spec.folder / "config.json") | overrides
     config["quantization_config"] = _describe(OUR_SCHEMES[scheme_name], sorted({*kept, "lm_head"}))
     config["ascend_ray"] = {"format_version": FORMAT_VERSION, "scheme": scheme_name}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    for path in (*blueprint.folder.iterdir(), *tokenizer.iterdir()):
-        is_the_tokenizers_own = path.parent != blueprint.folder and path.name == "generation_config.json"
+    for path in (*model_spec.folder.iterdir(), *tokenizer.iterdir()):
+        is_the_tokenizers_own = path.parent != model_spec.folder and path.name == "generation_config.json"
         if path.is_file() and _COPIED.fullmatch(path.name) and not is_the_tokenizers_own:
             shutil.copyfile(path, folder / path.name)
 

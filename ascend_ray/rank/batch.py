@@ -10,7 +10,7 @@ from torch import Tensor
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import Batch
 from ascend_ray.messages import Limits
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.seats import RequestTable
 
 Ints = NDArray[np.int32]
 
@@ -47,7 +47,7 @@ class BatchBuffers:
         self._first_tokens: dict[int, Tensor] = {}
         self._counting = np.arange(tokens + 1, dtype=np.int32)
 
-    def view(self, shape: Shape, gang_tokens: int = 0, lane: int | None = None, chain: int = 1) -> Batch:
+    def view(self, shape: Shape, dp_tokens: int = 0, micro_batch: int | None = None, query_len: int = 1) -> Batch:
         tokens, sequences, pages = shape
         token_ids, positions, cache_slots, query_starts, lengths, state_slots, page_table = self._device
         return Batch(
@@ -60,15 +60,15 @@ class BatchBuffers:
             page_table.view(-1, self.max_pages)[:sequences, :pages],
             self._query_starts[: sequences + 1],
             self._lengths[:sequences],
-            gang_tokens,
-            lane,
-            chain,
+            dp_tokens,
+            micro_batch,
+            query_len,
         )
 
     def fill(
         self,
-        state: Seats,
-        seats: Ints,
+        requests: RequestTable,
+        req_indices: Ints,
         counts: Ints,
         padded_size: int,
         earlier: Ints | int = 0,
@@ -76,27 +76,30 @@ class BatchBuffers:
     ) -> Shape:
         """Write a step's inputs. Only decode steps can be padded.
 
-        A row begins `earlier` tokens after its seat's cache ends, and by default has its seat's slot for state.
+        A row begins `earlier` tokens after its request's cache ends, and by default has its request's slot for state.
         """
         self._staging.reserve()
-        sequences, tokens, cached = len(seats), sum(counts.tolist()), state.cached_len[seats] + earlier
+        sequences, tokens, cached = len(req_indices), sum(counts.tolist()), requests.cached_len[req_indices] + earlier
         starts = self._query_starts[: sequences + 1]
         if tokens == sequences:
-            starts[:], owners, positions = self._counting[: sequences + 1], seats, cached
+            starts[:], owners, positions = self._counting[: sequences + 1], req_indices, cached
         else:
             np.cumsum(counts, out=starts[1:])
-            owners, positions = seats.repeat(counts), self._counting[:tokens] + (cached - starts[:-1]).repeat(counts)
+            owners, positions = (
+                req_indices.repeat(counts),
+                self._counting[:tokens] + (cached - starts[:-1]).repeat(counts),
+            )
         page_numbers, places = np.divmod(positions, self._page_size)
-        self._token_ids[:tokens] = state.token_ids[owners, positions]
+        self._token_ids[:tokens] = requests.token_ids[owners, positions]
         self._positions[:tokens] = positions
-        if state.position_shifts is not None:
+        if requests.position_shifts is not None:
             self.owners, self.places = owners, positions
-            self._positions[:tokens] = (positions + state.position_shifts[owners]).clip(0, self._last_position)
-        self._cache_slots[:tokens] = state.pages[owners, page_numbers] * self._page_size + places
+            self._positions[:tokens] = (positions + requests.position_shifts[owners]).clip(0, self._last_position)
+        self._cache_slots[:tokens] = requests.pages[owners, page_numbers] * self._page_size + places
         self._lengths[:sequences] = cached + counts
-        self._state_slots[:sequences] = seats + 1 if slots is None else slots
+        self._state_slots[:sequences] = req_indices + 1 if slots is None else slots
         pages = max(page_numbers.tolist(), default=0) + 1
-        self._page_table[:sequences, :pages] = state.pages[seats, :pages]
+        self._page_table[:sequences, :pages] = requests.pages[req_indices, :pages]
         if padded_size > sequences:
             self._pad(sequences, padded_size)
         self._staging.upload(self._table_offset + max(sequences, padded_size) * self.max_pages)

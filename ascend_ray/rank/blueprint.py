@@ -38,7 +38,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     folder: Path
     model_type: type[Model]
     config: ModelConfig
@@ -51,7 +51,7 @@ class Blueprint:
     eagle3: tuple[ModelSource, Eagle3Config] | None = None
 
     @classmethod
-    def read(cls, folder: Path, settings: EngineSettings) -> "Blueprint":
+    def read(cls, folder: Path, settings: EngineSettings) -> "ModelSpec":
         raw = read_config(folder, settings.model.hf_overrides)
         model_type: type[Model] = pkgutil.resolve_name(find_architecture(raw))
         config = parse_config(raw, model_type.config_type)
@@ -109,12 +109,12 @@ class Blueprint:
         rows = range(ours.shape[0] // 2, min(ours.shape[0], ours.shape[0] // 2 + 16))
         return not torch.allclose(ours.read(rows, None).float(), theirs.read(rows, None).float(), 0.01, 1e-6)
 
-    def _tightest_limit(self, outline: Backend, mesh: Mesh, limit: TooManyRanksError) -> TooManyRanksError:
-        smaller = Scope(outline, replace(mesh, members=1, stages=1, tensor_size=limit.most, rank=0))
+    def _tightest_limit(self, meta_backend: Backend, mesh: Mesh, limit: TooManyRanksError) -> TooManyRanksError:
+        smaller = Scope(meta_backend, replace(mesh, dp_size=1, stages=1, tensor_size=limit.most, rank=0))
         try:
             self.model_type(smaller, self.config, 1)
         except TooManyRanksError as error:
-            return self._tightest_limit(outline, mesh, error)
+            return self._tightest_limit(meta_backend, mesh, error)
         return limit
 
     def stored_tensors(self) -> dict[str, Source]:

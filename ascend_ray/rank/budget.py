@@ -14,11 +14,11 @@ from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
 from ascend_ray.messages import MAX_ITEM_TOKENS, Limits
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 
 _WORKING_COPIES = 3  # allocators round sizes up, and keep the blocks of smaller steps
 _LOGIT_COPIES = 3  # the logits, their unedited copy and their log-probabilities
-_SNAPSHOTS_PER_SEAT = 4
+_SNAPSHOTS_PER_SEQUENCE = 4
 _DRAFT_STATE_SHARE = 0.1
 
 
@@ -53,7 +53,7 @@ class Budget:
     page_bytes: int  # 0 if the model keeps no pages; the scheduler still counts them
     sequence_state_bytes: int
     read_bytes_per_token: int  # weights and state, for one sequence with a short context
-    wanted_seats: int
+    wanted_sequences: int
     problem: str | None = None  # why the model does not fit, and what would
 
     @property
@@ -79,59 +79,71 @@ def tightest_budget(mesh: Mesh, budget_of: Callable[[Mesh], Budget]) -> Budget:
 
 
 def budget_for_host(
-    blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, ranks_on_host: int, free_bytes: int | None = None
+    model_spec: ModelSpec, settings: EngineSettings, mesh: Mesh, ranks_on_host: int, free_bytes: int | None = None
 ) -> Budget:
-    outline = create_backend(settings.device.kind, blueprint.dtype, 1, [], meta=True)
+    meta_backend = create_backend(settings.device.kind, model_spec.dtype, 1, [], meta=True)
     size = (host.free_memory_bytes() if free_bytes is None else free_bytes) // ranks_on_host
-    return make_budget(blueprint, settings, mesh, outline, Memory(size, settings.cache.gpu_memory_utilization))
+    return make_budget(model_spec, settings, mesh, meta_backend, Memory(size, settings.cache.gpu_memory_utilization))
 
 
-def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outline: Backend, memory: Memory) -> Budget:
-    """Builds one rank's part of the real model on `outline`, a back end on the meta device."""
-    _, declared = blueprint.build(outline, 1, mesh)
-    page_size = settings.cache.block_size or outline.choose_page_size(declared.needs)
-    if page_size % outline.page_size_multiple:
-        raise UserError(f"--block-size must be a multiple of {outline.page_size_multiple} on {outline.name}")
-    config, wanted_len = blueprint.config, blueprint.wanted_len
+def make_budget(
+    model_spec: ModelSpec, settings: EngineSettings, mesh: Mesh, meta_backend: Backend, memory: Memory
+) -> Budget:
+    """Builds one rank's part of the real model on `meta_backend`, a back end on the meta device."""
+    _, declared = model_spec.build(meta_backend, 1, mesh)
+    page_size = settings.cache.block_size or meta_backend.choose_page_size(declared.op_specs)
+    if page_size % meta_backend.page_size_multiple:
+        raise UserError(f"--block-size must be a multiple of {meta_backend.page_size_multiple} on {meta_backend.name}")
+    config, wanted_len = model_spec.config, model_spec.wanted_len
     step_tokens = settings.scheduler.max_num_batched_tokens or max(
-        outline.default_step_tokens, settings.scheduler.max_num_seqs
+        meta_backend.default_step_tokens, settings.scheduler.max_num_seqs
     )
-    if whole_prompts := blueprint.model_type.reads_whole_prompts:
+    if whole_prompts := model_spec.model_type.reads_whole_prompts:
         if (settings.scheduler.max_num_batched_tokens or wanted_len) < wanted_len:
             raise UserError(f"--max-num-batched-tokens must be at least {wanted_len}: this model reads prompts whole")
         step_tokens = max(step_tokens, wanted_len)
     # Each needs a token in every step.
-    wanted_seats = min(settings.scheduler.max_num_seqs, step_tokens, blueprint.model_type.most_sequences)
+    wanted_sequences = min(settings.scheduler.max_num_seqs, step_tokens, model_spec.model_type.most_sequences)
 
     numbers = _WORKING_COPIES * step_tokens * declared.working_size + wanted_len * config.rotary_size
-    numbers += wanted_seats * declared.seat_size + declared.encoder_size * min(wanted_len, MAX_ITEM_TOKENS)
-    workspace = numbers * outline.activation_dtype.itemsize + _LOGIT_COPIES * wanted_seats * config.vocab_size * 4
-    page_bytes = max(1, outline.page_bytes(declared.paged_caches, page_size))
-    state = outline.state_bytes(declared.state_caches)
+    numbers += wanted_sequences * declared.sequence_size + declared.encoder_size * min(wanted_len, MAX_ITEM_TOKENS)
+    workspace = (
+        numbers * meta_backend.activation_dtype.itemsize + _LOGIT_COPIES * wanted_sequences * config.vocab_size * 4
+    )
+    page_bytes = max(1, meta_backend.page_bytes(declared.paged_caches, page_size))
+    state = meta_backend.state_bytes(declared.state_caches)
     context_pages = -(-wanted_len // page_size)
 
-    room = int(memory.for_caches(declared.weight_bytes + workspace) * outline.cache_share)
-    seats, snapshots = wanted_seats, None
-    max_yield, draft_rows = _room_for_drafts(settings, outline, step_tokens, state, room)
+    room = int(memory.for_caches(declared.weight_bytes + workspace) * meta_backend.cache_share)
+    sequences, snapshots = wanted_sequences, None
+    max_query_len, draft_rows = _room_for_drafts(settings, meta_backend, step_tokens, state, room)
     room -= draft_rows * state
     if state:
-        seats, snapshots = _count_states(settings, seats, state, room, context_pages * page_bytes)
-    affordable = max(0, (room - (1 + seats + (snapshots or 0)) * state) // page_bytes)
-    pages = min(affordable, seats * context_pages, (2**31 - 2**14) // page_size)
+        sequences, snapshots = _count_states(settings, sequences, state, room, context_pages * page_bytes)
+    affordable = max(0, (room - (1 + sequences + (snapshots or 0)) * state) // page_bytes)
+    pages = min(affordable, sequences * context_pages, (2**31 - 2**14) // page_size)
     pages = settings.cache.num_gpu_blocks_override or pages
     capacity = pages * page_size
     limits = Limits(
-        min(wanted_len, capacity), seats, step_tokens, pages, page_size, max_yield, snapshots, draft_rows, whole_prompts
+        min(wanted_len, capacity),
+        sequences,
+        step_tokens,
+        pages,
+        page_size,
+        max_query_len,
+        snapshots,
+        draft_rows,
+        whole_prompts,
     )
     read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
     kept_bytes = page_bytes if declared.paged_caches or mesh.stages > 1 else 0  # another stage may keep some
     budget = Budget(
-        limits, outline.dtype, declared.weight_bytes, workspace, kept_bytes, state, read_bytes, wanted_seats
+        limits, meta_backend.dtype, declared.weight_bytes, workspace, kept_bytes, state, read_bytes, wanted_sequences
     )
 
     if not affordable:
         least = 2 * state + context_pages * page_bytes
-        needed = memory.size_for(declared.weight_bytes + workspace, math.ceil(least / outline.cache_share))
+        needed = memory.size_for(declared.weight_bytes + workspace, math.ceil(least / meta_backend.cache_share))
         budget.problem = _explain_shortage(budget, memory, needed, wanted_len)
     elif capacity < (settings.model.max_model_len or 1):
         budget.problem = (
@@ -142,17 +154,17 @@ def make_budget(blueprint: Blueprint, settings: EngineSettings, mesh: Mesh, outl
 
 
 def _room_for_drafts(
-    settings: EngineSettings, outline: Backend, step_tokens: int, state: int, room: int
+    settings: EngineSettings, meta_backend: Backend, step_tokens: int, state: int, room: int
 ) -> tuple[int, int]:
     """The most that a step yields, and its most rows. Each of those needs a recurrent state."""
     if not (speculation := settings.speculation):
         return 1, 0
-    width, most_rows = 1 + speculation.num_speculative_tokens, min(step_tokens, outline.most_draft_rows)
+    width, most_rows = 1 + speculation.num_speculative_tokens, min(step_tokens, meta_backend.most_draft_rows)
     if width > most_rows:
         raise UserError(f"--max-num-batched-tokens must be at least {width} for {width - 1} speculative tokens")
-    if state and (longest := outline.longest_chain) and width > longest:
+    if state and (longest := meta_backend.max_recurrent_query_len) and width > longest:
         raise UserError(
-            f"on {outline.name}, a model with recurrent state can verify at most {longest - 1} speculative tokens"
+            f"on {meta_backend.name}, a model with recurrent state can verify at most {longest - 1} speculative tokens"
         )
     if state and settings.parallel.enable_dbo:
         raise UserError("--enable-dbo cannot cut a step that verifies drafts on recurrent state; drop one of the two")
@@ -160,12 +172,16 @@ def _room_for_drafts(
     return width, max(width, min(most_rows, settings.scheduler.max_num_seqs * width, affordable))
 
 
-def _count_states(settings: EngineSettings, seats: int, state: int, room: int, context_bytes: int) -> tuple[int, int]:
-    """Seats and snapshots. One sequence at full length comes first, and pages keep half of what snapshots leave."""
+def _count_states(
+    settings: EngineSettings, sequences: int, state: int, room: int, context_bytes: int
+) -> tuple[int, int]:
+    """Sequences and snapshots. One sequence at full length comes first, and pages keep half of what snapshots leave."""
     spare = max(0, room - 2 * state - context_bytes)
     snapshots = min(int(room * settings.cache.state_snapshot_share), spare // 2) // state
-    snapshots = max(0, min(snapshots, _SNAPSHOTS_PER_SEAT * seats)) if settings.cache.enable_prefix_caching else 0
-    return min(seats, 1 + (spare - snapshots * state) // 2 // state), snapshots
+    snapshots = (
+        max(0, min(snapshots, _SNAPSHOTS_PER_SEQUENCE * sequences)) if settings.cache.enable_prefix_caching else 0
+    )
+    return min(sequences, 1 + (spare - snapshots * state) // 2 // state), snapshots
 
 
 def _explain_shortage(budget: Budget, memory: Memory, needed: int, wanted_len: int) -> str:
@@ -181,11 +197,11 @@ def _explain_shortage(budget: Budget, memory: Memory, needed: int, wanted_len: i
 
 
 def describe_cuts(settings: EngineSettings, budget: Budget, wanted_len: int) -> list[str]:
-    limits, wanted_seats, notices = budget.limits, budget.wanted_seats, []
+    limits, wanted_sequences, notices = budget.limits, budget.wanted_sequences, []
     if limits.max_model_len < wanted_len:
         notices.append(f"the context is cut from {wanted_len} to {limits.max_model_len} tokens to fit the cache")
-    if limits.max_sequences < wanted_seats:
-        notices.append(f"recurrent states fit for {limits.max_sequences} sequences at once, not {wanted_seats}")
+    if limits.max_sequences < wanted_sequences:
+        notices.append(f"recurrent states fit for {limits.max_sequences} sequences at once, not {wanted_sequences}")
     if settings.cache.enable_prefix_caching and limits.num_snapshots == 0:
         notices.append("prefix caching is off, because no snapshot of the recurrent state fits")
     return notices

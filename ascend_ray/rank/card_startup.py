@@ -16,7 +16,7 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.checkpoint.loader import Tracker
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
-from ascend_ray.messages import MAX_ITEM_TOKENS, Launch, Limits, Sampling, Seating, Step
+from ascend_ray.messages import MAX_ITEM_TOKENS, Launch, Limits, NewRequest, Sampling, Step
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.rank.budget import Budget, Memory, make_budget
 from ascend_ray.rank.startup import RankStartup
@@ -47,7 +47,7 @@ class CardStartup(RankStartup):
 
     def check_operators(self) -> None:
         backend, settings = self.backend, self._settings
-        wanted = self.blueprint.build(self._outline(), 1, self._mesh)[1].needs
+        wanted = self.model_spec.build(self._meta_backend(), 1, self._mesh)[1].op_specs
         with self._stopwatch.phase("self-check"):
             page_size, use_graphs = self.budget.limits.page_size, not settings.model.enforce_eager
             reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs)
@@ -99,14 +99,14 @@ class CardStartup(RankStartup):
             if cores := npu_cores.cores_near(visible[0] if launch.npu is None else launch.npu):
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, cores)
-        dtype = card.choose_dtype(self.blueprint.dtype, self._settings.model.dtype != "auto")
-        self.blueprint, self.backend = replace(self.blueprint, dtype=dtype), AscendBackend(card, dtype)
+        dtype = card.choose_dtype(self.model_spec.dtype, self._settings.model.dtype != "auto")
+        self.model_spec, self.backend = replace(self.model_spec, dtype=dtype), AscendBackend(card, dtype)
         return self.backend, self._make_budget()
 
-    def _outline(self) -> AscendBackend:
-        outline = AscendBackend.outline(self.backend.card, self.backend.dtype)
-        outline.fused = self.backend.fused
-        return outline
+    def _meta_backend(self) -> AscendBackend:
+        meta_backend = AscendBackend.meta(self.backend.card, self.backend.dtype)
+        meta_backend.fused = self.backend.fused
+        return meta_backend
 
     def _make_budget(self, measured_room: int | None = None) -> Budget:
         card = self.backend.card
@@ -114,7 +114,7 @@ class CardStartup(RankStartup):
         memory = Memory(total, self._settings.cache.gpu_memory_utilization, is_card=True, measured_room=measured_room)
         if card.is_emulated:
             memory = replace(memory, size=free // self._launch.ranks_on_host, most_room=_EMULATED_CACHE_BYTES)
-        return make_budget(self.blueprint, self._settings, self._mesh, self._outline(), memory)
+        return make_budget(self.model_spec, self._settings, self._mesh, self._meta_backend(), memory)
 
     def _check_graphs(self) -> None:
         if not self.runner.forward.graph_sizes:
@@ -134,15 +134,17 @@ class CardStartup(RankStartup):
 def _worst_step(limits: Limits) -> tuple[Step, int]:
     """As many sequences and tokens as a step can have, all sampled the dearest way. Also the pages that it uses."""
     step, used, tokens = Step.empty(), 0, limits.max_step_tokens
-    for seat in range(limits.max_sequences):
-        count = min(tokens - (limits.max_sequences - seat - 1), limits.max_model_len)
+    for req_index in range(limits.max_sequences):
+        count = min(tokens - (limits.max_sequences - req_index - 1), limits.max_model_len)
         pages = -(-count // limits.page_size)
         if used + pages > limits.num_pages:
             break
         sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, logprobs=1, pooling="mean")
-        step.seats.append(seat)
+        step.req_indices.append(req_index)
         step.counts.append(count)
-        step.seated.append(Seating(seat, [token % 97 for token in range(count)], count, 0, count, sampling, 0))
-        step.new_pages[seat] = list(range(used + 1, used + pages + 1))
+        step.new_requests.append(
+            NewRequest(req_index, [token % 97 for token in range(count)], count, 0, count, sampling, 0)
+        )
+        step.new_pages[req_index] = list(range(used + 1, used + pages + 1))
         used, tokens = used + pages, tokens - count
     return step, used

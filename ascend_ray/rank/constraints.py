@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.messages import Compiled, GrammarOrders, Seating, TokenTable
+from ascend_ray.messages import Compiled, GrammarCommands, NewRequest, TokenTable
 from ascend_ray.rank.batch import Ints
 
 _COMPILERS = 16  # so that a slow grammar does not hold up the next
@@ -20,8 +20,8 @@ _IRREVERSIBLE = re.compile(r"(stop|suffix|max_tokens)\s*=")  # Lark's attributes
 
 
 class _Masks(NamedTuple):
-    seats: list[int]
-    bits: Future[NDArray[np.uint8]]  # a row for each place that each seat draws at
+    req_indices: list[int]
+    bits: Future[NDArray[np.uint8]]  # a row for each place that each request draws at
 
 
 class _Vocabulary:
@@ -70,7 +70,7 @@ class _Progress:
 
 class Constraints:
     def __init__(self, token_ids: Ints, own: range, backend: Backend, *, samples: bool) -> None:
-        """`token_ids` are the seats', and `own` the tokens that this rank has logits for."""
+        """`token_ids` are the requests', and `own` the tokens that this rank has logits for."""
         self._token_ids, self._own, self._samples = token_ids, own, samples
         self._backend = backend
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammars")
@@ -83,47 +83,49 @@ class Constraints:
     def __bool__(self) -> bool:
         return bool(self._progress)
 
-    def obey(self, orders: GrammarOrders) -> None:
-        if orders.table and self._samples:
-            self._tokenizer = self._compilers.submit(_read_table, orders.table)
-        for ticket in orders.forget:
-            self._compiled.pop(ticket, None)
-        for ticket, text in orders.compile.items():
+    def handle(self, commands: GrammarCommands) -> None:
+        if commands.table and self._samples:
+            self._tokenizer = self._compilers.submit(_read_table, commands.table)
+        for grammar_id in commands.forget:
+            self._compiled.pop(grammar_id, None)
+        for grammar_id, text in commands.compile.items():
             if self._samples:
-                self._compiled[ticket] = self._compilers.submit(self._compile, ticket, text)
+                self._compiled[grammar_id] = self._compilers.submit(self._compile, grammar_id, text)
             else:
-                self.report(Compiled(ticket))
+                self.report(Compiled(grammar_id))
 
-    def take_seat(self, seating: Seating) -> None:
-        self._progress.pop(seating.seat, None)
-        if seating.grammar and self._samples:
-            self._progress[seating.seat] = _Progress(self._compiled[seating.grammar], seating.prompt_len)
+    def add_request(self, new_request: NewRequest) -> None:
+        self._progress.pop(new_request.req_index, None)
+        if new_request.grammar and self._samples:
+            self._progress[new_request.req_index] = _Progress(
+                self._compiled[new_request.grammar], new_request.prompt_len
+            )
 
-    def begin(self, seats: Ints, lengths: Ints, drafts: Ints | None = None) -> None:
-        """For a draw after the first `lengths` tokens of `seats`, and after each of their `drafts`."""
-        jobs, own_seats = [], []
-        for row, (seat, length) in enumerate(zip(seats.tolist(), lengths.tolist(), strict=True)):
-            if progress := self._progress.get(seat):
-                unseen, progress.length = self._token_ids[seat, progress.length : length].tolist(), length
+    def begin(self, req_indices: Ints, lengths: Ints, drafts: Ints | None = None) -> None:
+        """For a draw after the first `lengths` tokens of `req_indices`, and after each of their `drafts`."""
+        jobs, own_indices = [], []
+        for row, (req_index, length) in enumerate(zip(req_indices.tolist(), lengths.tolist(), strict=True)):
+            if progress := self._progress.get(req_index):
+                unseen, progress.length = self._token_ids[req_index, progress.length : length].tolist(), length
                 jobs.append((progress, unseen, [] if drafts is None else drafts[row].tolist()))
-                own_seats.append(seat)
-        self._masks = _Masks(own_seats, self._masker.submit(self._compute, jobs)) if jobs else None
+                own_indices.append(req_index)
+        self._masks = _Masks(own_indices, self._masker.submit(self._compute, jobs)) if jobs else None
 
-    def apply(self, logits: Tensor, seats: Ints) -> None:
+    def apply(self, logits: Tensor, req_indices: Ints) -> None:
         masks, self._masks = self._masks, None
         if masks:
-            rows = torch.from_numpy(np.isin(seats, masks.seats).nonzero()[0].astype(np.int32))
+            rows = torch.from_numpy(np.isin(req_indices, masks.req_indices).nonzero()[0].astype(np.int32))
             self._backend.ban_tokens(
                 logits, rows, torch.from_numpy(masks.bits.result().view(np.int32)), self._own.start
             )
 
-    def _compile(self, ticket: str, text: str) -> tuple[LLMatcher, bool]:
+    def _compile(self, grammar_id: str, text: str) -> tuple[LLMatcher, bool]:
         try:
             matcher = LLMatcher(self._tokenizer.result(), text, log_level=0)
             matcher.compute_bitmask()  # the first is the dearest, and copies keep what it has learnt
             return matcher, not _IRREVERSIBLE.search(text)
         finally:
-            self.report(Compiled(ticket))
+            self.report(Compiled(grammar_id))
 
     def _compute(self, jobs: list[tuple[_Progress, list[int], list[int]]]) -> NDArray[np.uint8]:
         tokenizer = self._tokenizer.result()

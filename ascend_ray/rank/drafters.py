@@ -15,28 +15,28 @@ from ascend_ray.models.decoder import DraftHead
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.forward import Forward, Placing
 from ascend_ray.rank.sampler import Sampler
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.seats import RequestTable
 
 NO_GUESS = -1
 
 
 class Ran(NamedTuple):
-    """What the model has just run. The seats already count the tokens that it kept."""
+    """What the model has just run. The request table already counts the tokens that it kept."""
 
-    seats: Ints  # this and the next two: by row
+    req_indices: Ints  # this and the next two: by row
     counts: Ints
     ahead: Ints
     next_tokens: Ints  # this and the next: by token
     hidden: Tensor
-    last_kept: dict[int, int]  # by seat, a place among those tokens
-    gang_tokens: int
-    gang_prefills: bool
+    last_kept: dict[int, int]  # by request index, a place among those tokens
+    dp_tokens: int
+    dp_prefills: bool
 
 
 class Drafter:
     follows_model = False
 
-    def propose(self, seats: Ints, depth: int, gang_sequences: int) -> Ints:
+    def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
         """[sequences, depth], with NO_GUESS in the rows that have none."""
         raise NotImplementedError
 
@@ -47,15 +47,21 @@ class Drafter:
 class NgramDrafter(Drafter):
     """Finds where the sequence's last tokens came before, and guesses that it goes on as it did there."""
 
-    def __init__(self, state: Seats, speculation: Speculation) -> None:
-        self._state, self._shortest, self._longest = state, speculation.prompt_lookup_min, speculation.prompt_lookup_max
+    def __init__(self, requests: RequestTable, speculation: Speculation) -> None:
+        self._requests, self._shortest, self._longest = (
+            requests,
+            speculation.prompt_lookup_min,
+            speculation.prompt_lookup_max,
+        )
 
-    def propose(self, seats: Ints, depth: int, gang_sequences: int) -> Ints:
-        drafts = np.full((len(seats), depth), NO_GUESS, np.int32)
-        for row, seat in enumerate(seats.tolist()):
-            tokens = self._state.token_ids[seat, : self._state.length[seat]]
+    def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
+        drafts = np.full((len(req_indices), num_draft_tokens), NO_GUESS, np.int32)
+        for row, req_index in enumerate(req_indices.tolist()):
+            tokens = self._requests.token_ids[req_index, : self._requests.length[req_index]]
             if (end := self._find_match(tokens)) is not None:
-                drafts[row] = np.resize(tokens[end + 1 :][:depth], depth)  # a short rest is a loop, so it repeats
+                drafts[row] = np.resize(
+                    tokens[end + 1 :][:num_draft_tokens], num_draft_tokens
+                )  # a short rest is a loop, so it repeats
         return drafts
 
     def _find_match(self, tokens: Ints) -> int | None:
@@ -77,29 +83,33 @@ class HeadDrafter(Drafter):
 
     follows_model = True
 
-    def __init__(self, head: DraftHead, forward: Forward, sampler: Sampler, state: Seats, limits: Limits) -> None:
-        self._head, self._forward, self._sampler, self._state = head, forward, sampler, state
+    def __init__(
+        self, head: DraftHead, forward: Forward, sampler: Sampler, requests: RequestTable, limits: Limits
+    ) -> None:
+        self._head, self._forward, self._sampler, self._requests = head, forward, sampler, requests
         self._device, shape = head.backend.device, (limits.max_sequences, head.config.hidden_size)
-        self._latest = torch.zeros(shape, dtype=head.backend.activation_dtype, device=self._device)  # by seat
+        self._latest = torch.zeros(shape, dtype=head.backend.activation_dtype, device=self._device)  # by request index
 
     def follow(self, ran: Ran) -> None:
         tokens = len(ran.next_tokens)
         fed, inputs = self._upload(ran.next_tokens), self._head.read(ran.hidden[:tokens]) if tokens else None
-        gang = ran.gang_tokens, ran.gang_prefills
-        states = self._forward.run(ran.seats, ran.counts, *gang, fed, Placing(ran.ahead), inputs)[0]
+        dp = ran.dp_tokens, ran.dp_prefills
+        states = self._forward.run(ran.req_indices, ran.counts, *dp, fed, Placing(ran.ahead), inputs)[0]
         if ran.last_kept:
             self._latest[list(ran.last_kept)] = states[list(ran.last_kept.values())]
 
-    def propose(self, seats: Ints, depth: int, gang_sequences: int) -> Ints:
-        drafts, ones = np.zeros((len(seats), depth), np.int32), np.ones_like(seats)
-        states, lengths = self._latest[seats.tolist()], self._state.length[seats]
-        for place in range(depth):
+    def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
+        drafts, ones = np.zeros((len(req_indices), num_draft_tokens), np.int32), np.ones_like(req_indices)
+        states, lengths = self._latest[req_indices.tolist()], self._requests.length[req_indices]
+        for place in range(num_draft_tokens):
             if place:
                 fed, placing = self._upload(drafts[:, place - 1]), Placing(place - 1)
-                states = self._forward.run(seats, ones, gang_sequences, False, fed, placing, states)[0][: len(seats)]
-            if len(seats):
+                states = self._forward.run(req_indices, ones, dp_sequences, False, fed, placing, states)[0][
+                    : len(req_indices)
+                ]
+            if len(req_indices):
                 drafts[:, place] = self._sampler.guess(
-                    self._head.logits(states), seats, lengths + place, self._head.token_ids
+                    self._head.logits(states), req_indices, lengths + place, self._head.token_ids
                 )
         return drafts
 

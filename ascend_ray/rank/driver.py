@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from ascend_ray.backends.ascend.card import is_ascend
-from ascend_ray.messages import EngineInfo, Launch, Report, Step, StepResult
+from ascend_ray.messages import EngineInfo, Launch, RankEvent, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.card_startup import CardStartup
 from ascend_ray.rank.runner import Runner
@@ -22,7 +22,7 @@ def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     startup = begin_startup(launch, Mesh.of(launch))
     startup.check_operators()
     startup.load(startup.budget.limits, startup.fallbacks)
-    info = startup.warm_up(startup.capture(startup.measure()), [startup.holdings()])
+    info = startup.warm_up(startup.capture(startup.measure()), [startup.shards()])
     return startup.runner, info
 
 
@@ -30,13 +30,13 @@ def run_steps(
     runner: Runner,
     take: Callable[[float | None], Step | None],
     deliver: Callable[[StepResult], None],
-    report: Callable[[Report], None],
+    report: Callable[[RankEvent], None],
 ) -> None:
     """Forever. `take(timeout)` gives the next step. One that comes while the device still works is queued behind."""
     runner.bind_thread()
     runner.constraints.report = report
-    if runner.courier:
-        runner.courier.report = report
+    if runner.connector:
+        runner.connector.report = report
     while True:
         step = None
         while step is None and runner.is_busy:
@@ -47,7 +47,7 @@ def run_steps(
             step = take(None)
         if step is None:
             continue
-        if runner.profile and runner.profile.steps_left and (step.seats or step.gang_tokens):
+        if runner.profile and runner.profile.steps_left and (step.req_indices or step.dp_tokens):
             with runner.profile.around(step):
                 runner.submit(step, deliver)
         else:

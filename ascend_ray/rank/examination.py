@@ -9,62 +9,62 @@ from pathlib import Path
 import torch
 
 from ascend_ray import host, npu_host
-from ascend_ray.backends import create_backend, needs
+from ascend_ray.backends import create_backend, op_specs
 from ascend_ray.backends.ascend import self_check
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import is_ascend
-from ascend_ray.backends.ascend.hccl import HcclLink
+from ascend_ray.backends.ascend.hccl import HcclCommunicator
 from ascend_ray.backends.ascend.self_check import OperatorReport
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import RoutingRule
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import EngineError
 from ascend_ray.messages import Launch
-from ascend_ray.parallel.link import Meeting
+from ascend_ray.parallel.link import Rendezvous
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 from ascend_ray.rank.card_startup import open_launch_card
 
-__all__ = ["OperatorReport", "examine_operators", "try_collective"]
+__all__ = ["OperatorReport", "check_device", "try_collective"]
 
 _COLLECTIVE_TIMEOUT_S = 120.0
 # One of each kind, at the sizes of Qwen3-Next and DeepSeek.
-_USUAL_NEEDS: list[needs.Need] = [
-    needs.Norm(2048),
-    needs.Mlp(2048, 512),
-    needs.Heads(4, 1, 128, 128),
-    needs.Heads(4, 1, 256, 64),
-    needs.Latent(16, 512, 64, None),
-    needs.Latent(16, 512, 64, 64),
-    needs.Index(64, 128, 64, 64),
-    needs.Delta(4, 128, 8, 128),
-    needs.Mixture(RoutingRule(experts=512, top_k=10, renormalise=True), 2048, 128, has_remote_experts=True),
-    needs.Draw(32000),
+_USUAL_SPECS: list[op_specs.OpSpec] = [
+    op_specs.Norm(2048),
+    op_specs.Mlp(2048, 512),
+    op_specs.Heads(4, 1, 128, 128),
+    op_specs.Heads(4, 1, 256, 64),
+    op_specs.Latent(16, 512, 64, None),
+    op_specs.Latent(16, 512, 64, 64),
+    op_specs.Index(64, 128, 64, 64),
+    op_specs.DeltaRule(4, 128, 8, 128),
+    op_specs.Mixture(RoutingRule(experts=512, top_k=10, renormalise=True), 2048, 128, has_remote_experts=True),
+    op_specs.Sample(32000),
 ]
 
 
-def examine_operators(settings: EngineSettings, folder: Path | None) -> tuple[str, list[OperatorReport]]:
-    blueprint = Blueprint.read(folder, settings) if folder else None
+def check_device(settings: EngineSettings, folder: Path | None) -> tuple[str, list[OperatorReport]]:
+    model_spec = ModelSpec.read(folder, settings) if folder else None
     dtype = (
-        blueprint.dtype
-        if blueprint
+        model_spec.dtype
+        if model_spec
         else torch.float16
         if settings.model.dtype in ("float16", "half")
         else torch.bfloat16
     )
     backend: Backend
-    outline: Backend
+    meta_backend: Backend
     if is_ascend(settings.device.kind):
         card, _ = open_launch_card(Launch(settings, ""))
         dtype = card.choose_dtype(dtype, settings.model.dtype != "auto")
-        backend, outline = AscendBackend(card, dtype), AscendBackend.outline(card, dtype)
+        backend, meta_backend = AscendBackend(card, dtype), AscendBackend.meta(card, dtype)
     else:
-        backend, outline = (
+        backend, meta_backend = (
             create_backend(settings.device.kind, dtype, host.usable_cores(), [], meta=m) for m in (False, True)
         )
-    wanted = _USUAL_NEEDS
-    if blueprint:
-        wanted = list(blueprint.build(outline, 1, replace(Mesh.planned(settings), stages=1))[1].needs)
+    wanted = _USUAL_SPECS
+    if model_spec:
+        wanted = list(model_spec.build(meta_backend, 1, replace(Mesh.planned(settings), stages=1))[1].op_specs)
     page_size = settings.cache.block_size or backend.choose_page_size(wanted)
     use_graphs = isinstance(backend, AscendBackend) and not settings.model.enforce_eager
     reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs, timed=True)
@@ -107,6 +107,8 @@ class _FolderStore:
 
 def _take_part(settings: EngineSettings, rank: int, folder: str) -> None:
     card, _ = open_launch_card(Launch(settings, "", npu=(npu_host.visible_devices() or [0, 1])[rank]))
-    link = HcclLink(Meeting("doctor", rank, 2, "", True, _FolderStore(folder), _COLLECTIVE_TIMEOUT_S, 0, False), card)
-    if (total := link.all_reduce(torch.full((1, 1), rank + 1.0, device=card.device))().item()) != 3:
+    comm = HcclCommunicator(
+        Rendezvous("doctor", rank, 2, "", True, _FolderStore(folder), _COLLECTIVE_TIMEOUT_S, 0, False), card
+    )
+    if (total := comm.all_reduce(torch.full((1, 1), rank + 1.0, device=card.device))().item()) != 3:
         raise EngineError(f"1 + 2 gave {total}")

@@ -13,72 +13,78 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.messages import Limits
 from ascend_ray.models.decoder import DraftHead
 from ascend_ray.models.model import Model
-from ascend_ray.parallel.link import LANES
+from ascend_ray.parallel.link import MICRO_BATCHES
 from ascend_ray.rank.batch import BatchBuffers, Ints, Shape
-from ascend_ray.rank.media import MediaSeats
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.media import MediaTable
+from ascend_ray.rank.seats import RequestTable
 
 _NOBODY = np.zeros(0, np.int32)
 _Replay = Callable[[], tuple[Tensor, ...]]
 
 
 class Placing(NamedTuple):
-    """For rows that do not begin where their seats' caches end."""
+    """For rows that do not begin where their requests' caches end."""
 
     ahead: Ints | int = 0
     state_slots: Ints | None = None
-    chain: int = 1
+    query_len: int = 1
 
 
 _USUAL = Placing()
 
 
 class Forward:
-    """The `size` of a step is the most tokens that any member of the gang has. All members decide by it alike."""
+    """The `size` of a step is the most tokens that any DP rank of the DP group has. All DP ranks decide by it alike."""
 
     def __init__(
-        self, model: Model | DraftHead, state: Seats, limits: Limits, settings: EngineSettings, *, overlaps: bool
+        self,
+        model: Model | DraftHead,
+        requests: RequestTable,
+        limits: Limits,
+        settings: EngineSettings,
+        *,
+        overlaps: bool,
     ) -> None:
-        self._model, self._backend, self._state = model, model.backend, state
+        self._model, self._backend, self._requests = model, model.backend, requests
         self._limits, self._settings = limits, settings
-        self._lanes = [BatchBuffers(self._backend, limits) for _ in range(LANES if overlaps else 1)]
+        self._buffers = [BatchBuffers(self._backend, limits) for _ in range(MICRO_BATCHES if overlaps else 1)]
         self._graphs: dict[tuple[int, int], _Replay] = {}  # by size and chain
         self._postponed: set[tuple[int, int]] = set()
         self.graph_sizes: list[int] = []
         self._is_head = isinstance(model, DraftHead)
         self._inputs = None
-        if self._backend.links.previous_stage or self._is_head:
+        if self._backend.comms.previous_stage or self._is_head:
             shape = limits.max_step_tokens + 1, model.config.hidden_size
             self._inputs = torch.zeros(shape, dtype=self._backend.activation_dtype, device=self._backend.device)
         self._finish_sending: Callable[[], object] = lambda: None
 
-    def capture_graphs(self, sizes: list[int], chains: list[int]) -> list[str]:
+    def capture_graphs(self, sizes: list[int], query_lens: list[int]) -> list[str]:
         """Returns a notice for the sizes that the device could not capture. Their batches take the next size."""
         limits, failures = self._limits, {}
         most_rows = min(limits.draft_rows, max(sizes, default=0))
-        chained = {
-            (sizes[bisect.bisect_left(sizes, rows)], chain)
-            for chain in chains
-            for rows in range(chain, min(most_rows, chain * limits.max_sequences) + 1, chain)
+        with_drafts = {
+            (sizes[bisect.bisect_left(sizes, rows)], query_len)
+            for query_len in query_lens
+            for rows in range(query_len, min(most_rows, query_len * limits.max_sequences) + 1, query_len)
         }
-        wanted = [*((size, 1) for size in reversed(sizes)), *sorted(chained, reverse=True)]
+        wanted = [*((size, 1) for size in reversed(sizes)), *sorted(with_drafts, reverse=True)]
         # Capturing may run collectives, so only a rank that is alone can put it off.
-        most = self._backend.largest_graph_at_start if not self._backend.links.communicators else None
+        most = self._backend.largest_graph_at_start if not self._backend.comms.count else None
         self._postponed = {key for key in wanted if most and key[0] > most}
         # The largest first: the others then fit in its memory, and it can stand in for any that fails.
-        for size, chain in (key for key in wanted if key not in self._postponed):
+        for size, query_len in (key for key in wanted if key not in self._postponed):
             try:
-                self._capture(size, chain)
+                self._capture(size, query_len)
             except RuntimeError as error:
                 failures[size] = " ".join(str(error).split())[:300]
-        self.graph_sizes = sorted(size for size, chain in (*self._graphs, *self._postponed) if chain == 1)
+        self.graph_sizes = sorted(size for size, query_len in (*self._graphs, *self._postponed) if query_len == 1)
         failed = ", ".join(map(str, sorted(failures)))
         return [f"no graph for batches of {failed}: {failures[max(failures)]}"] if failures else []
 
-    def _capture(self, size: int, chain: int) -> None:
-        self._postponed.discard((size, chain))
+    def _capture(self, size: int, query_len: int) -> None:
+        self._postponed.discard((size, query_len))
         self._fill(_NOBODY, _NOBODY, size, is_decode=True, for_graph=True)
-        self._graphs[size, chain] = self._backend.capture(partial(self._decode, size, chain)).replay
+        self._graphs[size, query_len] = self._backend.capture(partial(self._decode, size, query_len)).replay
 
     def distrust_graphs(self) -> None:
         """Run their steps eagerly, but at the same padded sizes, which other ranks' graphs expect."""
@@ -90,86 +96,94 @@ class Forward:
 
     def run(
         self,
-        seats: Ints,
+        req_indices: Ints,
         counts: Ints,
-        gang_tokens: int = 0,
-        gang_prefills: bool = False,
+        dp_tokens: int = 0,
+        dp_prefills: bool = False,
         fed: Tensor | None = None,
         placing: Placing = _USUAL,
         inputs: Tensor | None = None,
-        media: MediaSeats | None = None,
+        media: MediaTable | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """The hidden states and, if a graph made them, their logits. Either may end with padding rows.
 
-        `fed` holds the tokens, if the seats do not. `inputs` are a draft head's.
+        `fed` holds the tokens, if the request table does not. `inputs` are a draft head's.
         """
-        links, tokens = self._backend.links, sum(counts.tolist())
+        comms, tokens = self._backend.comms, sum(counts.tolist())
         if tokens and self._inputs is not None:
-            if links.previous_stage:
-                links.previous_stage.receive(self._inputs[:tokens])
+            if comms.previous_stage:
+                comms.previous_stage.receive(self._inputs[:tokens])
             elif inputs is not None:
                 self._inputs[:tokens] = inputs[:tokens]
 
-        size, is_decode = max(tokens, gang_tokens), tokens == len(seats) and not (gang_prefills or media)
+        size, is_decode = max(tokens, dp_tokens), tokens == len(req_indices) and not (dp_prefills or media)
         bucket = bisect.bisect_left(self.graph_sizes, size)
         if for_graph := is_decode and bucket < len(self.graph_sizes):
             size = self.graph_sizes[bucket]
-            if (size, placing.chain) in self._postponed:
-                self._capture(size, placing.chain)
-        shapes = self._fill(seats, counts, size, is_decode, for_graph, placing)
+            if (size, placing.query_len) in self._postponed:
+                self._capture(size, placing.query_len)
+        shapes = self._fill(req_indices, counts, size, is_decode, for_graph, placing)
         if fed is not None:
-            for buffers, part in zip(self._lanes, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):
+            for buffers, part in zip(self._buffers, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):
                 buffers.feed(part)
         if not for_graph:
-            hidden, logits = self._run_model(shapes, size, placing.chain, media), []
+            hidden, logits = self._run_model(shapes, size, placing.query_len, media), []
         else:
-            graph = self._graphs.get((size, placing.chain))
-            hidden, *logits = graph() if graph else self._decode(size, placing.chain)
+            graph = self._graphs.get((size, placing.query_len))
+            hidden, *logits = graph() if graph else self._decode(size, placing.query_len)
 
-        if tokens and links.next_stage:
+        if tokens and comms.next_stage:
             self._finish_sending()
-            self._finish_sending = links.next_stage.send(hidden[:tokens])
+            self._finish_sending = comms.next_stage.send(hidden[:tokens])
         return hidden, logits[0] if logits else None
 
-    def _decode(self, size: int, chain: int) -> tuple[Tensor, ...]:
+    def _decode(self, size: int, query_len: int) -> tuple[Tensor, ...]:
         """A padded step on whatever the buffers hold: what a graph is captured from."""
-        lanes = LANES if self._is_cut(size, is_decode=True) else 1
-        rows = -(-size // lanes)
-        hidden = self._run_model([Shape(rows, rows, self._lanes[0].max_pages)] * lanes, size, chain)
-        return (hidden,) if self._backend.links.next_stage or self._is_head else (hidden, self._model.logits(hidden))
+        micro_batches = MICRO_BATCHES if self._is_cut(size, is_decode=True) else 1
+        rows = -(-size // micro_batches)
+        hidden = self._run_model([Shape(rows, rows, self._buffers[0].max_pages)] * micro_batches, size, query_len)
+        return (hidden,) if self._backend.comms.next_stage or self._is_head else (hidden, self._model.logits(hidden))
 
     def _is_cut(self, size: int, is_decode: bool) -> bool:
         settings = self._settings
         threshold = (
             settings.parallel.dbo_decode_token_threshold if is_decode else settings.parallel.dbo_prefill_token_threshold
         )
-        return len(self._lanes) > 1 and size >= threshold
+        return len(self._buffers) > 1 and size >= threshold
 
     def _fill(
-        self, seats: Ints, counts: Ints, size: int, is_decode: bool, for_graph: bool, placing: Placing = _USUAL
+        self, req_indices: Ints, counts: Ints, size: int, is_decode: bool, for_graph: bool, placing: Placing = _USUAL
     ) -> list[Shape]:
-        """An empty batch gets a padding row, because its rank must still serve the other members' tokens."""
+        """An empty batch gets a padding row, because its rank must still serve the other DP ranks' tokens."""
         if not self._is_cut(size, is_decode):
             padded = size if for_graph else 1
-            return [self._lanes[0].fill(self._state, seats, counts, padded, placing.ahead, placing.state_slots)]
+            return [
+                self._buffers[0].fill(self._requests, req_indices, counts, padded, placing.ahead, placing.state_slots)
+            ]
         # A prompt may straddle the cut: the first micro-batch is always at least as far through the layers.
         half, ahead = -(-size // 2), np.zeros_like(counts) + placing.ahead
         first = np.clip(half - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
         padded = half if for_graph else 1
         parts = (first > 0, first, ahead), (first < counts, counts - first, ahead + first)
         return [
-            lane.fill(self._state, seats[rows], own[rows], padded, earlier[rows])
-            for lane, (rows, own, earlier) in zip(self._lanes, parts, strict=True)
+            micro_batch.fill(self._requests, req_indices[rows], own[rows], padded, earlier[rows])
+            for micro_batch, (rows, own, earlier) in zip(self._buffers, parts, strict=True)
         ]
 
-    def _run_model(self, shapes: list[Shape], size: int, chain: int, media: MediaSeats | None = None) -> Tensor:
-        is_split, lane_size = len(shapes) > 1, -(-size // len(shapes))
+    def _run_model(self, shapes: list[Shape], size: int, query_len: int, media: MediaTable | None = None) -> Tensor:
+        is_split, micro_batch_size = len(shapes) > 1, -(-size // len(shapes))
         batches, inputs = [], []
-        for lane, shape in enumerate(shapes):
-            batches.append(self._lanes[lane].view(shape, lane_size, lane if is_split else None, chain))
+        for micro_batch, shape in enumerate(shapes):
+            batches.append(
+                self._buffers[micro_batch].view(shape, micro_batch_size, micro_batch if is_split else None, query_len)
+            )
             if media:
-                batches[-1] = media.complete(batches[-1], self._lanes[lane].owners, self._lanes[lane].places)
-            inputs.append(None if self._inputs is None else self._inputs[lane * lane_size :][: shape.tokens])
+                batches[-1] = media.complete(
+                    batches[-1], self._buffers[micro_batch].owners, self._buffers[micro_batch].places
+                )
+            inputs.append(
+                None if self._inputs is None else self._inputs[micro_batch * micro_batch_size :][: shape.tokens]
+            )
         outputs = self._model(batches, inputs)
         if not is_split:
             return outputs[0]

@@ -14,17 +14,17 @@ from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card
 from ascend_ray.backends.cpu.graph import reads_on_host
 from ascend_ray.messages import Limits
-from ascend_ray.parallel.link import Link, Links, Pending
+from ascend_ray.parallel.link import Communicator, Communicators, Pending
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import BatchBuffers
-from ascend_ray.rank.blueprint import Blueprint
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.blueprint import ModelSpec
+from ascend_ray.rank.seats import RequestTable
 
 SEQUENCES = 8  # with one, copies that make a view contiguous would be free
 _NOT_LAUNCHES = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "detach"}
 
 
-class Trace(TorchDispatchMode):
+class LaunchCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.launches: Counter[str] = Counter()
@@ -50,26 +50,28 @@ class Trace(TorchDispatchMode):
         return result
 
 
-class _CountedLink(Link):
-    def __init__(self, size: int, trace: list[Trace]) -> None:
+class _CountedCommunicator(Communicator):
+    def __init__(self, size: int, trace: list[LaunchCounter]) -> None:
         self.size, self._trace = size, trace
 
-    def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
+    def all_reduce(self, x: Tensor, micro_batch: int | None = None, rows: slice = slice(None)) -> Pending:
         self._trace[-1].launches["hccl_all_reduce"] += 1
-        return super().all_reduce(x, lane, rows)
+        return super().all_reduce(x, micro_batch, rows)
 
-    def all_gather(self, x: Tensor, lane: int | None = None) -> Pending:
+    def all_gather(self, x: Tensor, micro_batch: int | None = None) -> Pending:
         self._trace[-1].launches["hccl_all_gather"] += 1
         return lambda: x.new_empty(self.size * len(x), x.shape[1])
 
 
-def trace_decode_step(blueprint: Blueprint, mesh: Mesh, card: Card, limits: Limits) -> Trace:
+def trace_decode_step(model_spec: ModelSpec, mesh: Mesh, card: Card, limits: Limits) -> LaunchCounter:
     """Of the first rank of the last stage: everything that its graph holds, which ends with the logits."""
-    mesh, traces = replace(mesh, rank=(mesh.stages - 1) * mesh.tensor_size), [Trace()]
-    backend = AscendBackend.outline(card, blueprint.dtype)
-    groups = mesh.tensor_group, mesh.gang_group
-    backend.links = Links(*(_CountedLink(len(group), traces) if group[1:] else Link() for group in groups))
-    model, declared = blueprint.build(backend, limits.page_size, mesh)
+    mesh, traces = replace(mesh, rank=(mesh.stages - 1) * mesh.tensor_size), [LaunchCounter()]
+    backend = AscendBackend.meta(card, model_spec.dtype)
+    groups = mesh.tensor_group, mesh.dp_group
+    backend.comms = Communicators(
+        *(_CountedCommunicator(len(group), traces) if group[1:] else Communicator() for group in groups)
+    )
+    model, declared = model_spec.build(backend, limits.page_size, mesh)
     for matrix in declared.multiplied:
         if matrix.scheme:
             backend.finish_matrix(matrix)
@@ -78,10 +80,10 @@ def trace_decode_step(blueprint: Blueprint, mesh: Mesh, card: Card, limits: Limi
 
     small = Limits(limits.page_size, SEQUENCES, SEQUENCES, 1, limits.page_size)
     buffers, nobody = BatchBuffers(backend, small), np.zeros(0, np.int32)
-    batch = buffers.view(buffers.fill(Seats(small), nobody, nobody, SEQUENCES), SEQUENCES)
-    hidden = torch.empty(SEQUENCES, blueprint.config.hidden_size, dtype=blueprint.dtype, device="meta")
+    batch = buffers.view(buffers.fill(RequestTable(small), nobody, nobody, SEQUENCES), SEQUENCES)
+    hidden = torch.empty(SEQUENCES, model_spec.config.hidden_size, dtype=model_spec.dtype, device="meta")
     for _ in range(2):  # the first run also makes constants
-        traces.append(Trace())
+        traces.append(LaunchCounter())
         with traces[-1]:
             model.logits(*model([batch], [None if mesh.is_first_stage else hidden]))
     return traces[-1]

@@ -6,7 +6,7 @@ import torch
 
 from ascend_ray.backends.base import Backend
 from ascend_ray.errors import EngineError
-from ascend_ray.parallel.link import LANES, Link, Links, Meeting, Store
+from ascend_ray.parallel.link import MICRO_BATCHES, Communicator, Communicators, Rendezvous, Store
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.parallel.protocol import Join
 
@@ -28,37 +28,39 @@ def probe_nodes(join: Join) -> None:
             ) from None
 
 
-def connect_links(backend: Backend, join: Join, store: Store, largest_message: int, may_spin: bool) -> Links:
+def connect_communicators(
+    backend: Backend, join: Join, store: Store, largest_message: int, may_spin: bool
+) -> Communicators:
     mesh, settings = Mesh.of(join.launch, join.rank), join.launch.settings
     address, deadline = join.everyone[mesh.rank].place.address, settings.scheduler.stall_timeout * _DEADLINE_SHARE
-    lanes = LANES if settings.parallel.enable_dbo else 0
+    micro_batches = MICRO_BATCHES if settings.parallel.enable_dbo else 0
 
     def is_on_one_host(ranks: list[int]) -> bool:
         return len({join.everyone[rank].place.node for rank in ranks}) == 1
 
-    def connect(kind: str, ranks: list[int], lanes: int, all_to_all: bool = False) -> Link:
+    def connect(kind: str, ranks: list[int], micro_batches: int, all_to_all: bool = False) -> Communicator:
         if len(ranks) == 1:
-            return Link()
+            return Communicator()
         place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
-        meeting = Meeting(*place, store, deadline, largest_message, may_spin)
-        link = backend.connect(meeting, lanes, all_to_all=all_to_all)
+        rendezvous = Rendezvous(*place, store, deadline, largest_message, may_spin)
+        comm = backend.connect(rendezvous, micro_batches, all_to_all=all_to_all)
         if all_to_all and backend.fuses_all_to_all:
-            return link  # MC2 must have its communicator to itself, and the self-check tries it
-        if (count := link.all_reduce(torch.ones(1, 1, device=backend.device))().item()) != link.size:
-            raise EngineError(f"a test collective over {link.kind} counted {count:g} of {link.size} ranks")
-        return link
+            return comm  # MC2 must have its communicator to itself, and the self-check tries it
+        if (count := comm.all_reduce(torch.ones(1, 1, device=backend.device))().item()) != comm.size:
+            raise EngineError(f"a test collective over {comm.kind} counted {count:g} of {comm.size} ranks")
+        return comm
 
-    links, experts = Links(connect("tensor", mesh.tensor_group, lanes)), mesh.expert_group
+    comms, experts = Communicators(connect("tensor", mesh.tensor_group, micro_batches)), mesh.expert_group
     is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.fuses_all_to_all or not is_on_one_host(experts))
     by_all_to_all = (
         is_large if settings.parallel.expert_exchange == "auto" else settings.parallel.expert_exchange == "all-to-all"
     )
     if mesh.expert_parallel and by_all_to_all and len(experts) > 1:
-        links.experts = connect("experts", experts, lanes, all_to_all=True)
-    if not links.experts or backend.fuses_all_to_all:  # a fused one takes only small steps
-        links.gang = connect("gang", mesh.gang_group, lanes)
+        comms.experts = connect("experts", experts, micro_batches, all_to_all=True)
+    if not comms.experts or backend.fuses_all_to_all:  # a fused one takes only small steps
+        comms.dp = connect("dp", mesh.dp_group, micro_batches)
     if not mesh.is_first_stage:
-        links.previous_stage = connect("stage", [mesh.rank - mesh.tensor_size, mesh.rank], 1)
+        comms.previous_stage = connect("stage", [mesh.rank - mesh.tensor_size, mesh.rank], 1)
     if not mesh.is_last_stage:
-        links.next_stage = connect("stage", [mesh.rank, mesh.rank + mesh.tensor_size], 1)
-    return links
+        comms.next_stage = connect("stage", [mesh.rank, mesh.rank + mesh.tensor_size], 1)
+    return comms

@@ -1,4 +1,4 @@
-"""The images and sounds of the seated prompts: their rotary positions, and their features once a step needs them."""
+"""The images and sounds of the admitted prompts: their rotary positions, and their features once a step needs them."""
 
 from collections import OrderedDict
 from dataclasses import replace
@@ -8,43 +8,43 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch, MediaInputs
-from ascend_ray.messages import MAX_ITEM_TOKENS, Media, Seating
-from ascend_ray.models.model import MediaReader
+from ascend_ray.messages import MAX_ITEM_TOKENS, Media, NewRequest
+from ascend_ray.models.model import MediaEncoder
 from ascend_ray.rank.batch import Ints
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.seats import RequestTable
 
 
-class MediaSeats:
-    def __init__(self, model: MediaReader, seats: Seats, *, encodes: bool) -> None:
+class MediaTable:
+    def __init__(self, model: MediaEncoder, req_indices: RequestTable, *, encodes: bool) -> None:
         self._model, self._encodes = model, encodes
-        self._shifts = seats.position_shifts = np.zeros_like(seats.length)
-        self._prompts: dict[int, tuple[list[Media], Ints]] = {}  # by seat, with [3, tokens] positions
+        self._shifts = req_indices.position_shifts = np.zeros_like(req_indices.length)
+        self._prompts: dict[int, tuple[list[Media], Ints]] = {}  # by request index, with [3, tokens] positions
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
         self._most_kept = 2 * min(len(model.cos_sin), MAX_ITEM_TOKENS)
 
-    def take_seat(self, seating: Seating) -> None:
-        self._prompts.pop(seating.seat, None)
-        positions, shift = np.tile(np.arange(len(seating.token_ids), dtype=np.int32), (3, 1)), 0
-        for item in seating.media:
+    def add_request(self, new_request: NewRequest) -> None:
+        self._prompts.pop(new_request.req_index, None)
+        positions, shift = np.tile(np.arange(len(new_request.token_ids), dtype=np.int32), (3, 1)), 0
+        for item in new_request.media:
             offsets = _offsets(item)
             for start in item.starts:
                 stop = start + offsets.shape[1]
                 positions[:, start:stop] = start + shift + offsets
                 positions[:, stop:] += (gain := int(offsets.max()) + 1 - offsets.shape[1])
                 shift += gain
-        self._shifts[seating.seat] = shift
-        if seating.media:
-            self._prompts[seating.seat] = seating.media, positions
+        self._shifts[new_request.req_index] = shift
+        if new_request.media:
+            self._prompts[new_request.req_index] = new_request.media, positions
 
     def complete(self, batch: Batch, owners: Ints, places: Ints) -> Batch:
-        """`owners` and `places` have each real token's seat, and its number in its sequence."""
+        """`owners` and `places` have each real token's request index, and its number in its sequence."""
         table, device = self._model.cos_sin, self._model.backend.device
         if not len(owners):
             return batch
         positions, rows, features = np.tile(places + self._shifts[owners], (3, 1)), [], []
-        for seat in sorted(self._prompts.keys() & set(owners.tolist())):
-            media, known = self._prompts[seat]
-            [own] = ((owners == seat) & (places < known.shape[1])).nonzero()
+        for req_index in sorted(self._prompts.keys() & set(owners.tolist())):
+            media, known = self._prompts[req_index]
+            [own] = ((owners == req_index) & (places < known.shape[1])).nonzero()
             positions[:, own] = known[:, places[own]]
             for item in media if self._encodes else ():
                 length = _offsets(item).shape[1]

@@ -17,7 +17,7 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.topology import count_ranks, served_models
 from ascend_ray.errors import UserError
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 from ascend_ray.rank.budget import Budget, Memory, budget_for_host, describe_cuts, make_budget, tightest_budget
 from ascend_ray.rank.launches import trace_decode_step
 
@@ -83,33 +83,33 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
 
 
 def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Plan:
-    blueprint, mesh = Blueprint.read(folder, settings), Mesh.planned(settings)
+    model_spec, mesh = ModelSpec.read(folder, settings), Mesh.planned(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
     device = settings.device.kind.removeprefix("emulated-")
     if settings.count_launches and device == settings.device.kind:
         raise UserError("--count-launches needs --device emulated-a2 or emulated-310p")
-    if settings.count_launches and blueprint.task.kind != "generate":
+    if settings.count_launches and model_spec.task.kind != "generate":
         raise UserError("--count-launches traces a captured decode step, which only a model that generates text has")
     if device in ("auto", "npu") and is_ascend(device):
         found = open_card(device)
         device, size = found.chip, size or found.runtime.mem_get_info()[1]
     if card := _CARDS.get(device):
         size, bandwidth, sizes = size or card.memory_gib * _GIB, card.gb_per_s, Card(card.chip)
-        blueprint = replace(blueprint, dtype=sizes.choose_dtype(blueprint.dtype, settings.model.dtype != "auto"))
+        model_spec = replace(model_spec, dtype=sizes.choose_dtype(model_spec.dtype, settings.model.dtype != "auto"))
         memory = Memory(size, settings.cache.gpu_memory_utilization, is_card=True)
-        outline = AscendBackend.outline(sizes, blueprint.dtype)
-        budget_of = partial(make_budget, blueprint, settings, outline=outline, memory=memory)
+        meta_backend = AscendBackend.meta(sizes, model_spec.dtype)
+        budget_of = partial(make_budget, model_spec, settings, meta_backend=meta_backend, memory=memory)
     else:
         ranks, size = ranks_on_host, size or host.free_memory_bytes()
         threads = settings.device.cpu_threads or max(1, host.usable_cores() // ranks)
         bandwidth = max(1, min(threads * _CORE_GB_PER_S, _HOST_GB_PER_S // ranks))
-        budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=ranks, free_bytes=size)
+        budget_of = partial(budget_for_host, model_spec, settings, ranks_on_host=ranks, free_bytes=size)
     budget = tightest_budget(mesh, budget_of)
     if budget.problem and card and (larger := _larger_mesh_that_fits(mesh, budget_of)):
         budget.problem += f"; or --tensor-parallel-size {larger.tensor_size} would fit"
-    plan = _report(settings, budget, device if card else "cpu", size, bandwidth, blueprint.wanted_len)
+    plan = _report(settings, budget, device if card else "cpu", size, bandwidth, model_spec.wanted_len)
     if settings.count_launches:
-        trace = trace_decode_step(blueprint, mesh, open_card(settings.device.kind), budget.limits)
+        trace = trace_decode_step(model_spec, mesh, open_card(settings.device.kind), budget.limits)
         plan.decode_launches, plan.decode_host_syncs = trace.launches.total(), trace.host_syncs
         plan.decode_launches_by_operator = dict(trace.launches.most_common())
     return plan
@@ -117,8 +117,8 @@ def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> P
 
 def check_fit(folder: Path, settings: EngineSettings) -> None:
     """What `serve` can refuse before it downloads weights or starts Ray. Cards and clusters check their own memory."""
-    blueprint = Blueprint.read(folder, settings)
-    budget_of = partial(budget_for_host, blueprint, settings, ranks_on_host=settings.total_ranks)
+    model_spec = ModelSpec.read(folder, settings)
+    budget_of = partial(budget_for_host, model_spec, settings, ranks_on_host=settings.total_ranks)
     is_on_this_cpu = not (settings.parallel.ray_address or is_ascend(settings.device.kind))
     if (problem := tightest_budget(Mesh.planned(settings), budget_of).problem) and is_on_this_cpu:
         raise UserError(problem)
@@ -127,7 +127,7 @@ def check_fit(folder: Path, settings: EngineSettings) -> None:
 def weights_per_rank(folder: Path, settings: EngineSettings) -> int:
     """Raises if the model cannot be divided so."""
     portable = settings.replace(device="portable")
-    budget_of = partial(budget_for_host, Blueprint.read(folder, portable), portable, ranks_on_host=1, free_bytes=2**60)
+    budget_of = partial(budget_for_host, ModelSpec.read(folder, portable), portable, ranks_on_host=1, free_bytes=2**60)
     return tightest_budget(Mesh.planned(settings), budget_of).weight_bytes
 
 

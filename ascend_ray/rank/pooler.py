@@ -4,44 +4,44 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.messages import Sampling, Seating, Step, StepResult
+from ascend_ray.messages import NewRequest, Sampling, Step, StepResult
 from ascend_ray.models.model import Model
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.seats import RequestTable
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
 
 
 class Pooler:
-    def __init__(self, model: Model, seats: Seats, vocabulary: SplitVocabulary) -> None:
-        self._model, self._seats, self._vocabulary = model, seats, vocabulary
+    def __init__(self, model: Model, req_indices: RequestTable, vocabulary: SplitVocabulary) -> None:
+        self._model, self._requests, self._vocabulary = model, req_indices, vocabulary
         self._wishes: dict[int, Sampling] = {}
         self._so_far: dict[int, Tensor] = {}
 
-    def take_seat(self, seating: Seating) -> None:
-        self._wishes[seating.seat] = seating.sampling
-        self._so_far.pop(seating.seat, None)
+    def add_request(self, new_request: NewRequest) -> None:
+        self._wishes[new_request.req_index] = new_request.sampling
+        self._so_far.pop(new_request.req_index, None)
 
     def pool(self, step: Step, hidden: Tensor, result: StepResult) -> None:
-        """Call before the seats' caches are counted as longer."""
+        """Call before the requests' caches are counted as longer."""
         vectors = {}
         chunks = hidden[: sum(step.counts)].float().split(step.counts)
-        for row, (seat, states) in enumerate(zip(step.seats, chunks, strict=True)):
-            length = int(self._seats.length[seat])
-            if is_done := self._seats.cached_len[seat] + len(states) == length:
+        for row, (req_index, states) in enumerate(zip(step.req_indices, chunks, strict=True)):
+            length = int(self._requests.length[req_index])
+            if is_done := self._requests.cached_len[req_index] + len(states) == length:
                 result.token_ids[row].append(0)  # ends the sequence, which has no room for it
-            if self._wishes[seat].pooling == "all":
+            if self._wishes[req_index].pooling == "all":
                 self._report(result, row, states)
             else:
-                self._so_far[seat] = self._fold(seat, states, length)
+                self._so_far[req_index] = self._fold(req_index, states, length)
                 if is_done:
-                    vectors[row] = self._so_far.pop(seat)
+                    vectors[row] = self._so_far.pop(req_index)
         if vectors:
-            labels = self._wishes[step.seats[0]].label_tokens
+            labels = self._wishes[step.req_indices[0]].label_tokens
             for row, vector in zip(vectors, self._project(torch.stack([*vectors.values()]), labels).cpu(), strict=True):
                 self._report(result, row, vector)
 
-    def _fold(self, seat: int, states: Tensor, length: int) -> Tensor:
-        earlier = self._so_far.get(seat)
-        match self._wishes[seat].pooling:
+    def _fold(self, req_index: int, states: Tensor, length: int) -> Tensor:
+        earlier = self._so_far.get(req_index)
+        match self._wishes[req_index].pooling:
             case "first":
                 return states[0].clone() if earlier is None else earlier
             case "mean":

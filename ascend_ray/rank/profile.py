@@ -28,9 +28,9 @@ class Profile:
     @contextmanager
     def around(self, step: Step) -> Iterator[None]:
         self._trace = self._trace or self._backend.start_trace()
-        sequences, tokens = len(step.seats), sum(step.counts)
+        sequences, tokens = len(step.req_indices), sum(step.counts)
         kind = f"prefill {tokens}" if tokens > sequences else f"decode {sequences}"
-        with self._trace.span(f"{kind}, drafting {step.depth}" if step.depth else kind):
+        with self._trace.span(f"{kind}, drafting {step.num_draft_tokens}" if step.num_draft_tokens else kind):
             yield
         self.steps_left -= 1
         if not self.steps_left:

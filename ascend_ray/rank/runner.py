@@ -12,23 +12,23 @@ from ascend_ray.backends.base import NOT_FINITE
 from ascend_ray.checkpoint.task import Task
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.layers.scope import Declarations
-from ascend_ray.messages import Limits, Sampling, Seating, Step, StepResult
+from ascend_ray.messages import Limits, NewRequest, Sampling, Step, StepResult
 from ascend_ray.models.model import Model
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import Ints
 from ascend_ray.rank.constraints import Constraints
 from ascend_ray.rank.drafters import Drafter, HeadDrafter, NgramDrafter, Ran
 from ascend_ray.rank.forward import Forward
-from ascend_ray.rank.media import MediaSeats
+from ascend_ray.rank.media import MediaTable
 from ascend_ray.rank.pooler import Pooler
 from ascend_ray.rank.profile import Profile
 from ascend_ray.rank.prompt_scorer import PromptScorer
-from ascend_ray.rank.sampler import Draw, Sampler
-from ascend_ray.rank.seats import Seats
+from ascend_ray.rank.sampler import Sampler, SamplerOutput
+from ascend_ray.rank.seats import RequestTable
 from ascend_ray.rank.speech_rules import SpeechRules
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
-from ascend_ray.rank.states import States
-from ascend_ray.rank.transfer.courier import Courier
+from ascend_ray.rank.states import RecurrentStates
+from ascend_ray.rank.transfer.courier import KVConnector
 from ascend_ray.rank.verifier import Verifier
 
 _WARM_UP_TOKENS = 32
@@ -41,7 +41,7 @@ class _Unfinished(NamedTuple):
     result: StepResult
     deliver: Callable[[StepResult], None]
     rows: list[int]
-    draw: Draw | None
+    sampled: SamplerOutput | None
 
 
 class Runner:
@@ -57,42 +57,44 @@ class Runner:
     ) -> None:
         self._model, self._limits = model, limits
         self._samples = mesh.is_last_stage and not task.pooling
-        self._serves_gang = declared.has_experts and len(mesh.gang_group) > 1
+        self._in_dp_group = declared.has_experts and len(mesh.dp_group) > 1
         self._expert_load = declared.expert_load
-        self._states = States(states, limits)
+        self._states = RecurrentStates(states, limits)
         self._steps_unread = 0
         self._unfinished: _Unfinished | None = None
-        self._seats = Seats(limits)
+        self._requests = RequestTable(limits)
         overlaps = settings.parallel.enable_dbo and declared.has_experts and len(mesh.expert_group) > 1
-        self.forward = Forward(model, self._seats, limits, settings, overlaps=overlaps)
+        self.forward = Forward(model, self._requests, limits, settings, overlaps=overlaps)
         self._vocabulary = SplitVocabulary(model.backend, model.vocabulary.share)
         self._sampler = Sampler(model.backend, self._vocabulary, limits.max_sequences, limits.max_rows)
         self.constraints = self._sampler.constraints = Constraints(
-            self._seats.token_ids, model.vocabulary.share.own, model.backend, samples=self._samples
+            self._requests.token_ids, model.vocabulary.share.own, model.backend, samples=self._samples
         )
         self._task = task
-        self._pooler = Pooler(model, self._seats, self._vocabulary) if task.pooling and mesh.is_last_stage else None
-        self._speech = SpeechRules(task.speech, self._seats, model.backend.device) if task.speech else None
+        self._pooler = Pooler(model, self._requests, self._vocabulary) if task.pooling and mesh.is_last_stage else None
+        self._speech = SpeechRules(task.speech, self._requests, model.backend.device) if task.speech else None
         reader = model.media_reader()
-        self._media = MediaSeats(reader, self._seats, encodes=mesh.is_first_stage) if reader else None
-        self._scorer = PromptScorer(model, self._seats, self._vocabulary)
-        self.courier: Courier | None = None
+        self._media = MediaTable(reader, self._requests, encodes=mesh.is_first_stage) if reader else None
+        self._scorer = PromptScorer(model, self._requests, self._vocabulary)
+        self.connector: KVConnector | None = None
         self.profile: Profile | None = None
         self._forwards = [self.forward]
         self.verifier: Verifier | None = None
         if speculation := settings.speculation:
-            drafter: Drafter = NgramDrafter(self._seats, speculation)
+            drafter: Drafter = NgramDrafter(self._requests, speculation)
             if head := model.draft_head:
-                self._forwards.append(Forward(head, self._seats, limits, settings, overlaps=False))
-                drafter = HeadDrafter(head, self._forwards[1], self._sampler, self._seats, limits)
+                self._forwards.append(Forward(head, self._requests, limits, settings, overlaps=False))
+                drafter = HeadDrafter(head, self._forwards[1], self._sampler, self._requests, limits)
             self.verifier = Verifier(
-                model, self.forward, self._sampler, self._seats, self._states, drafter, self.constraints
+                model, self.forward, self._sampler, self._requests, self._states, drafter, self.constraints
             )
 
     def capture_graphs(self) -> list[str]:
-        chains = [1 + depth for depth in self._limits.draft_depths] if self._states.pools else []
-        sizes = self._model.backend.graph_sizes(self._limits.max_rows, len(self._forwards) + len(chains))
-        notices = self.forward.capture_graphs(sizes, chains)
+        query_lens = (
+            [1 + num_draft_tokens for num_draft_tokens in self._limits.draft_lengths] if self._states.pools else []
+        )
+        sizes = self._model.backend.graph_sizes(self._limits.max_rows, len(self._forwards) + len(query_lens))
+        notices = self.forward.capture_graphs(sizes, query_lens)
         return notices + [notice for head in self._forwards[1:] for notice in head.capture_graphs(sizes, [])]
 
     def use_graphs(self, sizes: list[int]) -> None:
@@ -109,32 +111,32 @@ class Runner:
     def warm_up(self) -> None:
         """Take every path once, so that no request pays for a first use."""
         if (room := self._limits.max_model_len - self._rehearse_prompt()) > 0 and not self._task.pooling:
-            depth = min(room, self._limits.max_yield) - 1
-            self.execute(Step([0], [1], [], {}, gang_tokens=1 + depth, depth=depth))
+            num_draft_tokens = min(room, self._limits.max_query_len) - 1
+            self.execute(Step([0], [1], [], {}, dp_tokens=1 + num_draft_tokens, num_draft_tokens=num_draft_tokens))
         if self._expert_load is not None:
             self._expert_load.zero_()
 
     def rehearse_widest_draw(self) -> None:
-        """With drafts, a step can sample more rows than there are seats. Call when seat 0 has been taken."""
+        """With drafts, a step can sample more rows than there are requests. Call when index 0 has been taken."""
         if (rows := self._limits.draft_rows) > self._limits.max_sequences:
-            backend, seats = self._model.backend, np.zeros(rows, np.int32)
+            backend, req_indices = self._model.backend, np.zeros(rows, np.int32)
             hidden = torch.ones(rows, self._model.config.hidden_size).to(backend.device, backend.activation_dtype)
-            self._sampler.finish(self._sampler.start(self._model.logits(hidden), seats, seats))
+            self._sampler.finish(self._sampler.start(self._model.logits(hidden), req_indices, req_indices))
 
     def replayed_and_eager(self) -> tuple[Tensor, Tensor]:
         """The hidden state of the same decode step, by its graph and without."""
         self._rehearse_prompt()
         before = [pool[1].clone() for pool in self._states.pools]
         replayed = self.forward.run(np.zeros(1, np.int32), np.ones(1, np.int32))[0][:1].clone()
-        for pool, state in zip(self._states.pools, before, strict=True):
-            pool[1] = state
+        for pool, requests in zip(self._states.pools, before, strict=True):
+            pool[1] = requests
         eager = self.forward.repeat_eagerly(1)[:1]
         if self._expert_load is not None:
             self._expert_load.zero_()
         return replayed, eager
 
     def _rehearse_prompt(self) -> int:
-        """In seat 0 and the first pages, before anyone owns them. Returns its length."""
+        """At index 0 and the first pages, before anyone owns them. Returns its length."""
         limits = self._limits
         length = min(_WARM_UP_TOKENS, limits.max_step_tokens, max(1, limits.max_model_len - 1))
         sampling = Sampling(
@@ -142,10 +144,10 @@ class Runner:
         )
         if self._task.pooling:
             sampling = Sampling(max_tokens=0, pooling=self._task.pooling)
-        seating = Seating(
+        new_request = NewRequest(
             0, [token % self._model.config.vocab_size for token in range(length)], length, 0, 1, sampling, 0
         )
-        self.execute(Step([0], [length], [seating], {0: list(range(1, self._seats.pages.shape[1] + 1))}))
+        self.execute(Step([0], [length], [new_request], {0: list(range(1, self._requests.pages.shape[1] + 1))}))
         return length
 
     def take_expert_load(self) -> list[int] | None:
@@ -168,70 +170,72 @@ class Runner:
     @property
     def is_busy(self) -> bool:
         """The latest step's tokens have yet to arrive."""
-        return bool(self._unfinished and (draw := self._unfinished.draw) and not draw.readback.is_ready())
+        return bool(self._unfinished and (sampled := self._unfinished.sampled) and not sampled.readback.is_ready())
 
     def submit(self, step: Step, deliver: Callable[[StepResult], None]) -> None:
         """Start a step. Its result is delivered by the next `submit` or `flush`."""
-        state, gang_tokens = self._seats, step.gang_tokens if self._serves_gang else 0
+        requests, dp_tokens = self._requests, step.dp_tokens if self._in_dp_group else 0
         fed = self._tokens_for(step)
         if fed is None:
             self.flush()
-        result = StepResult([[] for _ in step.seats])
-        if self.courier:
-            for ticket in step.closed:
-                self.courier.close(ticket)
+        result = StepResult([[] for _ in step.req_indices])
+        if self.connector:
+            for transfer_id in step.closed:
+                self.connector.close(transfer_id)
         if step.grammars:
-            self.constraints.obey(step.grammars)
-        for seating in step.seated:
-            self._take_seat(seating)
-            if self.courier and seating.transfer:
-                self.courier.open(seating.transfer, seating, step.new_pages[seating.seat])
-        for seat, pages in step.new_pages.items():
-            state.add_pages(seat, pages)
-        if not (step.seats or gang_tokens):
+            self.constraints.handle(step.grammars)
+        for new_request in step.new_requests:
+            self._add_request(new_request)
+            if self.connector and new_request.transfer:
+                self.connector.open(new_request.transfer, new_request, step.new_pages[new_request.req_index])
+        for req_index, pages in step.new_pages.items():
+            requests.add_pages(req_index, pages)
+        if not (step.req_indices or dp_tokens):
             self._unfinished = _Unfinished(result, deliver, [], None)
             return
-        for seat, token in step.fed.items():
-            state.token_ids[seat, state.cached_len[seat]] = token
-        seats, counts = np.array(step.seats, np.int32), np.array(step.counts, np.int32)
+        for req_index, token in step.pp_tokens.items():
+            requests.token_ids[req_index, requests.cached_len[req_index]] = token
+        req_indices, counts = np.array(step.req_indices, np.int32), np.array(step.counts, np.int32)
 
         self._steps_unread += 1
-        if step.depth and self.verifier and (verified := self.verifier.run(step, seats, gang_tokens)):
+        if step.num_draft_tokens and self.verifier and (verified := self.verifier.run(step, req_indices, dp_tokens)):
             self._unfinished = _Unfinished(verified, deliver, [], None)
             return
 
-        gang = gang_tokens, self._serves_gang and step.gang_prefills
+        dp = dp_tokens, self._in_dp_group and step.dp_prefills
         if fed is None:
-            self._begin_masks(seats, counts)
+            self._begin_masks(req_indices, counts)
         run = partial(self.forward.run, media=self._media) if step.reads_media else self.forward.run
-        hidden, logits = run(seats, counts, *gang, fed)
+        hidden, logits = run(req_indices, counts, *dp, fed)
         if self._states.pools:
-            self._states.after_step(step, state.cached_len[seats])
+            self._states.after_step(step, requests.cached_len[req_indices])
         self.flush()  # penalties need the previous tokens, and the device now has this step to work on
         if fed is not None:
-            self._begin_masks(seats, counts)
+            self._begin_masks(req_indices, counts)
 
         if self._pooler:
             self._pooler.pool(step, hidden, result)
         if self._scorer.pending and self._samples:
             self._scorer.score(step, hidden, result)
-        state.cached_len[seats] = cached = state.cached_len[seats] + counts
-        lengths = cached.tolist() if self.courier else []
-        [rows], draw = (cached == state.length[seats]).nonzero(), None  # the rest are in mid-prompt
+        requests.cached_len[req_indices] = cached = requests.cached_len[req_indices] + counts
+        lengths = cached.tolist() if self.connector else []
+        [rows], sampled = (cached == requests.length[req_indices]).nonzero(), None  # the rest are in mid-prompt
         if len(rows) and self._samples:
-            if logits is None or len(rows) < len(seats):
+            if logits is None or len(rows) < len(req_indices):
                 logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
-                seats, cached = seats[rows], cached[rows]
+                req_indices, cached = req_indices[rows], cached[rows]
             if self._speech:
-                self._speech.restrict(logits, seats.tolist())
-            draw = self._sampler.start(logits if logits.shape[0] == len(rows) else logits[: len(rows)], seats, cached)
-            state.length[seats] = cached + 1
-        self._unfinished = _Unfinished(result, deliver, rows.tolist(), draw)
+                self._speech.restrict(logits, req_indices.tolist())
+            sampled = self._sampler.start(
+                logits if logits.shape[0] == len(rows) else logits[: len(rows)], req_indices, cached
+            )
+            requests.length[req_indices] = cached + 1
+        self._unfinished = _Unfinished(result, deliver, rows.tolist(), sampled)
         if self.verifier and self.verifier.drafter.follows_model:
             self._collect()
-            self.verifier.drafter.follow(self._describe(step, counts, hidden, *gang))
-        if self.courier:  # only now, since a draft head writes into the same pages
-            self.courier.after_step(step.seats, lengths)
+            self.verifier.drafter.follow(self._describe(step, counts, hidden, *dp))
+        if self.connector:  # only now, since a draft head writes into the same pages
+            self.connector.after_step(step.req_indices, lengths)
 
     def flush(self) -> None:
         if self._unfinished:
@@ -244,29 +248,29 @@ class Runner:
     def count_wait(self, seconds: float) -> None:
         self._sampler.waited_seconds += seconds
 
-    def _begin_masks(self, seats: Ints, counts: Ints) -> None:
+    def _begin_masks(self, req_indices: Ints, counts: Ints) -> None:
         if self.constraints:
-            lengths = self._seats.length[seats]
-            draws = self._seats.cached_len[seats] + counts == lengths
-            self.constraints.begin(seats[draws], lengths[draws])
+            lengths = self._requests.length[req_indices]
+            draws = self._requests.cached_len[req_indices] + counts == lengths
+            self.constraints.begin(req_indices[draws], lengths[draws])
 
-    def _describe(self, step: Step, counts: Ints, hidden: Tensor, gang_tokens: int, gang_prefills: bool) -> Ran:
-        seats = np.array(step.seats, np.int32)
+    def _describe(self, step: Step, counts: Ints, hidden: Tensor, dp_tokens: int, dp_prefills: bool) -> Ran:
+        req_indices = np.array(step.req_indices, np.int32)
         ends = counts.cumsum(dtype=np.int32)
-        positions = np.arange(counts.sum()) + (self._seats.cached_len[seats] - ends + 1).repeat(counts)
-        next_tokens = self._seats.token_ids[seats.repeat(counts), positions]
-        last = dict(zip(step.seats, (ends - 1).tolist(), strict=True))
-        return Ran(seats, counts, -counts, next_tokens, hidden, last, gang_tokens, gang_prefills)
+        positions = np.arange(counts.sum()) + (self._requests.cached_len[req_indices] - ends + 1).repeat(counts)
+        next_tokens = self._requests.token_ids[req_indices.repeat(counts), positions]
+        last = dict(zip(step.req_indices, (ends - 1).tolist(), strict=True))
+        return Ran(req_indices, counts, -counts, next_tokens, hidden, last, dp_tokens, dp_prefills)
 
     def _collect(self) -> None:
         """Bring the latest step's tokens to the host."""
         assert self._unfinished
-        result, deliver, rows, draw = self._unfinished
-        if draw:
+        result, deliver, rows, sampled = self._unfinished
+        if sampled:
             self._unfinished = _Unfinished(result, deliver, [], None)
-            token_ids, scores = self._sampler.finish(draw)
+            token_ids, scores = self._sampler.finish(sampled)
             # A failed sequence gets a placeholder, because its next step may already be on the way.
-            self._seats.token_ids[draw.seats, draw.positions] = np.maximum(token_ids, 0)
+            self._requests.token_ids[sampled.req_indices, sampled.positions] = np.maximum(token_ids, 0)
             for row, token in zip(rows, token_ids, strict=True):
                 if token == NOT_FINITE:
                     result.not_finite.add(row)
@@ -276,26 +280,26 @@ class Runner:
 
     def _tokens_for(self, step: Step) -> Tensor | None:
         """The previous step's tokens on the device, if this step decodes exactly those."""
-        draw = self._unfinished.draw if self._unfinished else None
+        sampled = self._unfinished.sampled if self._unfinished else None
         if (
-            draw
-            and not (step.seated or step.depth)
-            and sum(step.counts) == len(step.seats)
-            and draw.seats.tolist() == step.seats
+            sampled
+            and not (step.new_requests or step.num_draft_tokens)
+            and sum(step.counts) == len(step.req_indices)
+            and sampled.req_indices.tolist() == step.req_indices
         ):
-            return draw.tokens
+            return sampled.tokens
         return None
 
-    def _take_seat(self, seating: Seating) -> None:
-        self._seats.take(seating)
-        self._sampler.take_seat(seating)
-        self._states.take_seat(seating)
-        self.constraints.take_seat(seating)
+    def _add_request(self, new_request: NewRequest) -> None:
+        self._requests.take(new_request)
+        self._sampler.add_request(new_request)
+        self._states.add_request(new_request)
+        self.constraints.add_request(new_request)
         if self._media:
-            self._media.take_seat(seating)
+            self._media.add_request(new_request)
         if self._pooler:
-            self._pooler.take_seat(seating)
+            self._pooler.add_request(new_request)
         if self._speech:
-            self._model.hear(1 + seating.seat, seating.audio)
-            self._speech.take_seat(seating)
-        self._scorer.take_seat(seating)
+            self._model.hear(1 + new_request.req_index, new_request.audio)
+            self._speech.add_request(new_request)
+        self._scorer.add_request(new_request)

@@ -1,4 +1,4 @@
-"""A rank of a group. It obeys its engine over one socket, until that closes."""
+"""A rank of a group. It takes commands from its engine over one socket, until that closes."""
 
 import contextlib
 import gc
@@ -20,7 +20,7 @@ from ascend_ray.messages import Failure, Launch, LogLine, Place, StepResult
 from ascend_ray.parallel import protocol
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.driver import begin_startup, run_steps
-from ascend_ray.rank.links import connect_links, probe_nodes
+from ascend_ray.rank.links import connect_communicators, probe_nodes
 from ascend_ray.rank.prompt_scorer import SCORED_ROWS
 from ascend_ray.rank.runner import Runner
 from ascend_ray.rank.startup import RankStartup
@@ -32,7 +32,7 @@ _ROUTING_COLUMNS = 1024  # room beside a hidden state for its experts' ids and w
 class RankService:
     def __init__(self, connection: socket.socket, place: Place) -> None:
         self._connection, self._place = connection, place
-        self._orders = wire.Inbox(connection, protocol.ToRank)
+        self._commands = wire.Inbox(connection, protocol.ToRank)
         self._sending = threading.Lock()
         self._percent_loaded = 0
 
@@ -48,14 +48,14 @@ class RankService:
                 else:
                     self._send(protocol.Done())
 
-            run_steps(runner, self._orders.take, deliver, self._send)
+            run_steps(runner, self._commands.take, deliver, self._send)
         except EOFError:
             return
         except Exception as error:
             with contextlib.suppress(OSError, EOFError):
                 self._send(_report(error))
                 while True:  # stay, or the engine would take this rank for dead
-                    self._orders.take()
+                    self._commands.take()
 
     def relay(self, line: LogLine) -> None:
         with contextlib.suppress(OSError):  # the engine has gone, which `run` finds out
@@ -76,7 +76,7 @@ class RankService:
             mesh = Mesh.of(launch, join.rank)
             startup = begin_startup(launch, mesh, _common_isa(join))
             largest = _largest_message(startup, mesh)
-            startup.backend.links = connect_links(startup.backend, join, self, largest, startup.may_spin)
+            startup.backend.comms = connect_communicators(startup.backend, join, self, largest, startup.may_spin)
             startup.check_operators()
             load: protocol.Load = self._ask(protocol.Room(startup.budget.limits, startup.fallbacks))
         if source and launch.settings.model.load_format != "dummy":
@@ -84,8 +84,8 @@ class RankService:
         startup.load(load.limits, load.fallbacks, self._track)
         self._ask(protocol.Done())
         capture: protocol.Capture = self._ask(protocol.Room(startup.measure()))
-        warm_up: protocol.WarmUp = self._ask(protocol.WarmUp(startup.capture(capture.limits), [startup.holdings()]))
-        self._send(startup.warm_up(warm_up.graph_sizes, warm_up.holdings))
+        warm_up: protocol.WarmUp = self._ask(protocol.WarmUp(startup.capture(capture.limits), [startup.shards()]))
+        self._send(startup.warm_up(warm_up.graph_sizes, warm_up.shards))
         return startup.runner, mesh
 
     def _find_model(self, launch: Launch) -> tuple[Launch, ModelSource | None]:
@@ -103,7 +103,7 @@ class RankService:
 
     def _ask(self, message: object) -> Any:
         self._send(message)
-        return self._orders.take()
+        return self._commands.take()
 
     def _send(self, message: object) -> None:
         with self._sending:
@@ -146,8 +146,8 @@ def _common_isa(join: protocol.Join) -> str | None:
 
 
 def _largest_message(startup: RankStartup, mesh: Mesh) -> int:
-    config, limits = startup.blueprint.config, startup.budget.limits
-    hidden = mesh.members * (limits.max_step_tokens + 1) * (config.hidden_size + _ROUTING_COLUMNS)
+    config, limits = startup.model_spec.config, startup.budget.limits
+    hidden = mesh.dp_size * (limits.max_step_tokens + 1) * (config.hidden_size + _ROUTING_COLUMNS)
     return max(hidden, max(limits.max_step_tokens, SCORED_ROWS) * -(-config.vocab_size // mesh.tensor_size))
 
 

@@ -4,24 +4,27 @@ import torch
 from torch import Tensor
 
 from ascend_ray.checkpoint.task import SpeechTokens
-from ascend_ray.messages import Seating
-from ascend_ray.rank.seats import Seats
+from ascend_ray.messages import NewRequest
+from ascend_ray.rank.seats import RequestTable
 
 
 class SpeechRules:
-    def __init__(self, tokens: SpeechTokens, seats: Seats, device: torch.device) -> None:
-        self._tokens, self._seats = tokens, seats
+    def __init__(self, tokens: SpeechTokens, req_indices: RequestTable, device: torch.device) -> None:
+        self._tokens, self._requests = tokens, req_indices
         lists = tokens.suppress_tokens, tokens.begin_suppress_tokens, [*tokens.lang_to_id.values()]
         self._never, self._not_first, self._languages = (torch.tensor(ids).long().to(device) for ids in lists)
         self._prompt_lens: dict[int, int] = {}
 
-    def take_seat(self, seating: Seating) -> None:
-        self._prompt_lens[seating.seat] = seating.prompt_len
+    def add_request(self, new_request: NewRequest) -> None:
+        self._prompt_lens[new_request.req_index] = new_request.prompt_len
 
-    def restrict(self, logits: Tensor, seats: list[int]) -> None:
+    def restrict(self, logits: Tensor, req_indices: list[int]) -> None:
         tokens = self._tokens
-        for row, seat in zip(logits, seats, strict=True):
-            known, start = self._seats.token_ids[seat, : self._seats.length[seat]].tolist(), self._prompt_lens[seat]
+        for row, req_index in zip(logits, req_indices, strict=True):
+            known, start = (
+                self._requests.token_ids[req_index, : self._requests.length[req_index]].tolist(),
+                self._prompt_lens[req_index],
+            )
             if known[start - 1] == tokens.decoder_start_token_id and tokens.lang_to_id:  # it asks for the language
                 scores = row[self._languages]
                 row.fill_(-torch.inf)[self._languages] = scores

@@ -30,18 +30,18 @@ def contenders_needed(sampling: Sampling) -> int:
 
 class SplitVocabulary:
     def __init__(self, backend: Backend, share: Share) -> None:
-        self._backend, self._link, self.share = backend, backend.links.tensor, share
-        self._sizes = [len(even_part(share.total, self._link.size, rank)) for rank in range(self._link.size)]
+        self._backend, self._comm, self.share = backend, backend.comms.tensor, share
+        self._sizes = [len(even_part(share.total, self._comm.size, rank)) for rank in range(self._comm.size)]
 
     def whole(self, logits: Tensor) -> Tensor:
-        if self._link.size == 1:
+        if self._comm.size == 1:
             return logits
         parts = self._gather(functional.pad(logits, (0, self._sizes[0] - self.share.size)))
         return torch.cat([part[:, :size] for part, size in zip(parts, self._sizes, strict=True)], dim=1)
 
     def sample(self, logits: Tensor, params: SamplingBatch, needs: NDArray[np.int32]) -> Tensor:
         """Every rank gets the same tokens. `needs` holds `contenders_needed` for each row."""
-        if self._link.size == 1:
+        if self._comm.size == 1:
             return self._backend.sample(logits, params)
         backend, most = self._backend, int(needs.max())
         if needs.min() == EVERY_TOKEN or most + _SPARE > self._sizes[-1]:
@@ -70,4 +70,4 @@ class SplitVocabulary:
         return torch.where(chosen == NOT_FINITE, chosen, ids.gather(1, chosen.clamp(min=0)[:, None])[:, 0].long()).int()
 
     def _gather(self, x: Tensor) -> Tensor:
-        return self._link.all_gather(x)().view(self._link.size, *x.shape)
+        return self._comm.all_gather(x)().view(self._comm.size, *x.shape)

@@ -29,9 +29,9 @@ def test_the_80b_models_decode_step_stays_within_its_launch_budget(tmp_path):
 def test_the_count_notices_a_host_read():
     import torch
 
-    from ascend_ray.rank.launches import Trace
+    from ascend_ray.rank.launches import LaunchCounter
 
-    with Trace() as trace:
+    with LaunchCounter() as trace:
         x = torch.ones(3, device="meta")
         x.view(1, 3).sum().item()
         x.cpu()

@@ -11,7 +11,7 @@ from ascend_ray.backends.ascend.card import open_card
 from ascend_ray.backends.base import NOT_FINITE
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.layers.shares import Share
-from ascend_ray.messages import Sampling, Seating
+from ascend_ray.messages import NewRequest, Sampling
 from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.sampler import Sampler
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
@@ -65,7 +65,7 @@ def test_groups(model, device, name, layout):
     with ThreadGroup(model(name), device=device, **SMALL | layout) as group:
         assert group.info.fallbacks == {}
         results = group.generate(PROMPTS, **SCORED)
-    assert all(link.endswith("HCCL") for link in group.info.links)
+    assert all(comm.endswith("HCCL") for comm in group.info.comms)
     assert_close_to_transformers(model(name), results, group.info.dtype)
 
 
@@ -91,10 +91,13 @@ def test_sampling_on_the_card_draws_as_the_portable_back_end_and_reports_a_nan(d
     card, logits = open_card(device), 3 * torch.randn(9, 3001, generator=torch.Generator().manual_seed(0))
     logits[4, 77], drawn = torch.nan, []
     for backend in (AscendBackend(card, torch.float16), PortableBackend(torch.float32)):
-        sampler, seats = Sampler(backend, SplitVocabulary(backend, Share.all(3001)), 9), np.arange(9, dtype=np.int32)
-        for seat in range(9):
-            sampling = Sampling(**{"max_tokens": 1, "temperature": 0.9, "seed": seat} | options)
-            sampler.take_seat(Seating(seat, [0], 1, 0, 1, sampling, 0))
-        drawn.append(sampler.finish(sampler.start(logits.to(backend.device), seats, 100 * seats))[0])
+        sampler, req_indices = (
+            Sampler(backend, SplitVocabulary(backend, Share.all(3001)), 9),
+            np.arange(9, dtype=np.int32),
+        )
+        for req_index in range(9):
+            sampling = Sampling(**{"max_tokens": 1, "temperature": 0.9, "seed": req_index} | options)
+            sampler.add_request(NewRequest(req_index, [0], 1, 0, 1, sampling, 0))
+        drawn.append(sampler.finish(sampler.start(logits.to(backend.device), req_indices, 100 * req_indices))[0])
     assert drawn[0] == drawn[1]
-    assert [token == NOT_FINITE for token in drawn[0]] == [seat == 4 for seat in range(9)]
+    assert [token == NOT_FINITE for token in drawn[0]] == [req_index == 4 for req_index in range(9)]

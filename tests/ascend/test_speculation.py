@@ -14,7 +14,7 @@ from tests.support.harness import Harness
 OPTIONS = SCORED | {"max_tokens": 18, "prompt_logprobs": None}
 PROMPTS = [STREAM[:7], STREAM[3:123]]  # the second crosses a page while it is drafting
 MODELS = ["qwen3", "qwen3-next", "deepseek-v3"]
-TWO_SEATS = SMALL | {"max_num_seqs": 2}
+TWO_SEQUENCES = SMALL | {"max_num_seqs": 2}
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def with_head(model, tmp_path):
 )
 def test_one_card(model, with_head, device, monkeypatch, name):
     case = with_head(name)
-    engine = Harness(case.folder, device=device, enable_prefix_caching=False, **TWO_SEATS | settings(case))
+    engine = Harness(case.folder, device=device, enable_prefix_caching=False, **TWO_SEQUENCES | settings(case))
     assert engine.info.fallbacks == {}
     drafts.tell_drafters(monkeypatch, engine.generate(PROMPTS, **OPTIONS))
     monkeypatch.delattr(Forward, "_decode")  # a step without a graph would need it
@@ -47,9 +47,9 @@ def test_one_card(model, with_head, device, monkeypatch, name):
     assert_close_to_transformers(model(name), results, engine.info.dtype)
 
 
-def test_a_gang(model, with_head, monkeypatch):
+def test_a_dp_group(model, with_head, monkeypatch):
     case, layout = with_head("qwen3-next"), {"dp": 2, "tp": 2, "ep": True, "expert_exchange": "all-to-all"}
-    with ThreadGroup(case.folder, device="emulated-a2", **TWO_SEATS | layout | settings(case)) as group:
+    with ThreadGroup(case.folder, device="emulated-a2", **TWO_SEQUENCES | layout | settings(case)) as group:
         assert group.info.fallbacks == {}
         drafts.tell_drafters(monkeypatch, group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10}))
         results = group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10})
@@ -57,7 +57,7 @@ def test_a_gang(model, with_head, monkeypatch):
     assert_close_to_transformers(model("qwen3-next"), results, group.info.dtype)
 
 
-def test_a_longer_chain_than_the_recurrent_operator_takes_is_refused(model):
+def test_a_longer_draft_than_the_recurrent_operator_takes_is_refused(model):
     drafting = {"method": "ngram", "num_speculative_tokens": 8}
     with pytest.raises(UserError, match="at most 7 speculative tokens"):
-        Harness(model("qwen3-next"), device="emulated-a2", speculative_config=drafting, **TWO_SEATS)
+        Harness(model("qwen3-next"), device="emulated-a2", speculative_config=drafting, **TWO_SEQUENCES)

@@ -76,7 +76,7 @@ def test_a_slot_outside_the_pool_is_refused(native):
         backend.causal_conv(torch.ones(4, 2), torch.ones(2, 2), poisoned_state(backend, 1, 2), batch)
 
 
-def test_each_row_of_a_chain_leaves_the_state_that_single_steps_would(native):
+def test_each_row_of_a_draft_leaves_the_state_that_single_steps_would(native):
     inputs, constants = random_inputs(6, 1, 12, 2, 40), (torch.randn(2), torch.rand(2) / 50)
     x, weight, slots = torch.randn(6, 37), torch.randn(4, 37), [1, 3, 4, 2, 5, 6]
 
@@ -84,8 +84,8 @@ def test_each_row_of_a_chain_leaves_the_state_that_single_steps_would(native):
         caches, outputs, states = [StateCache((3, 37)), StateCache((2, 12, 40))], [], []
         for pool in backend.allocate_states(caches, 7):
             pool.zero_()
-        for rows, own, chain in [(slice(4, 6), [1, 2], 1), *steps]:
-            batch = replace(make_batch([(9, 1)] * len(own), TABLE.repeat(2, 1)[: len(own)], 16), chain=chain)
+        for rows, own, query_len in [(slice(4, 6), [1, 2], 1), *steps]:
+            batch = replace(make_batch([(9, 1)] * len(own), TABLE.repeat(2, 1)[: len(own)], 16), query_len=query_len)
             batch.state_slots[:] = torch.tensor(own)
             *qkv, strength, time_step = (part[rows] for part in inputs)
             mixed = backend.delta_rule(*qkv, DeltaGates(strength, time_step, *constants), caches[1], batch)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ascend_ray.backends.operands import Experts, Router, RoutingRule
+from ascend_ray.backends.operands import ExpertRouter, Experts, RoutingRule
 from tests.backends.test_kernels import CLOSE, each_dtype, ints, make_batch, matrix, portable, stack
 
 RULES = [
@@ -24,7 +24,7 @@ def routers(backends, rule, size):
     gate = torch.randn(rule.experts, size) * size**-0.5
     bias = torch.randn(rule.experts) if rule.sigmoid else None
     gains = torch.rand(rule.experts) if rule.one_per_group else None
-    return [Router(rule, matrix(backend, gate), bias, gains) for backend in backends]
+    return [ExpertRouter(rule, matrix(backend, gate), bias, gains) for backend in backends]
 
 
 @pytest.mark.parametrize("rule", RULES)

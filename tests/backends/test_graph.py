@@ -9,7 +9,7 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.messages import Limits
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.batch import BatchBuffers, Shape
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 from tests.backends.test_kernels import ints, make_batch, matrix, sampling_batch
 
 
@@ -74,10 +74,10 @@ def test_graph_sizes_cover_every_batch_with_little_padding(backend):
 @pytest.mark.parametrize("name", ["qwen3-next", "granite-moe", "pangu", "deepseek-v3.2"])
 def test_a_whole_decode_step_is_native_and_its_portable_form_is_static(backend, tiny, name):
     """The meta device has no values, so a host read or a shape that depends on data would raise."""
-    blueprint = Blueprint.read(tiny(name), EngineSettings.from_flat(model=name))
+    model_spec = ModelSpec.read(tiny(name), EngineSettings.from_flat(model=name))
 
     def decode_step(backend):
-        model, declared = blueprint.build(backend, 64, Mesh())
+        model, declared = model_spec.build(backend, 64, Mesh())
         backend.allocate_pages(declared.paged_caches, 5, 16)
         backend.allocate_states(declared.state_caches, 4)
         batch = BatchBuffers(backend, Limits(64, 3, 3, 4, 16)).view(Shape(3, 3, 4))

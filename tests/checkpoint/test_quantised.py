@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ascend_ray.errors import UserError
-from tests.parallel.test_layouts import GANG, SCORED, STREAM
+from tests.parallel.test_layouts import DP_GROUP, SCORED, STREAM
 from tests.support import quantised
 from tests.support.checkpoints import copy_with, with_tensors
 from tests.support.group import ThreadGroup
@@ -65,7 +65,7 @@ def test_compressed_tensors(even, tmp_path_factory, name):
     assert_parity(twin.floats, engine.generate([STREAM[:50]], prompt_logprobs=3, **SCORED))
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 3, "pp": 2}, GANG | {"dbo": True}], ids=str)
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"tp": 3, "pp": 2}, DP_GROUP | {"dbo": True}], ids=str)
 def test_groups_of_weights_are_cut_between_ranks(even, tmp_path, layout):
     twin = quantised.compressed(even("qwen3-next"), tmp_path, "W4A16")
     with ThreadGroup(twin.folder, **layout) as group:

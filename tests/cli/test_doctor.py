@@ -36,7 +36,7 @@ def host(tmp_path, monkeypatch):
     host = SimpleNamespace(
         versions={"torch": "2.13.0+cpu"},
         shared_memory=(2**31, 0, 2**31),
-        examine_operators=lambda settings, folder: ("a stand-in", [operator("rms_norm")]),
+        check_device=lambda settings, folder: ("a stand-in", [operator("rms_norm")]),
         try_collective=lambda settings: None,
     )
     monkeypatch.setitem(sys.modules, "ascend_ray.rank.examination", host)
@@ -161,7 +161,7 @@ def test_the_expected_torch_is_the_one_that_the_package_requires():
 
 def test_an_operator_that_disagrees_is_a_warning(host, run, capfd):
     reports = [operator("rms_norm"), operator("rotary", "it gave NaN", float("nan"))]
-    host.examine_operators = lambda settings, folder: ("a stand-in", reports)
+    host.check_device = lambda settings, folder: ("a stand-in", reports)
     report = run()
     good, bad = report["operators"]
     assert (good["status"], good["relative_error"], good["microseconds"]) == ("ok", 2e-3, 41.0)
@@ -172,7 +172,7 @@ def test_an_operator_that_disagrees_is_a_warning(host, run, capfd):
     assert "1 of 2 agree" in text and "(relative error 2.0e-03, 41 us)" in text
 
 
-@pytest.mark.parametrize("function", ["try_collective", "examine_operators"])
+@pytest.mark.parametrize("function", ["try_collective", "check_device"])
 @pytest.mark.parametrize("kind", [UserError, EngineError, RuntimeError])
 def test_a_failing_device_is_an_error_in_a_whole_report(host, run, function, kind):
     setattr(host, function, raising(kind("code 507033")))
@@ -180,9 +180,9 @@ def test_a_failing_device_is_an_error_in_a_whole_report(host, run, function, kin
     assert "code 507033" in finding["found"] and "bug report" in finding["fix"]
 
 
-def test_a_model_gives_its_folder_and_flags_to_the_examination(host, run, tmp_path):
+def test_a_model_gives_its_folder_and_flags_to_the_self_check(host, run, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    host.examine_operators = lambda settings, folder: (f"{settings.model.dtype} {folder}", [])
+    host.check_device = lambda settings, folder: (f"{settings.model.dtype} {folder}", [])
     assert run(tmp_path, "--dtype", "float16")["device"] == f"float16 {tmp_path}"
     assert run()["device"] == "auto None"
     with pytest.raises(UserError, match="does not exist"):

@@ -55,8 +55,8 @@ def test_the_engine_logs_a_ranks_traceback_before_it_fails(records, monkeypatch)
 def test_a_new_groups_notices_are_logged(records):
     engine = LocalEngine.__new__(LocalEngine)
     engine.failure, engine._gateway, engine._replica = None, Listener(), Replica("a", "both", 0)
-    engine._gateway.router.on_news = lambda replica, news: None
-    engine._on_news(structs.replace(ANY_ENGINE, notices=["rotary is slow"]))
+    engine._gateway.router.on_event = lambda replica, event: None
+    engine._on_event(structs.replace(ANY_ENGINE, notices=["rotary is slow"]))
     assert (records[-1].levelno, records[-1].getMessage()) == (logging.WARNING, "The new group: rotary is slow")
 
 

@@ -207,7 +207,7 @@ def test_a_request_outlives_its_prefill_replica(server, number):
     server.assert_no_page_is_held()
 
 
-def test_a_gang_is_resized_beside_its_traffic(server, tiny):
+def test_a_dp_group_is_resized_beside_its_traffic(server, tiny):
     with ThreadPoolExecutor(1) as pool:
         scaled = pool.submit(server.post, "/scale_elastic_ep", {"model": "latent", "new_data_parallel_size": 2})
         wait_until(lambda: server.post("/is_scaling_elastic_ep", {}) == {"is_scaling_elastic_ep": True})

@@ -11,9 +11,9 @@ import pytest
 
 from ascend_ray import LLM, SamplingParams
 from ascend_ray.errors import UserError
-from ascend_ray.messages import TokenScore
+from ascend_ray.messages import TokenLogprobs
 from tests.api.test_known_failures import COMPLETIONS
-from tests.parallel.test_layouts import GANG, PROMPTS, SCORED, STREAM
+from tests.parallel.test_layouts import DP_GROUP, PROMPTS, SCORED, STREAM
 from tests.support import two_nodes
 from tests.support.group import spell_out
 from tests.support.harness import Result, assert_parity
@@ -40,7 +40,7 @@ def as_result(output):
     def scores(token_ids, entries):
         for token, entry in zip(token_ids, entries, strict=True):
             top = sorted(entry, key=lambda each: entry[each].rank)
-            yield TokenScore(entry[token].logprob, entry[token].rank, top, [entry[each].logprob for each in top])
+            yield TokenLogprobs(entry[token].logprob, entry[token].rank, top, [entry[each].logprob for each in top])
 
     prompt, [reply] = output.prompt_token_ids, output.outputs
     prompt_scores = list(scores(prompt[1:], output.prompt_logprobs[1:]))
@@ -54,23 +54,23 @@ def places(log):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout", "links"),
+    ("name", "layout", "comms"),
     [
         ("llama-biased", {"tp": 2}, ["tensor group by shared memory"]),
         ("qwen3-next", {"tp": 4}, ["tensor group by gloo"]),
         ("deepseek-v3.2", {"tp": 2, "ep": True}, ["tensor group by shared memory"]),
         ("qwen3-moe", {"dp": 2, "ep": True}, None),
-        ("deepseek-v3", GANG, ["gang by gloo", "tensor group by shared memory"]),
+        ("deepseek-v3", DP_GROUP, ["DP group by gloo", "tensor group by shared memory"]),
         ("qwen3-next", {"dp": 2, "ep": True, "dbo": True, "expert_exchange": "all-to-all"}, ["experts by gloo"]),
         ("qwen3.5-moe", {"pp": 2, "tp": 2}, ["stages by gloo", "tensor group by shared memory"]),
     ],
     ids=str,
 )
-def test_parity(folders, name, layout, links):
+def test_parity(folders, name, layout, comms):
     settings = {"max_num_seqs": 4, "max_num_batched_tokens": 45, "ray_address": ADDRESS} | spell_out(layout)
     llm = LLM(str(folders(name)), **settings)
     outputs = llm.generate(PROMPTS, SamplingParams(prompt_logprobs=3, ignore_eos=True, **SCORED))
-    assert links in (None, llm._engine._info.links)
+    assert comms in (None, llm._engine._info.comms)
     del llm
     assert_parity(folders(name), map(as_result, outputs))
 

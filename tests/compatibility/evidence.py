@@ -35,21 +35,23 @@ class Witness:
             monkeypatch.setattr(owner, name, wrapper)
 
         spy(CpuGraph, "replay", lambda *_: self.seen.add("graphs"))
-        spy(Forward, "_fill", self._note_lanes)
+        spy(Forward, "_fill", self._note_micro_batches)
         spy(Runner, "submit", self._note_step)
 
-    def _note_lanes(self, shapes, forward, seats, counts, size, *_):
+    def _note_micro_batches(self, shapes, forward, req_indices, counts, size, *_):
         if len(shapes) > 1 and counts.sum() > -(-size // 2):  # the second half is more than padding
             self.seen.add("dbo")
 
     def _note_step(self, _, runner, step, deliver):
-        if step.seats:
+        if step.req_indices:
             self.runners.add(runner)
         counts, is_full = (
-            dict(zip(step.seats, step.counts, strict=True)),
+            dict(zip(step.req_indices, step.counts, strict=True)),
             sum(step.counts) == runner._limits.max_step_tokens,
         )
-        if is_full and any(0 < counts.get(each.seat, 0) < each.prompt_len - each.cached_len for each in step.seated):
+        if is_full and any(
+            0 < counts.get(each.req_index, 0) < each.prompt_len - each.cached_len for each in step.new_requests
+        ):
             self.seen.add("chunks")
 
 
@@ -66,8 +68,8 @@ def active_features(witness, fleet, results, tokenizer, unpenalised):
         "prefix": any(result.cached_tokens for result in results),
         "preemption": fleet.metric("vllm:num_preemptions_total"),
         "tp": any(model.vocabulary.share.own.start for model in models),
-        "pp": any(model.backend.links.previous_stage for model in models),
-        "dp": any(int(label) % 2 for label in fleet.engines.values()) and any(each.mesh.members > 1 for each in sparse),
+        "pp": any(model.backend.comms.previous_stage for model in models),
+        "dp": any(int(label) % 2 for label in fleet.engines.values()) and any(each.mesh.dp_size > 1 for each in sparse),
         "ep": any(each.experts.first for each in sparse),
         "pools": fleet.transfers[0],
         "resumption": fleet.metric("ascend_ray:requests_resumed_total"),

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import random
 
-from ascend_ray.gateway.grammars import Demand, Grammars
+from ascend_ray.gateway.grammars import GrammarBuilder, GrammarSpec
 from ascend_ray.messages import Grammar
 from tests.support import checkpoints, drafts, multimodal
 
@@ -69,13 +69,13 @@ class Models:
 
     @functools.cached_property
     def grammars(self):
-        return Grammars(self.tokenizer, checkpoints.COMMON["vocab_size"], frozenset([_END_OF_SEQUENCE]))
+        return GrammarBuilder(self.tokenizer, checkpoints.COMMON["vocab_size"], frozenset([_END_OF_SEQUENCE]))
 
     @functools.cached_property
     def grammar(self):
         """Never "quick", which would depend on the clock. Its end lies beyond that of a reply."""
-        demand = Demand("regex", PATTERN + "{50}", "")
-        return Grammar(asyncio.run(self.grammars.build(demand, None, "")).text, is_quick=False)
+        spec = GrammarSpec("regex", PATTERN + "{50}", "")
+        return Grammar(asyncio.run(self.grammars.build(spec, None, "")).text, is_quick=False)
 
     def _add_mtp(self, name):
         model_type, changes = checkpoints.RECIPES[name]

@@ -23,16 +23,16 @@ def submit(max_tokens=2, may_import=False):
     return Submit([SequenceRequest("a", PROMPT, Sampling(max_tokens=max_tokens), may_import=may_import)])
 
 
-def resume(engine, order, leaves_first=False):
+def resume(engine, command, leaves_first=False):
     """Returns the frames that the new connection gets."""
-    leave, frames = engine.connect(), []
+    leave, all_outputs = engine.connect(), []
     if leaves_first:
         leave()
-    engine.send(order)
+    engine.send(command)
     for _ in range(6):
-        frames += engine.turn()
+        all_outputs += engine.turn()
         engine.run_step()
-    return frames
+    return all_outputs
 
 
 @pytest.mark.parametrize("leaves_first", [False, True])
@@ -40,22 +40,24 @@ def test_a_token_of_the_earlier_run_is_not_delivered_twice(engine, leaves_first)
     engine.send(submit())
     engine.turn()
     engine.run_step()
-    frames = resume(engine, submit(), leaves_first)
+    all_outputs = resume(engine, submit(), leaves_first)
     reply = [first := next_token(bytes([0, *PROMPT])), next_token(bytes([0, *PROMPT, first]))]
-    assert [token for frame in frames for update in frame.updates for token in update.token_ids] == reply
+    assert [token for outputs in all_outputs for output in outputs.sequences for token in output.token_ids] == reply
 
 
-def test_no_cache_is_asked_for_under_the_ticket_of_the_earlier_run(engine):
+def test_no_cache_is_asked_for_under_the_transfer_id_of_the_earlier_run(engine):
     engine.send(submit(may_import=True))
     engine.turn()
     engine.run_step()
-    frames = resume(engine, submit(may_import=True))
-    assert [frame.intakes["a"].ticket for frame in frames if frame.intakes] == list(engine.ranks[0].consignments)
+    all_outputs = resume(engine, submit(may_import=True))
+    assert [outputs.kv_loads["a"].transfer_id for outputs in all_outputs if outputs.kv_loads] == list(
+        engine.ranks[0].transfer_states
+    )
 
 
 def test_a_recall_of_the_earlier_run_does_not_disown_the_later(engine):
     engine.send(submit())
     engine.send(Recall(0, 1))
-    frames = resume(engine, submit())
-    assert not any(frame.returned for frame in frames)
-    assert [update.finish_reason for frame in frames for update in frame.updates] == [None, "length"]
+    all_outputs = resume(engine, submit())
+    assert not any(outputs.returned for outputs in all_outputs)
+    assert [output.finish_reason for outputs in all_outputs for output in outputs.sequences] == [None, "length"]

@@ -24,9 +24,12 @@ class Run:
         self.latest = step = self.scheduler.plan(self.drafts)
         if step is None:
             return {}
-        for new in step.seated:
-            self.names[new.seat], self.unread[new.seat] = new.token_ids[0], len(new.token_ids) - new.cached_len
-        rows = dict(zip(step.seats, step.counts, strict=True))
+        for new in step.new_requests:
+            self.names[new.req_index], self.unread[new.req_index] = (
+                new.token_ids[0],
+                len(new.token_ids) - new.cached_len,
+            )
+        rows = dict(zip(step.req_indices, step.counts, strict=True))
         for index, count in rows.items():
             self.unread[index] -= count
         self.scheduler.complete(StepResult([[63] * (self.unread[index] <= 0) for index in rows]))
@@ -38,7 +41,7 @@ class Run:
 
     @property
     def preemptions(self):
-        return self.scheduler.take_news().stats.preemptions
+        return self.scheduler.take_outputs().stats.preemptions
 
 
 def test_prompts_start_in_the_order_of_their_arrival():
@@ -105,7 +108,7 @@ def test_nobody_is_preempted_for_a_draft():
     run.add(2, 2)
     run.step()
     assert run.step() == {1: 1, 2: 1}
-    assert (run.latest.depth, run.preemptions) == (0, 0)
+    assert (run.latest.num_draft_tokens, run.preemptions) == (0, 0)
 
 
 def test_the_youngest_is_preempted_and_comes_back_before_those_that_wait():
@@ -138,4 +141,4 @@ def test_a_recall_gives_up_the_back_of_the_queue():
         run.add(name, 3)
     run.step()
     run.scheduler.recall(2, lambda sequence_id: True)
-    assert run.scheduler.take_news().returned == ["3", "4"]
+    assert run.scheduler.take_outputs().returned == ["3", "4"]

@@ -24,7 +24,7 @@ from tests.support.fake_engine import FakeEngine, next_token
 
 STOP = 0
 LEASE_ROUNDS = 10
-ROUNDS_PER_HANDSHAKE = 6  # from seating an import to its first step, without the prefill
+ROUNDS_PER_HANDSHAKE = 6  # from admitting an import to its first step, without the prefill
 
 MUST_BE_REACHED = {
     "prefix hit",
@@ -51,12 +51,12 @@ chances = st.integers(0, 2**32).map(random.Random)
 
 
 @dataclass
-class Journey:
+class RoutedRequest:
     request: SequenceRequest
     reply: list[int]  # what it should get
     tokens: list[int] = field(default_factory=list)
     scored: list[int] = field(default_factory=list)
-    ticket: str | None = None
+    transfer_id: str | None = None
     scored_by_sender: list[int] = field(default_factory=list)
 
     def continuation(self):
@@ -70,20 +70,20 @@ def expected_reply(request):
     return reply
 
 
-def scored_positions(update):
-    return [score.rank for score in update.prompt_scores or []]
+def scored_positions(output):
+    return [score.rank for score in output.prompt_scores or []]
 
 
 def assert_books_balance(engine):
-    """Every page, seat and snapshot is in exactly one place, and only running sequences hold any."""
+    """Every page, request index and snapshot is in exactly one place, and only running sequences hold any."""
     scheduler, limits = engine.scheduler, engine.limits
     pool, snapshots, running = scheduler._pages, scheduler._snapshots, scheduler._running
     assert pool._users == Counter(page for sequence in running.values() for page in sequence.pages)
     assert sorted([*pool._users, *pool._idle, *pool._blank]) == list(range(1, pool._touched + 1))
     assert pool._hash_by_page == {page: name for name, page in pool._page_by_hash.items()}
-    seats = [*scheduler._free_seats, *(sequence.seat for sequence in running.values())]
-    assert sorted(seats) == list(range(limits.max_sequences))
-    assert scheduler.leases._tickets.keys() <= running.keys()
+    req_indices = [*scheduler._free_indices, *(sequence.req_index for sequence in running.values())]
+    assert sorted(req_indices) == list(range(limits.max_sequences))
+    assert scheduler.leases._transfer_ids.keys() <= running.keys()
     assert scheduler.prefixes.held == set(map(prefix_key, snapshots._slots if snapshots else pool._page_by_hash))
     if snapshots:
         assert snapshots._progress.keys() == running.keys()
@@ -116,24 +116,24 @@ class Pools(RuleBasedStateMachine):
     def __init__(self, clock, reached):
         super().__init__()
         self.clock, self.reached = clock, reached
-        self.journeys, self.errands, self.texts = {}, {}, [[]]
+        self.routed_requests, self.prefills, self.texts = {}, {}, [[]]
         self.wire = deque()  # pieces that have been read, and not yet written
         self.ids = map(str, itertools.count())
 
     @initialize(rng=chances)
     def start(self, rng):
         self.rng, self.length = rng, rng.randint(12, 40)
-        page_size, max_yield = rng.choice([1, 3, 4]), rng.choice([1, 4])
+        page_size, max_query_len = rng.choice([1, 3, 4]), rng.choice([1, 4])
         has_state, self.imports = rng.random() < 0.6, rng.choice([0, 0.5, 1])
-        self.stages = rng.choice([1, 1, 3]) if max_yield == 1 else 1
+        self.stages = rng.choice([1, 1, 3]) if max_query_len == 1 else 1
 
         def make_engine(role):
-            seats = rng.randint(1, 6)
-            tokens = rng.randint(max(seats, max_yield), 24)
+            req_indices = rng.randint(1, 6)
+            tokens = rng.randint(max(req_indices, max_query_len), 24)
             pages = -(-self.length // page_size) + rng.choice([0, 2, 6, 60])
             snapshots = rng.choice([0, 1, 2, 4, 30, 30]) if has_state else None
-            draft_rows = min(tokens, 12) * (max_yield > 1)
-            limits = Limits(self.length, seats, tokens, pages, page_size, max_yield, snapshots, draft_rows)
+            draft_rows = min(tokens, 12) * (max_query_len > 1)
+            limits = Limits(self.length, req_indices, tokens, pages, page_size, max_query_len, snapshots, draft_rows)
             own = EngineSettings.from_flat(
                 model="", pipeline_parallel_size=self.stages, enable_prefix_caching=rng.random() < 0.9
             )
@@ -163,16 +163,16 @@ class Pools(RuleBasedStateMachine):
         for _ in range(min(10, 2 + len(leader.reply))):
             follower = self.submit_new(rng, stem=leader.request.prompt + leader.reply, may_import=False)
             self.fair_round()
-            if follower.request.id in self.journeys:
+            if follower.request.id in self.routed_requests:
                 self.abort(follower)
 
     @rule(rng=chances)
     def cancel(self, rng):
         self.arrive(rng, 1, rng.randrange(40))
-        if self.journeys:
-            journey = rng.choice(list(self.journeys.values()))
-            self.reached["cancelled while running"] += journey.request.id in self.decoder.scheduler._running
-            self.abort(journey)
+        if self.routed_requests:
+            routed = rng.choice(list(self.routed_requests.values()))
+            self.reached["cancelled while running"] += routed.request.id in self.decoder.scheduler._running
+            self.abort(routed)
 
     @rule(rng=chances, leaves_first=st.booleans())
     def reconnect(self, rng, leaves_first):
@@ -181,10 +181,10 @@ class Pools(RuleBasedStateMachine):
         leave = self.decoder.connect()
         if leaves_first:
             leave()
-        for journey in self.journeys.values():
-            self.cancel_errand(journey)
-            self.decoder.send(Submit([journey.continuation()]))
-            self.reached["resumed"] += bool(journey.tokens)
+        for routed in self.routed_requests.values():
+            self.cancel_prefill(routed)
+            self.decoder.send(Submit([routed.continuation()]))
+            self.reached["resumed"] += bool(routed.tokens)
         if not leaves_first:
             self.work(rng, rng.randrange(10))
             leave()
@@ -196,13 +196,13 @@ class Pools(RuleBasedStateMachine):
 
     @rule(rng=chances)
     def break_a_transfer(self, rng):
-        if not (ticket := self.begin_a_transfer(rng)):
+        if not (transfer_id := self.begin_a_transfer(rng)):
             return
         fault = self.rng.choice(["sending", "receiving", "lost piece", "lost sender", "silence"])
         if fault == "silence":
             self.clock.now += LEASE_ROUNDS + 1
         elif fault == "lost sender":
-            for each in list(self.errands):
+            for each in list(self.prefills):
                 self.hand_over(each, "its sender was lost")
             self.prefiller = self.make_engine("prefill")
         elif fault == "lost piece":
@@ -211,28 +211,28 @@ class Pools(RuleBasedStateMachine):
                 self.wire.pop()
         else:
             engine = self.prefiller if fault == "sending" else self.decoder
-            rng.choice(engine.ranks).end_transfer(ticket, "a link broke")
+            rng.choice(engine.ranks).end_transfer(transfer_id, "a link broke")
         self.work(rng, 20)
 
     @rule(rng=chances)
     def cancel_a_transfer(self, rng):
-        if ticket := self.begin_a_transfer(rng):
+        if transfer_id := self.begin_a_transfer(rng):
             self.reached["cancelled in a transfer"] += 1
-            self.abort(self.errands[ticket][0])
+            self.abort(self.prefills[transfer_id][0])
             self.arrive(rng, 1, 20)
 
     @rule(rng=chances)
     def flood(self, rng):
         """Those who are here are served in time, though the queue behind them is never empty."""
         self.turn_decoder()  # one that is being recalled joins the queue again now, ahead of the flood
-        present = set(self.journeys)
+        present = set(self.routed_requests)
         for _ in range(self.patience()):
-            if not present & self.journeys.keys():
+            if not present & self.routed_requests.keys():
                 break
-            while len(self.journeys.keys() - present) < self.decoder.limits.max_sequences + 2:
+            while len(self.routed_requests.keys() - present) < self.decoder.limits.max_sequences + 2:
                 self.submit_new(rng)
             self.fair_round()
-        assert not present & self.journeys.keys(), "a sequence starves"
+        assert not present & self.routed_requests.keys(), "a sequence starves"
         self.reached["served in a flood"] += len(present)
 
     @rule()
@@ -240,13 +240,15 @@ class Pools(RuleBasedStateMachine):
         engines = self.decoder, self.prefiller
         for _ in range(self.patience()):
             self.fair_round()
-            if not (self.journeys or self.errands or any(each.steps or each.scheduler.leases for each in engines)):
+            if not (
+                self.routed_requests or self.prefills or any(each.steps or each.scheduler.leases for each in engines)
+            ):
                 break
-        assert not self.journeys, "a sequence starves"
+        assert not self.routed_requests, "a sequence starves"
         for engine in engines:
-            stats = engine.scheduler.take_news().stats
+            stats = engine.scheduler.take_outputs().stats
             assert (stats.running, stats.waiting, stats.cache_usage, stats.queued_tokens) == (0, 0, 0, 0)
-            assert not any(rank.consignments for rank in engine.ranks)
+            assert not any(rank.transfer_states for rank in engine.ranks)
 
     @invariant()
     def books_balance(self):
@@ -261,12 +263,12 @@ class Pools(RuleBasedStateMachine):
 
     def patience(self):
         """Rounds enough to serve those who are here one at a time, a token a step, after a lost lease."""
-        tokens = sum(len(each.request.prompt) + len(each.reply) for each in self.journeys.values())
-        return (tokens + ROUNDS_PER_HANDSHAKE * (1 + len(self.journeys))) * self.stages + 2 * LEASE_ROUNDS
+        tokens = sum(len(each.request.prompt) + len(each.reply) for each in self.routed_requests.values())
+        return (tokens + ROUNDS_PER_HANDSHAKE * (1 + len(self.routed_requests))) * self.stages + 2 * LEASE_ROUNDS
 
     def fair_round(self):
         self.clock.now += 1
-        self.decoder.send(Renew(list(self.errands)))
+        self.decoder.send(Renew(list(self.prefills)))
         self.decoder.run_step()
         self.turn_decoder()
         self.prefiller.run_step()
@@ -276,20 +278,22 @@ class Pools(RuleBasedStateMachine):
         self.turn_prefiller()
 
     def begin_a_transfer(self, rng):
-        """The ticket of one that its sender has taken up, unless the queue is too long for that."""
+        """The id of one that its sender has taken up, unless the queue is too long for that."""
         self.submit_new(rng, may_import=True)
         for _ in range(15):
             for move in (self.turn_decoder, self.decoder.run_step, self.turn_prefiller, self.prefiller.run_step):
                 move()
             self.work(rng, rng.randrange(4))
-            if begun := [ticket for ticket in self.errands if ticket in self.prefiller.ranks[0].consignments]:
+            if begun := [
+                transfer_id for transfer_id in self.prefills if transfer_id in self.prefiller.ranks[0].transfer_states
+            ]:
                 return rng.choice(begun)
         return None
 
-    def abort(self, journey):
-        del self.journeys[journey.request.id]
-        self.cancel_errand(journey)
-        self.decoder.send(Abort([journey.request.id]))
+    def abort(self, routed):
+        del self.routed_requests[routed.request.id]
+        self.cancel_prefill(routed)
+        self.decoder.send(Abort([routed.request.id]))
 
     def submit_new(self, rng, stem=None, may_import=None):
         """Most prompts begin like an earlier conversation, some of them under another salt."""
@@ -306,83 +310,83 @@ class Pools(RuleBasedStateMachine):
         if may_import is None:
             may_import = rng.random() < self.imports
         request = SequenceRequest(next(self.ids), prompt, sampling, cache_salt=str(tenant), may_import=may_import)
-        self.journeys[request.id] = journey = Journey(request, expected_reply(request))
-        self.texts.append(prompt + journey.reply)
+        self.routed_requests[request.id] = routed = RoutedRequest(request, expected_reply(request))
+        self.texts.append(prompt + routed.reply)
         self.decoder.send(Submit([request]))
-        return journey
+        return routed
 
     def turn(self, engine):
-        frames, scheduler = engine.turn(), engine.scheduler
+        all_outputs, scheduler = engine.turn(), engine.scheduler
         if scheduler._running or scheduler._waiting:
             assert engine.steps or scheduler.leases, "work is waiting, but nothing would wake the loop"
-        return frames
+        return all_outputs
 
     def turn_decoder(self):
-        for frame in self.turn(self.decoder):
-            self.reached["preemption"] += frame.stats.preemptions
-            self.reached["prefix hit"] += frame.stats.prefix_hits > 0
-            self.reached.update(f"import failed: {each.problem}" for each in frame.stats.transfers if each.problem)
-            for sequence_id, transfer in frame.intakes.items():
-                if journey := self.journeys.get(sequence_id):
-                    assert journey.ticket is None, "two caches were asked for"
-                    journey.ticket, journey.scored_by_sender = transfer.ticket, []
-                    errand = structs.replace(journey.continuation(), id=transfer.ticket, export=transfer)
-                    self.errands[transfer.ticket] = journey, structs.replace(errand, may_import=False)
-                    self.prefiller.send(Submit([self.errands[transfer.ticket][1]]))
-            for update in frame.updates:
-                if journey := self.journeys.get(update.id):
-                    self.deliver(journey, update)
-            for sequence_id in frame.returned:
-                if journey := self.journeys.get(sequence_id):
+        for outputs in self.turn(self.decoder):
+            self.reached["preemption"] += outputs.stats.preemptions
+            self.reached["prefix hit"] += outputs.stats.prefix_hits > 0
+            self.reached.update(f"import failed: {each.problem}" for each in outputs.stats.transfers if each.problem)
+            for sequence_id, transfer in outputs.kv_loads.items():
+                if routed := self.routed_requests.get(sequence_id):
+                    assert routed.transfer_id is None, "two caches were asked for"
+                    routed.transfer_id, routed.scored_by_sender = transfer.transfer_id, []
+                    prefill = structs.replace(routed.continuation(), id=transfer.transfer_id, export=transfer)
+                    self.prefills[transfer.transfer_id] = routed, structs.replace(prefill, may_import=False)
+                    self.prefiller.send(Submit([self.prefills[transfer.transfer_id][1]]))
+            for output in outputs.sequences:
+                if routed := self.routed_requests.get(output.id):
+                    self.deliver(routed, output)
+            for sequence_id in outputs.returned:
+                if routed := self.routed_requests.get(sequence_id):
                     self.reached["recalled"] += 1
-                    self.decoder.send(Submit([journey.continuation()]))
+                    self.decoder.send(Submit([routed.continuation()]))
 
-    def deliver(self, journey, update):
-        request = journey.request
-        if update.admission and update.admission.imported:
+    def deliver(self, routed, output):
+        request = routed.request
+        if output.admission and output.admission.imported:
             self.reached["imported"] += 1
-            journey.scored += journey.scored_by_sender
-        self.cancel_errand(journey)
-        journey.tokens += update.token_ids
-        journey.scored += scored_positions(update)
-        assert journey.tokens == journey.reply[: len(journey.tokens)]
-        if update.finish_reason:
-            del self.journeys[request.id]
-            assert journey.tokens == journey.reply
-            assert update.finish_reason == ("stop" if STOP in journey.reply else "length")
+            routed.scored += routed.scored_by_sender
+        self.cancel_prefill(routed)
+        routed.tokens += output.token_ids
+        routed.scored += scored_positions(output)
+        assert routed.tokens == routed.reply[: len(routed.tokens)]
+        if output.finish_reason:
+            del self.routed_requests[request.id]
+            assert routed.tokens == routed.reply
+            assert output.finish_reason == ("stop" if STOP in routed.reply else "length")
             is_scored = request.sampling.prompt_logprobs is not None
-            assert journey.scored == list(range(1, len(request.prompt))) * is_scored
+            assert routed.scored == list(range(1, len(request.prompt))) * is_scored
 
     def turn_prefiller(self):
-        for frame in self.turn(self.prefiller):
-            for update in frame.updates:
-                if update.id in self.errands:
-                    self.errands[update.id][0].scored_by_sender += scored_positions(update)
-                    if update.finish_reason:
-                        self.hand_over(update.id, "its sender gave up" if update.finish_reason == "error" else None)
-            for ticket in frame.returned:
-                if ticket in self.errands:
-                    self.prefiller.send(Submit([self.errands[ticket][1]]))
+        for outputs in self.turn(self.prefiller):
+            for output in outputs.sequences:
+                if output.id in self.prefills:
+                    self.prefills[output.id][0].scored_by_sender += scored_positions(output)
+                    if output.finish_reason:
+                        self.hand_over(output.id, "its sender gave up" if output.finish_reason == "error" else None)
+            for transfer_id in outputs.returned:
+                if transfer_id in self.prefills:
+                    self.prefiller.send(Submit([self.prefills[transfer_id][1]]))
 
-    def hand_over(self, ticket, problem):
-        del self.errands[ticket]
-        self.decoder.send(Handover(ticket, problem))
+    def hand_over(self, transfer_id, problem):
+        del self.prefills[transfer_id]
+        self.decoder.send(Handover(transfer_id, problem))
 
-    def cancel_errand(self, journey):
-        ticket, journey.ticket = journey.ticket, None
-        if self.errands.pop(ticket, None):
-            self.prefiller.send(Abort([ticket]))
+    def cancel_prefill(self, routed):
+        transfer_id, routed.transfer_id = routed.transfer_id, None
+        if self.prefills.pop(transfer_id, None):
+            self.prefiller.send(Abort([transfer_id]))
 
     def send_pieces(self):
         for sender, receiver in zip(self.prefiller.ranks, self.decoder.ranks, strict=True):
-            for ticket in sender.consignments:
-                while piece := sender.read_piece(ticket):
-                    self.wire.append((receiver, ticket, piece))
+            for transfer_id in sender.transfer_states:
+                while piece := sender.read_piece(transfer_id):
+                    self.wire.append((receiver, transfer_id, piece))
 
     def receive_piece(self):
         if self.wire:
-            receiver, ticket, piece = self.wire.popleft()
-            receiver.write_piece(ticket, *piece)
+            receiver, transfer_id, piece = self.wire.popleft()
+            receiver.write_piece(transfer_id, *piece)
 
 
 def test_nothing_leaks_is_shared_wrongly_or_starves(monkeypatch):

@@ -18,8 +18,8 @@ def test_a_template_in_its_own_file(smol, tmp_path):
     def move_template(config):
         (tmp_path / "chat_template.jinja").write_text(config.pop("chat_template"))
 
-    moved = load(copy_with(smol, tmp_path, tokenizer_config=move_template))
-    assert moved.template.render(HELLO) == load(smol).template.render(HELLO)
+    result = load(copy_with(smol, tmp_path, tokenizer_config=move_template))
+    assert result.template.render(HELLO) == load(smol).template.render(HELLO)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -11,7 +11,7 @@ from ascend_ray.gateway.generation import Choice
 from ascend_ray.gateway.params import SamplingParams
 from ascend_ray.gateway.text_stream import Characters, StopScanner
 from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import Sampling, SequenceRequest, TokenScore, Update
+from ascend_ray.messages import Sampling, SequenceOutput, SequenceRequest, TokenLogprobs
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +81,7 @@ def test_stop_strings_however_the_text_is_cut(pieces, stops, include):
 def test_tokens_and_scores_are_trimmed_to_the_stop(byte_level):
     request = SequenceRequest("a", [1], Sampling(max_tokens=9))
     choice = Choice(request, 0, SamplingParams(stop="e a", min_tokens=2), byte_level)
-    choice.update(Update("a", [11977] * 5, [TokenScore(0, 1, [], [])] * 5))
+    choice.update(SequenceOutput("a", [11977] * 5, [TokenLogprobs(0, 1, [], [])] * 5))
     delta = choice.read()
     assert (delta.text, len(delta.token_ids), len(delta.scores)) == (" apple appl", 3, 3)
     assert (choice.finish_reason, choice.stop_reason) == ("stop", "e a")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from ascend_ray.errors import UserError
-from ascend_ray.measure.vocabulary import Vocabulary, load_vocabulary
+from ascend_ray.measure.vocabulary import PromptVocabulary, load_vocabulary
 from ascend_ray.measure.workloads import Request, random_requests, read_requests
 
 LINES = '{"prompt": "naïve\u2028你好", "output_tokens": 7}\n{"prompt": [1, 2]}\n'
@@ -37,7 +37,7 @@ def test_text_prompts_have_exact_lengths_for_a_real_tokenizer():
     tokenizer, own = Tokenizer.from_file(path), load_vocabulary(path)
     assert len(own.words) > 10_000
     assert tokenizer.encode(" " + " ".join(own.words)).ids == own.ids
-    for words in (Vocabulary().words, own.words):
+    for words in (PromptVocabulary().words, own.words):
         [request] = random_requests(words, Random(0), 1, input_len=2000, output_len=1, prefix_len=5)
         assert len(tokenizer.encode(request.prompt)) == 2005
 

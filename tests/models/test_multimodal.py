@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from ascend_ray.config.commands import PlanSettings
 from ascend_ray.models.qwen_vl import Multimodal
 from ascend_ray.quantize.writer import write_model
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 from ascend_ray.rank.plan import make_plan
 from tests.support import multimodal
 from tests.support.checkpoints import with_tensors
@@ -111,7 +111,7 @@ def test_transposed_experts_are_quantised_like_any(seeing, tmp_path):
     for number, source in enumerate(sources):
         (tmp_path / str(number)).mkdir()
         write_model(
-            Blueprint.read(source, PlanSettings.from_flat(model="")), source, "w8a8", tmp_path / str(number), {}
+            ModelSpec.read(source, PlanSettings.from_flat(model="")), source, "w8a8", tmp_path / str(number), {}
         )
     torch.testing.assert_close(*(load_file(tmp_path / each / "model-00001.safetensors") for each in "01"))
 

@@ -20,7 +20,7 @@ from ascend_ray.checkpoint.loader import match_tensors
 from ascend_ray.checkpoint.tensors import StoredTensor
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.rank.blueprint import ModelSpec
 
 ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
 PERIOD = 4  # the first four layers include every kind, and later ones repeat in fours
@@ -381,12 +381,12 @@ def tensor_groups(listing):
 
 def read(release, folder, **overrides):
     (folder / "config.json").write_text(json.dumps(release.config))
-    return Blueprint.read(folder, EngineSettings.from_flat(model=str(folder), hf_overrides=overrides))
+    return ModelSpec.read(folder, EngineSettings.from_flat(model=str(folder), hf_overrides=overrides))
 
 
 def build(release, folder, layers):
-    blueprint = read(release, folder, num_hidden_layers=layers)
-    return blueprint.build(PortableBackend(blueprint.dtype, "meta"), 1, Mesh())
+    model_spec = read(release, folder, num_hidden_layers=layers)
+    return model_spec.build(PortableBackend(model_spec.dtype, "meta"), 1, Mesh())
 
 
 def count_parameters(release, folder, layers):
@@ -397,9 +397,9 @@ def count_parameters(release, folder, layers):
 @pytest.mark.parametrize("name", RELEASES)
 def test_the_published_config_gives_a_model_of_the_published_size(name, tmp_path):
     release = RELEASES[name]
-    blueprint = read(release, tmp_path)
-    config = blueprint.config
-    assert blueprint.dtype == torch.bfloat16
+    model_spec = read(release, tmp_path)
+    config = model_spec.config
+    assert model_spec.dtype == torch.bfloat16
     assert (config.rotary_size, config.rope_theta, config.context_length) == release.rotary
     short, longer = (count_parameters(release, tmp_path, layers) for layers in (PERIOD, 2 * PERIOD))
     parameters = short + (longer - short) * (config.num_hidden_layers - PERIOD) / PERIOD
@@ -413,8 +413,8 @@ def test_the_published_tensors_are_those_that_the_model_declares(name, tmp_path)
     assert sum(len(names) for names, _, _ in groups) == release.listing.tensors
     assert sum(len(names) * math.prod(shape) for names, _, shape in groups) == release.listing.elements
 
-    blueprint = read(release, tmp_path)
-    depth = blueprint.config.num_hidden_layers
+    model_spec = read(release, tmp_path)
+    depth = model_spec.config.num_hidden_layers
     is_cut = re.compile(rf"model\.(language_model\.)?layers\.({'|'.join(map(str, range(PERIOD, depth)))})\.").match
     stored = {
         tensor: StoredTensor(tensor, tmp_path, 0, math.prod(shape) * ITEM_BYTES[dtype], dtype, shape)
@@ -423,7 +423,7 @@ def test_the_published_tensors_are_those_that_the_model_declares(name, tmp_path)
         if not is_cut(tensor)
     }
     model, declared = build(release, tmp_path, PERIOD)
-    entries = catalogue(stored, model.renames, blueprint.fp8_block or (1, 1), blueprint.quantisation)
+    entries = catalogue(stored, model.renames, model_spec.fp8_block or (1, 1), model_spec.quantisation)
     skipped = match_tensors(declared.weights, entries, model.skipped_tensors(), tmp_path)
     draft_or_vision = ("mtp.", "model.visual.", f"model.layers.{depth}.")
     assert set(skipped) == {tensor for tensor in entries if tensor.startswith(draft_or_vision)}

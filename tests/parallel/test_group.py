@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from ascend_ray.backends.cpu import CpuBackend
 from ascend_ray.checkpoint.catalogue import Entry
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.parallel.gloo import GlooLink
+from ascend_ray.parallel.gloo import GlooCommunicator
 from ascend_ray.parallel.mesh import grouped_part
 from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.runner import Runner
@@ -52,10 +52,10 @@ def test_between_them_the_ranks_read_each_large_weight_once(tiny, monkeypatch, l
 
 @pytest.mark.parametrize("dbo", [False, True])
 def test_one_micro_batch_computes_while_the_others_tokens_travel(tiny, monkeypatch, dbo):
-    travelling, overlapped, start, experts = threading.local(), [], GlooLink.start, CpuBackend.experts
+    travelling, overlapped, start, experts = threading.local(), [], GlooCommunicator.start, CpuBackend.experts
 
-    def watched_start(link, exchange, lane, *tensors):
-        pending = start(link, exchange, lane, *tensors)
+    def watched_start(comm, exchange, micro_batch, *tensors):
+        pending = start(comm, exchange, micro_batch, *tensors)
         travelling.count = getattr(travelling, "count", 0) + 1
 
         def wait():
@@ -68,7 +68,7 @@ def test_one_micro_batch_computes_while_the_others_tokens_travel(tiny, monkeypat
         overlapped.append(travelling.count > 0)
         return experts(*args)
 
-    monkeypatch.setattr(GlooLink, "start", watched_start)
+    monkeypatch.setattr(GlooCommunicator, "start", watched_start)
     monkeypatch.setattr(CpuBackend, "experts", watched_experts)
     with ThreadGroup(tiny("qwen3-moe"), dp=2, ep=True, dbo=dbo, ranks_per_node=1, enforce_eager=True) as group:
         overlapped.clear()
@@ -76,7 +76,7 @@ def test_one_micro_batch_computes_while_the_others_tokens_travel(tiny, monkeypat
     assert set(overlapped) == {dbo}
 
 
-def test_an_idle_gang_runs_no_step_but_is_still_watched(tiny, monkeypatch):
+def test_an_idle_dp_group_runs_no_step_but_is_still_watched(tiny, monkeypatch):
     pings, steps, thaw, submit = Counter(), [], threading.Event(), Runner.submit
 
     def watched(runner, step, deliver):

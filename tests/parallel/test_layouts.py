@@ -15,26 +15,26 @@ PROMPTS = [STREAM[start : start + length] for start, length in enumerate([1, 7, 
 
 FAMILIES = ["llama-biased", "qwen3-moe", "qwen3-next", "deepseek-v3.2"]
 OTHERS = ["qwen2", "qwen3.5", "qwen3.5-moe", "granite-moe", "pangu", "deepseek-v2-lite"]
-GANG = {"dp": 2, "tp": 2, "ep": True}
+DP_GROUP = {"dp": 2, "tp": 2, "ep": True}
 LAYOUTS = [
     {"tp": 2},
     {"tp": 4},
     {"tp": 2, "ep": True},
     {"dp": 2, "ep": True},
-    GANG,
+    DP_GROUP,
 ]
 CASES = [
     *((name, layout) for name in FAMILIES for layout in LAYOUTS),
     ("deepseek-v3.2", {"dp": 2, "ep": True, "dbo": True}),  # tests/compatibility has these two without an indexer
     ("deepseek-v3.2", {"pp": 2}),
-    *((name, layout) for name in OTHERS for layout in ({"tp": 3, "pp": 2}, GANG)),
+    *((name, layout) for name in OTHERS for layout in ({"tp": 3, "pp": 2}, DP_GROUP)),
     ("qwen3-next", {"tp": 6}),  # more ranks than key heads, in both kinds of layer
     ("qwen3-next", {"pp": 3, "ranks_per_node": 1}),  # the middle stage has no state, and the others no pages
     ("qwen3-next", {"dp": 2}),
     ("qwen3-next", {"tp": 2, "ep": True, "dbo": True, "ranks_per_node": 1}),
-    ("qwen3-next", GANG | {"dbo": True, "ranks_per_node": 2}),
-    ("qwen3-next", GANG | {"dbo": True, "expert_exchange": "all-to-all"}),
-    ("qwen3-next", GANG | {"dbo": True, "device": "portable"}),
+    ("qwen3-next", DP_GROUP | {"dbo": True, "ranks_per_node": 2}),
+    ("qwen3-next", DP_GROUP | {"dbo": True, "expert_exchange": "all-to-all"}),
+    ("qwen3-next", DP_GROUP | {"dbo": True, "device": "portable"}),
     ("deepseek-v3", {"dp": 3, "ep": True, "expert_exchange": "all-to-all", "device": "portable"}),
     ("deepseek-v3", {"tp": 3, "ep": True, "expert_exchange": "all-to-all", "enforce_eager": True}),
     ("deepseek-v3", {"dp": 2, "pp": 2, "ep": True, "dbo": True, "dbo_decode_token_threshold": 3}),
@@ -46,7 +46,7 @@ CASES = [
 def test_batched_chunked_alone_and_cached(tiny, name, layout):
     with ThreadGroup(tiny(name), **layout) as group:
         results = group.generate(PROMPTS, prompt_logprobs=3, **SCORED)
-        results += [group.generate([STREAM[90:150]], **SCORED)[0] for _ in range(2)]  # any other member is idle
+        results += [group.generate([STREAM[90:150]], **SCORED)[0] for _ in range(2)]  # any other DP rank is idle
     assert results[-1].cached_tokens == 48
     assert_parity(tiny(name), results)
 
@@ -82,7 +82,7 @@ def test_expert_load_counts_each_choice_of_each_real_token_once(tiny, layout):
         group.generate(PROMPTS, max_tokens=4)
         group.generate(PROMPTS[:1], max_tokens=1)
     tokens, sparse_layers, top_k = sum(map(len, PROMPTS)) + 3 * len(PROMPTS) + 1, 2, 3
-    assert sum(sum(frame.stats.expert_load) for frame in group.frames) == tokens * sparse_layers * top_k
+    assert sum(sum(outputs.stats.expert_load) for outputs in group.all_outputs) == tokens * sparse_layers * top_k
 
 
 @pytest.mark.parametrize(

@@ -45,12 +45,12 @@ def test_the_reply_is_that_of_an_undisturbed_run(tiny, monkeypatch, ending, last
 def test_a_prompt_that_kills_two_replicas_is_failed_and_its_neighbours_are_not(tiny, monkeypatch):
     run, poison, pace = Forward.run, [999, 998, 997], threading.Semaphore(3)
 
-    def poisoned(forward, seats, *args):
-        if any(forward._state.token_ids[seat, :3].tolist() == poison for seat in seats):
+    def poisoned(forward, req_indices, *args):
+        if any(forward._requests.token_ids[req_index, :3].tolist() == poison for req_index in req_indices):
             raise RuntimeError("poisoned")
         if len(fleet.results) == 1:
             pace.acquire()
-        return run(forward, seats, *args)
+        return run(forward, req_indices, *args)
 
     with Fleet(max_replicas=3) as fleet:
         fleet.add("both", tiny("qwen3"))
@@ -69,7 +69,7 @@ def test_a_prompt_that_kills_two_replicas_is_failed_and_its_neighbours_are_not(t
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-next"])
 @pytest.mark.parametrize(("routing", "hits"), [("soonest", 3), ("round-robin", 0)])
-def test_a_conversation_returns_to_the_member_that_holds_it(tiny, name, routing, hits):
+def test_a_conversation_returns_to_the_dp_rank_that_holds_it(tiny, name, routing, hits):
     with Fleet(routing=routing) as fleet:
         fleet.add("both", tiny(name), dp=2)
         first = [fleet.generate([STREAM[start : start + 60]], max_tokens=2)[0] for start in range(3)]

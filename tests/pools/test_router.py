@@ -11,16 +11,16 @@ from ascend_ray.errors import EngineError, OverloadedError
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.messages import (
     Abort,
+    EngineOutputs,
     EngineStats,
     Failure,
-    Frame,
     Limits,
     Notice,
     Recall,
     Sampling,
+    SequenceOutput,
     SequenceRequest,
     Submit,
-    Update,
 )
 from tests.support.fleet import ANY_ENGINE, Listener
 
@@ -30,37 +30,45 @@ def next_token(tokens):
 
 
 class SimulatedReplica:
-    def __init__(self, router, seats=2):
-        self.router, self.seats, self.orders, self.sequences, self.running = router, seats, deque(), {}, set()
-        self.replica = Replica(str(id(self)), "both", len(router.replicas), self.orders.append, self.die)
+    def __init__(self, router, req_indices=2):
+        self.router, self.req_indices, self.commands, self.sequences, self.running = (
+            router,
+            req_indices,
+            deque(),
+            {},
+            set(),
+        )
+        self.replica = Replica(str(id(self)), "both", len(router.replicas), self.commands.append, self.die)
         router.replicas.append(self.replica)
-        router.on_news(
-            self.replica, structs.replace(ANY_ENGINE, limits=Limits(99, seats, 9, 9, 16), id=str(random.random()))
+        router.on_event(
+            self.replica, structs.replace(ANY_ENGINE, limits=Limits(99, req_indices, 9, 9, 16), id=str(random.random()))
         )
 
     def die(self, reason="killed"):
         self.router.remove(self.replica, reason)
 
     def step(self):
-        frame = Frame([], EngineStats())
-        while self.orders:
-            if isinstance(order := self.orders.popleft(), Submit):
-                frame.received += len(order.sequences)
-                self.sequences |= {each.id: (each, each.prompt + each.generated) for each in order.sequences}
-            elif isinstance(order, Recall):
-                frame.returned += (given := [key for key in self.sequences if key not in self.running][-order.count :])
+        outputs = EngineOutputs([], EngineStats())
+        while self.commands:
+            if isinstance(command := self.commands.popleft(), Submit):
+                outputs.received += len(command.sequences)
+                self.sequences |= {each.id: (each, each.prompt + each.generated) for each in command.sequences}
+            elif isinstance(command, Recall):
+                outputs.returned += (
+                    given := [key for key in self.sequences if key not in self.running][-command.count :]
+                )
                 self._drop(given)
-            elif isinstance(order, Abort):
-                self._drop(order.ids)
-        for key, (request, tokens) in list(self.sequences.items())[: self.seats]:
-            frame.seated += [] if key in self.running else [key]
+            elif isinstance(command, Abort):
+                self._drop(command.ids)
+        for key, (request, tokens) in list(self.sequences.items())[: self.req_indices]:
+            outputs.admitted += [] if key in self.running else [key]
             self.running.add(key)
             tokens.append(next_token(tokens))
             is_last = len(tokens) == len(request.prompt) + request.sampling.max_tokens
-            frame.updates.append(Update(key, tokens[-1:], finish_reason="length" if is_last else None))
+            outputs.sequences.append(SequenceOutput(key, tokens[-1:], finish_reason="length" if is_last else None))
             self._drop([key] * is_last)
-        frame.stats = EngineStats(len(self.running), len(self.sequences) - len(self.running))
-        self.router.on_news(self.replica, frame)
+        outputs.stats = EngineStats(len(self.running), len(self.sequences) - len(self.running))
+        self.router.on_event(self.replica, outputs)
 
     def _drop(self, ids):
         for key in ids:
@@ -96,9 +104,9 @@ def test_no_token_is_lost_or_repeated_and_only_two_failures_fail_a_request():
                 victim.die()
             elif action < 0.26 and busy:
                 replicas.remove(victim := rng.choice(replicas))
-                gateway.router.on_news(victim.replica, Notice("draining"))
+                gateway.router.on_event(victim.replica, Notice("draining"))
                 victim.step()
-                gateway.router.on_news(victim.replica, Failure("drained", planned=True))
+                gateway.router.on_event(victim.replica, Failure("drained", planned=True))
                 victim.die()
             elif action < 0.4:
                 gateway.router._tick()
@@ -109,17 +117,17 @@ def test_no_token_is_lost_or_repeated_and_only_two_failures_fail_a_request():
             assert result.token_ids == [next_token(tokens[:end]) for end in range(3, len(tokens))], seed
             assert (result.finish_reason == "length") == (failures_seen.get(key, 0) < 2), seed
             outcomes.add(failures_seen.get(key, 0))
-        assert not gateway.router._journeys
+        assert not gateway.router._routed
     assert outcomes == {0, 1, 2}
 
 
 @on_a_loop
 def test_a_queued_request_starts_on_a_replica_that_came_later():
     gateway = Listener(max_replicas=2)
-    first = SimulatedReplica(gateway.router, seats=1)
+    first = SimulatedReplica(gateway.router, req_indices=1)
     gateway.start([[1], [2]], Sampling(max_tokens=50))
     first.step()
-    later = SimulatedReplica(gateway.router, seats=1)
+    later = SimulatedReplica(gateway.router, req_indices=1)
     for action in (gateway.router._tick, gateway.router._tick, first.step, later.step):
         action()
     assert gateway.engines == {"0": "0", "1": "1"}
@@ -128,19 +136,19 @@ def test_a_queued_request_starts_on_a_replica_that_came_later():
 @on_a_loop
 def test_load_outweighs_a_short_prefix_but_not_a_long_one():
     gateway = Listener(max_replicas=2)
-    busy, idle = SimulatedReplica(gateway.router, seats=9), SimulatedReplica(gateway.router, seats=9)
+    busy, idle = SimulatedReplica(gateway.router, req_indices=9), SimulatedReplica(gateway.router, req_indices=9)
     prompt = list(range(90))
     keys = gateway.router._routing._keys(SequenceRequest("", prompt, Sampling(max_tokens=1)), 16)
-    gateway.router.on_news(busy.replica, Frame([], EngineStats(running=4), prefixes=dict.fromkeys(keys, True)))
+    gateway.router.on_event(busy.replica, EngineOutputs([], EngineStats(running=4), prefixes=dict.fromkeys(keys, True)))
     gateway.start([prompt], Sampling(max_tokens=8))
     gateway.start([prompt[:20]], Sampling(max_tokens=8))
-    assert [len(each.orders[-1].sequences[0].prompt) for each in (busy, idle)] == [90, 20]
+    assert [len(each.commands[-1].sequences[0].prompt) for each in (busy, idle)] == [90, 20]
 
 
 @on_a_loop
 def test_the_queue_is_bounded_for_each_replica():
     gateway = Listener(max_waiting_requests=3, max_replicas=2)
-    for room in (5, 5):  # two seats, and three in the queue
+    for room in (5, 5):  # two running, and three in the queue
         SimulatedReplica(gateway.router)
         for _ in range(room):
             gateway.start([[1]], Sampling(max_tokens=9))
@@ -164,7 +172,7 @@ def test_with_no_replica_a_request_wakes_the_pool_and_waits_only_so_long():
 @on_a_loop
 def test_without_resumption_only_the_requests_that_had_started_fail():
     gateway = Listener(resume_streams=False, stall_timeout=1e-9)
-    replica = SimulatedReplica(gateway.router, seats=1)
+    replica = SimulatedReplica(gateway.router, req_indices=1)
     started, queued = gateway.start([[1], [2]], Sampling(max_tokens=5))
     replica.step()
     gateway.router._tick()

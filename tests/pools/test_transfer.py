@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Holding
+from ascend_ray.messages import CacheShard
 from ascend_ray.parallel.mesh import grouped_part
 from ascend_ray.rank.forward import Forward
 from ascend_ray.rank.transfer import sender
@@ -41,13 +41,13 @@ def test_a_receiver_gets_each_of_its_heads_once_from_a_rank_that_has_it(groups, 
     def group(ranks):
         return [grouped_part(groups * size, groups, ranks, rank)[1] for rank in range(ranks)]
 
-    def holdings(own):
-        return [Holding("conv", False, 3, [(own.start, own.stop), (groups + own.start, groups + own.stop)])]
+    def shards(own):
+        return [CacheShard("conv", False, 3, [(own.start, own.stop), (groups + own.start, groups + own.stop)])]
 
     senders, receivers = (group(data.draw(st.integers(1, groups * size))) for _ in range(2))
     for turn, wanted in enumerate(receivers):
         got = []
-        for own, parts in zip(senders, route(list(map(holdings, senders)), holdings(wanted), turn), strict=True):
+        for own, parts in zip(senders, route(list(map(shards, senders)), shards(wanted), turn), strict=True):
             units = [*own, *(groups + head for head in own)]
             got += [(part.target + n, units[part.source + n]) for part in parts for n in range(part.count)]
         assert sorted(got) == list(enumerate([*wanted, *(groups + head for head in wanted)]))
@@ -55,7 +55,7 @@ def test_a_receiver_gets_each_of_its_heads_once_from_a_rank_that_has_it(groups, 
 
 def test_a_cache_of_another_shape_has_no_route():
     with pytest.raises(EngineError, match="laid out differently, in keys"):
-        route([[Holding("keys", True, 64, [(0, 2)])]], [Holding("keys", True, 128, [(0, 2)])], 0)
+        route([[CacheShard("keys", True, 64, [(0, 2)])]], [CacheShard("keys", True, 128, [(0, 2)])], 0)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.measure.client import Client, ServerError
 from ascend_ray.qualify import consistency, parity
 from ascend_ray.qualify.behaviours import BEHAVIOURS
-from ascend_ray.qualify.endpoint import Endpoint, Scored
+from ascend_ray.qualify.endpoint import Scored, ServerClient
 from ascend_ray.qualify.steps import StepFailedError, StepSkippedError
 from tests.support.harness import reference_logprobs
 
@@ -30,7 +30,7 @@ def run(server, check, tamper=None):
 
     async def main():
         async with Client(server.url, server.key) as honest, Tampered(server.url, server.key) as tampered:
-            endpoint = await Endpoint.open(honest, [])
+            endpoint = await ServerClient.open(honest, [])
             return await check(dataclasses.replace(endpoint, client=tampered) if tamper else endpoint)
 
     return asyncio.run(main())

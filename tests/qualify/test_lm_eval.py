@@ -8,7 +8,7 @@ import pytest
 
 from ascend_ray.config.commands import QualifySettings
 from ascend_ray.measure.client import Client
-from ascend_ray.qualify.endpoint import Endpoint
+from ascend_ray.qualify.endpoint import ServerClient
 from ascend_ray.qualify.report import Report
 from ascend_ray.qualify.tasks import lacks_data, run_task
 from tests.support.server import Server
@@ -78,7 +78,7 @@ def evaluate(tasks, names, model, arguments, **options):
 def qualify(server, model, tasks, task, folder):
     async def open_endpoint():
         async with Client(server.url) as client:
-            return await Endpoint.open(client, [])
+            return await ServerClient.open(client, [])
 
     report = Report(model="", created="", quick=False)
     settings = QualifySettings.from_flat(model=str(model), include_path=str(tasks))

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from ascend_ray.engine import grammars as bookkeeping
-from ascend_ray.gateway.grammars import Grammars, demand_of
+from ascend_ray.gateway.grammars import GrammarBuilder, grammar_spec_of
 from ascend_ray.gateway.params import StructuredOutputsParams
 from ascend_ray.gateway.tokenizer import Tokenizer
 from ascend_ray.messages import Grammar
@@ -30,10 +30,10 @@ def tokenizer(smol):
 
 def prepare(fleet, tokenizer, *wishes):
     async def build():
-        demands = (demand_of(StructuredOutputsParams(**each), "") for each in wishes or [{"json": PEOPLE}])
-        return [await fleet.grammars.build(demand, None, "") for demand in demands]
+        demands = (grammar_spec_of(StructuredOutputsParams(**each), "") for each in wishes or [{"json": PEOPLE}])
+        return [await fleet.grammars.build(spec, None, "") for spec in demands]
 
-    fleet.grammars = Grammars(tokenizer, 49152, frozenset([2]))
+    fleet.grammars = GrammarBuilder(tokenizer, 49152, frozenset([2]))
     return asyncio.run(build())
 
 
@@ -84,10 +84,10 @@ def test_drafts_in_a_grammar_that_cannot_roll_back(tiny, tokenizer):
 def test_a_slow_grammar_holds_up_nobody_and_idle_ones_are_forgotten(tiny, tokenizer, monkeypatch):
     compile_one, may_finish, ranks = constraints.Constraints._compile, threading.Event(), set()
 
-    def slow(self, ticket, text):
+    def slow(self, transfer_id, text):
         ranks.add(self)
         assert "tortoise" not in text or may_finish.wait(120)
-        return compile_one(self, ticket, text)
+        return compile_one(self, transfer_id, text)
 
     monkeypatch.setattr(constraints.Constraints, "_compile", slow)
     monkeypatch.setattr(bookkeeping, "_KEPT", 2)

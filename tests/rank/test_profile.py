@@ -22,7 +22,7 @@ def test_each_rank_traces_its_first_steps_and_the_kernels_inside_their_graphs(ti
         for step in steps:
             inside = Counter(each["name"] for each in kernels if 0 <= each["ts"] - step["ts"] <= step["dur"])
             assert (inside["attention"], inside["linear"]) == (2, 9)
-    stats = [frame.stats for frame in group.frames]
+    stats = [outputs.stats for outputs in group.all_outputs]
     assert 0 < sum(each.host_seconds for each in stats) < sum(each.step_seconds for each in stats)
 
 

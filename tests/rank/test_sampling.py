@@ -9,7 +9,7 @@ from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, Top
 
 from ascend_ray.backends.cpu import CpuBackend, available_isas
 from ascend_ray.layers.shares import Share
-from ascend_ray.messages import Sampling, Seating
+from ascend_ray.messages import NewRequest, Sampling
 from ascend_ray.rank.sampler import Sampler
 from ascend_ray.rank.split_vocabulary import SplitVocabulary
 from tests.checkpoint.test_loading import with_tensors
@@ -41,11 +41,13 @@ def test_draws_follow_the_distribution(options, warpers, varied):
 
     backend = CpuBackend(torch.float32, 2, available_isas()[0])
     sampler = Sampler(backend, SplitVocabulary(backend, Share.all(41)), DRAWS)
-    for seat in range(DRAWS):
-        sampling = Sampling(max_tokens=1, temperature=0.8, seed=seat * (varied == "seed"), **options)
-        sampler.take_seat(Seating(seat, [0], 1, 0, 1, sampling, choice=seat * (varied == "choice")))
-    seats = np.arange(DRAWS, dtype=np.int32)
-    tokens, _ = sampler.finish(sampler.start(logits.repeat(DRAWS, 1), seats, seats * (varied == "position")))
+    for req_index in range(DRAWS):
+        sampling = Sampling(max_tokens=1, temperature=0.8, seed=req_index * (varied == "seed"), **options)
+        sampler.add_request(NewRequest(req_index, [0], 1, 0, 1, sampling, choice=req_index * (varied == "choice")))
+    req_indices = np.arange(DRAWS, dtype=np.int32)
+    tokens, _ = sampler.finish(
+        sampler.start(logits.repeat(DRAWS, 1), req_indices, req_indices * (varied == "position"))
+    )
 
     seen, possible = torch.bincount(torch.tensor(tokens), minlength=41), expected > 0
     assert torch.equal(seen > 0, possible)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from ascend_ray.errors import UserError
 from ascend_ray.messages import Sampling
-from tests.parallel.test_layouts import GANG, STREAM
+from tests.parallel.test_layouts import DP_GROUP, STREAM
 from tests.pools.test_transfer import pools
 from tests.support import drafts
 from tests.support.checkpoints import copy_with
@@ -32,8 +32,8 @@ SAMPLINGS = [Sampling(**{"max_tokens": 41, "temperature": 1.0, "seed": 9} | each
 PROMPTS = [STREAM[start : start + length] for start, length in enumerate([1, 7, 70, 16, 33])]
 
 
-def settings(case, depth=DEPTH):
-    return {"speculative_config": case.config | {"num_speculative_tokens": depth, "adaptive": False}}
+def settings(case, num_draft_tokens=DEPTH):
+    return {"speculative_config": case.config | {"num_speculative_tokens": num_draft_tokens, "adaptive": False}}
 
 
 def tokens_of(results):
@@ -103,13 +103,13 @@ def assert_head_is_right(case, folder, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "method"), [("qwen3", "eagle3"), ("qwen3-next", "mtp"), ("deepseek-v3", "ngram")])
-def test_preempted_at_changing_depths_up_to_the_end_of_the_context(speculating, tiny, monkeypatch, name, method):
+def test_preempted_at_changing_draft_lengths_up_to_the_end_of_the_context(speculating, tiny, monkeypatch, name, method):
     case, prompts, rng = speculating(name, method), [STREAM[n : n + 9] for n in range(5)], random.Random(0)
     options, room = {"max_tokens": 55, "temperature": 1.0}, {"max_model_len": 64, "num_gpu_blocks_override": 9}
     plain = Harness(tiny(name)).generate(prompts, **options)
     drafts.tell_drafters(monkeypatch, plain)
     engine = Harness(case.folder, **room | settings(case, 7))
-    engine.choose_depth = lambda: rng.randint(0, 7)
+    engine.choose_draft_length = lambda: rng.randint(0, 7)
     assert tokens_of(engine.generate(prompts, overlapped=True, **options)) == tokens_of(plain)
     assert engine.preemptions > 0
 
@@ -130,7 +130,7 @@ def test_a_reply_that_was_drafted_is_reused_by_the_next_turn(speculating, tiny, 
     [
         ("qwen3", "eagle3", {"tp": 3}),
         ("qwen3-next", "mtp", {"tp": 2}),
-        ("qwen3-next", "mtp", GANG),
+        ("qwen3-next", "mtp", DP_GROUP),
         ("qwen3-next", "ngram", {"dp": 2, "ep": True}),
         ("qwen3-next", "eagle3", {"dp": 2}),
         ("deepseek-v3", "eagle3", {"dp": 3, "ep": True, "expert_exchange": "all-to-all"}),
@@ -141,11 +141,11 @@ def test_in_a_group(speculating, tiny, monkeypatch, name, method, layout):
     case, plain = speculating(name, method), Harness(tiny(name)).generate(PROMPTS, SAMPLINGS)
     with ThreadGroup(case.folder, **layout | settings(case)) as group:
         assert tokens_of(group.generate(PROMPTS, SAMPLINGS)) == tokens_of(plain)
-        group.frames.clear()
+        group.all_outputs.clear()
         drafts.tell_drafters(monkeypatch, plain)
         assert tokens_of(group.generate(PROMPTS, SAMPLINGS)) == tokens_of(plain)
-        assert tokens_of(group.generate(PROMPTS[:1], SAMPLINGS[:1])) == tokens_of(plain[:1])  # other members are idle
-    assert_every_length_was_accepted([frame.stats for frame in group.frames])
+        assert tokens_of(group.generate(PROMPTS[:1], SAMPLINGS[:1])) == tokens_of(plain[:1])  # other DP ranks are idle
+    assert_every_length_was_accepted([outputs.stats for outputs in group.all_outputs])
 
 
 @pytest.mark.parametrize(("name", "method"), [("qwen3-next", "mtp"), ("deepseek-v3", "eagle3")])
@@ -179,7 +179,9 @@ def test_tokens_after_a_draft_follow_the_models_distribution(tiny):
     engine = Harness(folder, max_num_seqs=32, speculative_config={"method": "ngram", "num_speculative_tokens": 1})
     drafter = engine.runner.verifier.drafter
     likeliest = {reply[0]: reply[1] for reply in reversed(expected)}
-    drafter.propose = lambda seats, *_: np.array([[likeliest[t]] for t in drafter._state.token_ids[seats, 5]], np.int32)
+    drafter.propose = lambda req_indices, *_: np.array(
+        [[likeliest[t]] for t in drafter._state.token_ids[req_indices, 5]], np.int32
+    )
     samplings = [Sampling(max_tokens=3, temperature=1.5, top_k=3, seed=seed) for seed in range(draws)]
     replies = [tuple(result.token_ids) for result in engine.generate([prompt] * draws, samplings)]
     assert engine.stats.accepted[0] > draws / 10
@@ -200,7 +202,7 @@ def test_the_ngram_drafter_goes_on_from_the_latest_of_the_longest_matches(tiny):
 
 
 @pytest.mark.parametrize(
-    ("name", "method", "depth", "other", "message"),
+    ("name", "method", "num_draft_tokens", "other", "message"),
     [
         ("qwen3", "mtp", 1, {}, "needs a Qwen3-Next, Qwen3.5 or DeepSeek V3 model"),
         ("qwen3-next", "mtp", 1, {}, r"lacks the tensors mtp\."),
@@ -208,9 +210,9 @@ def test_the_ngram_drafter_goes_on_from_the_latest_of_the_longest_matches(tiny):
         ("qwen3", "ngram", 4, {"max_num_batched_tokens": 4, "max_num_seqs": 1}, "must be at least 5"),
     ],
 )
-def test_what_cannot_work_is_refused(tiny, name, method, depth, other, message):
+def test_what_cannot_work_is_refused(tiny, name, method, num_draft_tokens, other, message):
     with pytest.raises(UserError, match=message):
-        Harness(tiny(name), speculative_config={"method": method, "num_speculative_tokens": depth}, **other)
+        Harness(tiny(name), speculative_config={"method": method, "num_speculative_tokens": num_draft_tokens}, **other)
 
 
 def test_a_draft_model_for_another_model_is_refused(tiny, tmp_path):

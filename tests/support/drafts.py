@@ -143,10 +143,10 @@ def tell_drafters(monkeypatch, results, watch=lambda tokens, guesses: None):
     truths = [result.prompt + result.token_ids for result in results]
 
     def informed(propose):
-        def wrapper(self, seats, depth, gang_sequences):
-            drafts = propose(self, seats, depth, gang_sequences).clip(min=0)
-            for row, seat in enumerate(seats.tolist()):
-                tokens = self._state.token_ids[seat, : self._state.length[seat]].tolist()
+        def wrapper(self, req_indices, depth, dp_sequences):
+            drafts = propose(self, req_indices, depth, dp_sequences).clip(min=0)
+            for row, req_index in enumerate(req_indices.tolist()):
+                tokens = self._state.token_ids[req_index, : self._state.length[req_index]].tolist()
                 watch(tokens, drafts[row].tolist())
                 rest = next((each[len(tokens) :] for each in truths if each[: len(tokens)] == tokens), [])
                 right = rest[: (sum(tokens) + len(tokens)) % (depth + 1)]

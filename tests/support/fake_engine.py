@@ -9,9 +9,9 @@ from collections import deque
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from ascend_ray.engine.executors import Outcome
+from ascend_ray.engine.executors import ExecutorOutput
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.messages import Moved, Renew, StepResult, Subscribe, TokenScore
+from ascend_ray.messages import Renew, StepResult, Subscribe, TokenLogprobs, TransferResult
 
 
 def next_token(context):
@@ -19,7 +19,7 @@ def next_token(context):
 
 
 @dataclass
-class Seat:
+class FakeRequest:
     text: bytes  # the seed, and then the tokens
     cached_len: int
     unscored: range
@@ -32,10 +32,10 @@ class Seat:
 
 
 @dataclass
-class Consignment:
-    """It names its seat by number and its pages as they were, so a late piece would hit their next owner."""
+class TransferState:
+    """It names its request by index and its pages as they were, so a late piece would hit their next owner."""
 
-    seat: int
+    req_index: int
     pages: list[int]
     length: int
     unmoved: deque[int | None]  # places in `pages`, and None for the state
@@ -47,104 +47,110 @@ class FakeRank:
         self._limits, self._report, self._reached = limits, report, reached
         self.pages = {page: [None] * limits.page_size for page in range(1, limits.num_pages + 1)}
         self.snapshots = dict.fromkeys(range(1, (limits.num_snapshots or 0) + 1))
-        self._seats = dict.fromkeys(range(limits.max_sequences))
-        self.consignments = {}
+        self._requests = dict.fromkeys(range(limits.max_sequences))
+        self.transfer_states = {}
 
     def execute(self, step, accepted):
         """Row i accepts `accepted[i]` of its drafts."""
         assert sum(step.counts) <= self._limits.max_step_tokens
-        assert len(set(step.seats)) == len(step.seats)
-        if step.depth:
+        assert len(set(step.req_indices)) == len(step.req_indices)
+        if step.num_draft_tokens:
             assert set(step.counts) == {1}
-            assert len(step.seats) * (1 + step.depth) <= self._limits.draft_rows
-        for ticket in step.closed:
-            del self.consignments[ticket]
-        for seating in step.seated:
-            self._take_seat(seating, step.new_pages[seating.seat])
+            assert len(step.req_indices) * (1 + step.num_draft_tokens) <= self._limits.draft_rows
+        for transfer_id in step.closed:
+            del self.transfer_states[transfer_id]
+        for new_request in step.new_requests:
+            self._add_request(new_request, step.new_pages[new_request.req_index])
         for number, pages in step.new_pages.items():
-            self._seats[number].pages += pages
-        for number, token in step.fed.items():
-            assert list(self._seats[number].text[1 + self._seats[number].cached_len :]) == [token]
+            self._requests[number].pages += pages
+        for number, token in step.pp_tokens.items():
+            assert list(self._requests[number].text[1 + self._requests[number].cached_len :]) == [token]
         for number, length, slot in step.due_snapshots:
-            self._seats[number].due_snapshots[length] = slot
+            self._requests[number].due_snapshots[length] = slot
 
-        seats = [self._seats[number] for number in step.seats]
-        result, starts = StepResult([[] for _ in seats]), [seat.cached_len for seat in seats]
-        for row, seat in enumerate(seats):
-            self._write(seat, step.counts[row], step.depth, accepted[row], row, result)
-        for seat in seats:  # as in attention, every write comes before any read
-            found = [slot for page in seat.pages for slot in self.pages[page]][: seat.cached_len]
-            assert found == [seat.context(length + 1) for length in range(seat.cached_len)], "a wrong page was read"
+        req_indices = [self._requests[number] for number in step.req_indices]
+        result, starts = StepResult([[] for _ in req_indices]), [req_index.cached_len for req_index in req_indices]
+        for row, req_index in enumerate(req_indices):
+            self._write(req_index, step.counts[row], step.num_draft_tokens, accepted[row], row, result)
+        for req_index in req_indices:  # as in attention, every write comes before any read
+            found = [slot for page in req_index.pages for slot in self.pages[page]][: req_index.cached_len]
+            assert found == [req_index.context(length + 1) for length in range(req_index.cached_len)], (
+                "a wrong page was read"
+            )
         for number, slot in step.snapshots.items():
-            self._keep(slot, self._seats[number].state)
-        for seat, start in zip(seats, starts, strict=True):
-            for length in range(start + 1, seat.cached_len + 1):
-                if slot := seat.due_snapshots.pop(length, None):
+            self._keep(slot, self._requests[number].state)
+        for req_index, start in zip(req_indices, starts, strict=True):
+            for length in range(start + 1, req_index.cached_len + 1):
+                if slot := req_index.due_snapshots.pop(length, None):
                     self._reached["snapshot among drafts"] += 1
-                    self._keep(slot, seat.context(length))
+                    self._keep(slot, req_index.context(length))
         return result
 
-    def read_piece(self, ticket):
+    def read_piece(self, transfer_id):
         """The next piece that has been computed, if there is one."""
-        if not ((consignment := self.consignments.get(ticket)) and consignment.is_open):
+        if not ((transfer_state := self.transfer_states.get(transfer_id)) and transfer_state.is_open):
             return None
-        seat, place = self._seats[consignment.seat], consignment.unmoved[0]
-        if seat.cached_len < consignment.length and (
-            place is None or seat.cached_len < (place + 1) * self._limits.page_size
+        req_index, place = self._requests[transfer_state.req_index], transfer_state.unmoved[0]
+        if req_index.cached_len < transfer_state.length and (
+            place is None or req_index.cached_len < (place + 1) * self._limits.page_size
         ):
             return None
-        self._count_piece(ticket, place)
-        return place, seat.state if place is None else list(self.pages[consignment.pages[place]])
+        self._count_piece(transfer_id, place)
+        return place, req_index.state if place is None else list(self.pages[transfer_state.pages[place]])
 
-    def write_piece(self, ticket, place, contents):
-        if not ((consignment := self.consignments.get(ticket)) and consignment.is_open):
+    def write_piece(self, transfer_id, place, contents):
+        if not ((transfer_state := self.transfer_states.get(transfer_id)) and transfer_state.is_open):
             self._reached["late piece"] += 1
             return
         if place is None:
-            self._seats[consignment.seat].state = contents
+            self._requests[transfer_state.req_index].state = contents
         else:
-            self.pages[consignment.pages[place]] = contents
-        self._count_piece(ticket, place)
+            self.pages[transfer_state.pages[place]] = contents
+        self._count_piece(transfer_id, place)
 
-    def end_transfer(self, ticket, problem):
-        if (consignment := self.consignments.get(ticket)) and consignment.is_open:
-            consignment.is_open = False
-            self._report(Moved(ticket, problem))
+    def end_transfer(self, transfer_id, problem):
+        if (transfer_state := self.transfer_states.get(transfer_id)) and transfer_state.is_open:
+            transfer_state.is_open = False
+            self._report(TransferResult(transfer_id, problem))
 
-    def _count_piece(self, ticket, place):
-        self.consignments[ticket].unmoved.remove(place)
-        if not self.consignments[ticket].unmoved:
-            self.end_transfer(ticket, None)
+    def _count_piece(self, transfer_id, place):
+        self.transfer_states[transfer_id].unmoved.remove(place)
+        if not self.transfer_states[transfer_id].unmoved:
+            self.end_transfer(transfer_id, None)
 
-    def _take_seat(self, seating, pages):
-        assert seating.seat in self._seats
-        text = bytes([seating.sampling.seed, *seating.token_ids])
-        state = self.snapshots[seating.snapshot] if seating.snapshot else text[:1]
-        self._seats[seating.seat] = Seat(text, seating.cached_len, range(seating.scored_len, seating.prompt_len), state)
-        self._reached["snapshot restored"] += bool(seating.snapshot)
-        if transfer := seating.transfer:
-            length, size = len(seating.token_ids) - 1, self._limits.page_size
+    def _add_request(self, new_request, pages):
+        assert new_request.req_index in self._requests
+        text = bytes([new_request.sampling.seed, *new_request.token_ids])
+        state = self.snapshots[new_request.snapshot] if new_request.snapshot else text[:1]
+        self._requests[new_request.req_index] = FakeRequest(
+            text, new_request.cached_len, range(new_request.scored_len, new_request.prompt_len), state
+        )
+        self._reached["snapshot restored"] += bool(new_request.snapshot)
+        if transfer := new_request.transfer:
+            length, size = len(new_request.token_ids) - 1, self._limits.page_size
             places = range(transfer.first_token // size, -(-length // size))
-            self.consignments[transfer.ticket] = Consignment(seating.seat, list(pages), length, deque([*places, None]))
+            self.transfer_states[transfer.transfer_id] = TransferState(
+                new_request.req_index, list(pages), length, deque([*places, None])
+            )
             self._reached["transfer of a prompt's rest"] += transfer.first_token > 0
 
-    def _write(self, seat, count, drafts, accepted, row, result):
-        start, size = seat.cached_len, self._limits.page_size
-        assert start + count < len(seat.text)
+    def _write(self, req_index, count, drafts, accepted, row, result):
+        start, size = req_index.cached_len, self._limits.page_size
+        assert start + count < len(req_index.text)
         assert start + count + drafts <= self._limits.max_model_len
-        if start + count == len(seat.text) - 1:
+        if start + count == len(req_index.text) - 1:
             for _ in range(1 + accepted):
-                result.token_ids[row].append(token := next_token(seat.text))
-                seat.text += bytes([token])
-        seat.cached_len += count + accepted
+                result.token_ids[row].append(token := next_token(req_index.text))
+                req_index.text += bytes([token])
+        req_index.cached_len += count + accepted
         if self._limits.num_snapshots is not None:
-            assert seat.state == seat.context(start), "a wrong state was read"
-            seat.state = seat.context(seat.cached_len)
+            assert req_index.state == req_index.context(start), "a wrong state was read"
+            req_index.state = req_index.context(req_index.cached_len)
         for position in range(start, start + count + drafts):
-            contents = seat.context(position + 1) if position < seat.cached_len else "a rejected draft"
-            self.pages[seat.pages[position // size]][position % size] = contents
-        if scored := [position for position in range(start + 1, start + count + 1) if position in seat.unscored]:
-            result.prompt_scores[row] = [TokenScore(0, position, [], []) for position in scored]
+            contents = req_index.context(position + 1) if position < req_index.cached_len else "a rejected draft"
+            self.pages[req_index.pages[position // size]][position % size] = contents
+        if scored := [position for position in range(start + 1, start + count + 1) if position in req_index.unscored]:
+            result.prompt_scores[row] = [TokenLogprobs(0, position, [], []) for position in scored]
 
     def _keep(self, slot, state):
         assert slot in self.snapshots
@@ -161,9 +167,11 @@ class FakeEngine:
 
     def __init__(self, limits, launch, rng, reached):
         self.limits, self._rng, self._reached = limits, rng, reached
-        self.steps, self._frames, self._connection = deque(), [], None
+        self.steps, self._all_outputs, self._connection = deque(), [], None
         self._loop = _ThreadlessLoop(self, limits, launch)
-        self._loop._depth = SimpleNamespace(choose=lambda _: rng.randrange(limits.max_yield), record=lambda *_: None)
+        self._loop._draft_length = SimpleNamespace(
+            choose=lambda _: rng.randrange(limits.max_query_len), record=lambda *_: None
+        )
         [self.scheduler] = self._loop._schedulers
         self.ranks = [FakeRank(limits, self._report, reached) for _ in range(launch.settings.total_ranks)]
         self.connect()
@@ -176,26 +184,28 @@ class FakeEngine:
 
     def connect(self):
         """Returns a function that lets the engine notice the end of the previous connection."""
-        previous, frames = self._connection, []
-        self._frames, self._connection = frames, lambda frame: frames.append(frame)
+        previous, all_outputs = self._connection, []
+        self._all_outputs, self._connection = all_outputs, lambda outputs: all_outputs.append(outputs)
         self.send(Subscribe("", wants_prefixes=True))
         return lambda: self._loop.handle(None, previous)
 
-    def send(self, order):
-        self._loop.handle(order, self._connection)
+    def send(self, command):
+        self._loop.handle(command, self._connection)
 
     def run_step(self):
         if not self.steps:
             return
         step = self.steps.popleft()
-        accepted = [self._rng.randint(0, step.depth) for _ in step.seats]
-        self._reached.update(f"{count} of {step.depth} drafts accepted" for count in accepted if step.depth)
+        accepted = [self._rng.randint(0, step.num_draft_tokens) for _ in step.req_indices]
+        self._reached.update(
+            f"{count} of {step.num_draft_tokens} drafts accepted" for count in accepted if step.num_draft_tokens
+        )
         results = [rank.execute(step, accepted) for rank in self.ranks]
-        self._report(Outcome({0: results[-1]}, []))
+        self._report(ExecutorOutput({0: results[-1]}, []))
 
     def turn(self):
         """Returns the frames that it sent."""
         self.send(Renew([]))  # or the loop would sleep until an event came
         self._loop._turn()
-        frames, self._frames[:] = list(self._frames), []
-        return frames
+        all_outputs, self._all_outputs[:] = list(self._all_outputs), []
+        return all_outputs

@@ -10,10 +10,10 @@ from ascend_ray import wire
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
 from ascend_ray.engine.server import EngineServer
-from ascend_ray.gateway.journey import Journey
+from ascend_ray.gateway.journey import RoutedRequest
 from ascend_ray.gateway.replicas import Replica
 from ascend_ray.gateway.router import Router
-from ascend_ray.messages import EngineInfo, Limits, News, Sampling, SequenceRequest
+from ascend_ray.messages import EngineEvent, EngineInfo, Limits, Sampling, SequenceRequest
 from ascend_ray.metrics import Metrics
 from tests.support.group import ThreadGroup
 from tests.support.harness import Result
@@ -40,17 +40,17 @@ class Listener:
         for request, own in zip(requests, media or (), strict=False):
             request.media = own
         self.router.submit(
-            [Journey(each, results[each.id].token_ids, results[each.id].prompt_scores) for each in requests]
+            [RoutedRequest(each, results[each.id].token_ids, results[each.id].prompt_scores) for each in requests]
         )
         return list(results.values())
 
-    def on_frame(self, frame, engine):
-        self.metrics.engine(engine).record(frame.stats)
-        self.problems += [transfer.problem for transfer in frame.stats.transfers if transfer.problem]
-        for update in frame.updates:
-            if not self.results[update.id].finish_reason:
-                self.results[update.id].record(update)
-                self.engines[update.id] = engine
+    def on_outputs(self, outputs, engine):
+        self.metrics.engine(engine).record(outputs.stats)
+        self.problems += [transfer.problem for transfer in outputs.stats.transfers if transfer.problem]
+        for output in outputs.sequences:
+            if not self.results[output.id].finish_reason:
+                self.results[output.id].record(output)
+                self.engines[output.id] = engine
 
     def fail(self, message, ids):
         for key in ids:
@@ -88,8 +88,8 @@ class Fleet(Listener):
         group.server.serve(group.engine, group.info)
         threading.Thread(target=group.server.attend, args=(theirs,), daemon=True).start()
         replica = Replica(group.info.id, role, sum(each.role == role for each in self.router.replicas))
-        receiver = wire.Receiver(News, lambda news: self.router.on_news(replica, news), lambda: None)
-        replica.send = lambda order: receiver.transport.write(wire.pack(order))
+        receiver = wire.MessageProtocol(EngineEvent, lambda event: self.router.on_event(replica, event), lambda: None)
+        replica.send = lambda command: receiver.transport.write(wire.pack(command))
         self.router.replicas.append(replica)
         connecting = self._loop.create_unix_connection(lambda: receiver, sock=ours)
         asyncio.run_coroutine_threadsafe(connecting, self._loop).result()

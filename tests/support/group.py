@@ -39,9 +39,9 @@ class ThreadGroup:
         )
         self.engine, self.info = start_group_engine([launch] * ranks, [ours for ours, _ in self.pairs])
         self._inbox = queue.SimpleQueue()
-        self._sink = self._inbox.put
-        self.frames = []
-        threading.Thread(target=lambda: self.engine.stopped.wait() and self._sink(None), daemon=True).start()
+        self._subscriber = self._inbox.put
+        self.all_outputs = []
+        threading.Thread(target=lambda: self.engine.stopped.wait() and self._subscriber(None), daemon=True).start()
 
     def __enter__(self):
         return self
@@ -54,20 +54,20 @@ class ThreadGroup:
 
     @property
     def preemptions(self):
-        return sum(frame.stats.preemptions for frame in self.frames)
+        return sum(outputs.stats.preemptions for outputs in self.all_outputs)
 
     def generate(self, prompts, samplings=None, **sampling):
         samplings = samplings or [Sampling(**sampling)] * len(prompts)
         results = [Result(prompt) for prompt in prompts]
         requests = [SequenceRequest(str(n), *pair) for n, pair in enumerate(zip(prompts, samplings, strict=True))]
         for number, request in enumerate(requests):
-            request.member = number % self.info.members
-        self.engine.handle(Subscribe(self.info.id), self._sink)
-        self.engine.handle(Submit(requests), self._sink)
+            request.dp_rank = number % self.info.dp_size
+        self.engine.handle(Subscribe(self.info.id), self._subscriber)
+        self.engine.handle(Submit(requests), self._subscriber)
         while not all(result.finish_reason for result in results):
-            if (frame := self._inbox.get(timeout=120)) is None:
+            if (outputs := self._inbox.get(timeout=120)) is None:
                 raise EngineError(self.engine.failure)
-            self.frames.append(frame)
-            for update in frame.updates:
-                results[int(update.id)].record(update)
+            self.all_outputs.append(outputs)
+            for output in outputs.sequences:
+                results[int(output.id)].record(output)
         return results

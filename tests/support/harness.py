@@ -25,14 +25,14 @@ class Result:
     finish_reason: str | None = None
     pooled: bytes = b""
 
-    def record(self, update):
-        self.token_ids += update.token_ids
-        self.scores += update.scores or []
-        self.prompt_scores += update.prompt_scores or []
-        self.pooled += update.pooled or b""
-        self.finish_reason = update.finish_reason
-        if update.admission:
-            self.cached_tokens = update.admission.cached_tokens
+    def record(self, output):
+        self.token_ids += output.token_ids
+        self.scores += output.scores or []
+        self.prompt_scores += output.prompt_scores or []
+        self.pooled += output.pooled or b""
+        self.finish_reason = output.finish_reason
+        if output.admission:
+            self.cached_tokens = output.admission.cached_tokens
 
 
 class Harness:
@@ -42,7 +42,7 @@ class Harness:
         self.runner, self.info = start_rank(Launch(settings, str(folder)))
         self.scheduler = Scheduler(self.info.limits, prefix_caching=settings.cache.enable_prefix_caching)
         self.preemptions = 0
-        self.choose_depth = lambda: self.info.limits.max_yield - 1
+        self.choose_draft_length = lambda: self.info.limits.max_query_len - 1
 
     def generate(self, prompts, samplings=None, overlapped=False, **sampling):
         """If `overlapped`, each step is started before the one before it is finished."""
@@ -52,7 +52,9 @@ class Harness:
             self.scheduler.add(SequenceRequest(str(number), prompt, own))
         steps, done, in_flight = deque(), deque(), 0
         while True:
-            while in_flight < 2 and (step := self.scheduler.plan(self.choose_depth())):  # ahead, as in the step loop
+            while in_flight < 2 and (
+                step := self.scheduler.plan(self.choose_draft_length())
+            ):  # ahead, as in the step loop
                 steps.append(step)
                 in_flight += 1
             if not in_flight:
@@ -64,9 +66,9 @@ class Harness:
             if not done:
                 self.runner.flush()
             in_flight -= 1
-            for update in self.scheduler.complete(done.popleft()):
-                results[int(update.id)].record(update)
-        self.stats = stats = self.scheduler.take_news().stats
+            for output in self.scheduler.complete(done.popleft()):
+                results[int(output.id)].record(output)
+        self.stats = stats = self.scheduler.take_outputs().stats
         assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
         self.preemptions += stats.preemptions
         return results

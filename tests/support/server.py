@@ -17,7 +17,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_ray.messages import TokenScore
+from ascend_ray.messages import TokenLogprobs
 from tests.support.harness import Result
 
 COMMAND = [sys.executable, "-m", "ascend_ray.cli"]
@@ -93,7 +93,7 @@ class Client:
         scores = []
         for logprob, top in zip(found["token_logprobs"][1:], found["top_logprobs"][1:], strict=True):
             best = sorted(top, key=top.get, reverse=True)
-            scores.append(TokenScore(logprob, 0, [int(each[9:]) for each in best], list(map(top.get, best))))
+            scores.append(TokenLogprobs(logprob, 0, [int(each[9:]) for each in best], list(map(top.get, best))))
         reply = [int(each[9:]) for each in found["tokens"][len(prompt) :]]
         return Result(prompt, reply, scores[len(prompt) - 1 :], scores[: len(prompt) - 1])
 

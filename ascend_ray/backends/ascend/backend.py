@@ -19,7 +19,7 @@ class AscendBackend(AscendAttention, AscendMixture):
     """An operator whose name is not in `fused` takes its portable form. The convolution is always composed."""
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
-        if self.links.tensor.size == 1:
+        if self.comms.tensor.size == 1:
             return functional.embedding(token_ids, table.data)
         return super().embed(token_ids, table, first_id)
 
@@ -42,7 +42,7 @@ class AscendBackend(AscendAttention, AscendMixture):
         return self.rms_norm(x, weight, eps) * functional.silu(gate)
 
     def causal_conv(self, x: Tensor, taps: Tensor, cache: StateCache, batch: Batch) -> Tensor:
-        if not batch.is_decode or batch.chain > 1:
+        if not batch.is_decode or batch.query_len > 1:
             return super().causal_conv(x, taps, cache, batch)
         history = torch.cat([cache.slots.index_select(0, batch.state_slots), x[:, None]], dim=1)
         cache.slots[batch.state_slots] = history[:, 1:]
@@ -66,9 +66,9 @@ class AscendBackend(AscendAttention, AscendMixture):
         options = {"beta": gates.strength.sigmoid().to(torch.bfloat16), "g": log_decay, "scale": size**-0.5}
 
         if batch.is_decode:
-            chains, padding = divmod(len(slots), batch.chain)
-            longs, counts = (self._full(_MOST_SEQUENCES, length) for length in (batch.chain, 1))
-            counts = torch.cat([longs[:chains], counts[:padding]]) if padding else longs[:chains]
+            query_lens, padding = divmod(len(slots), batch.query_len)
+            longs, counts = (self._full(_MOST_SEQUENCES, length) for length in (batch.query_len, 1))
+            counts = torch.cat([longs[:query_lens], counts[:padding]]) if padding else longs[:query_lens]
             output: Tensor = self.ops.npu_recurrent_gated_delta_rule(
                 *inputs, cache.slots, actual_seq_lengths=counts, ssm_state_indices=slots, **options
             )

@@ -1,4 +1,4 @@
-"""The chip that a rank runs on: real, emulated, or only an outline."""
+"""The chip that a rank runs on: real, emulated, or known only by its sizes."""
 
 import contextlib
 import sys
@@ -19,7 +19,7 @@ _NO_DEVICE = torch.device("meta")
 class Card:
     chip: Chip
     device: torch.device = _NO_DEVICE
-    ops: Any = None  # torch_npu; None for an outline, which only knows sizes
+    ops: Any = None  # torch_npu; None on the meta device, which only knows sizes
     is_emulated: bool = False
 
     @property

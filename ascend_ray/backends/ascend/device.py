@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
-from ascend_ray.backends.ascend.hccl import HcclLink, HcclPair
+from ascend_ray.backends.ascend.hccl import HcclCommunicator, HcclPair
 from ascend_ray.backends.ascend.transfers import PinnedReadback, PinnedStaging
 from ascend_ray.backends.base import Graph
-from ascend_ray.backends.needs import Heads, Need
+from ascend_ray.backends.op_specs import Heads, OpSpec
 from ascend_ray.backends.operands import (
     Batch,
     KeyValueCache,
@@ -31,7 +31,7 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
-from ascend_ray.parallel.link import Link, Meeting, Pair
+from ascend_ray.parallel.link import Communicator, Pair, Rendezvous
 
 NZ_FORMAT, NZ_TILE = 29, 16
 _COMMON = {"rms_norm", "swiglu", "rotary", "attention", "route", "experts", "remote_experts", "sample"}
@@ -49,7 +49,7 @@ class AscendDevice(PortableBackend):
     default_page_size = 128  # meets every documented case of the attention operators
     page_size_multiple = 16
     most_draft_rows = 256
-    longest_chain = 8  # that the recurrent operator takes
+    max_recurrent_query_len = 8  # that the recurrent operator takes
     is_asynchronous = True
     has_own_memory = True
     can_pair = True
@@ -71,7 +71,7 @@ class AscendDevice(PortableBackend):
         self._captured_lengths: list[NDArray[np.int32]] | None = None
 
     @classmethod
-    def outline(cls, card: Card, dtype: torch.dtype) -> Self:
+    def meta(cls, card: Card, dtype: torch.dtype) -> Self:
         """With the real layouts and sizes, but no memory."""
         return cls(replace(card, device=torch.device("meta")), dtype)
 
@@ -119,8 +119,8 @@ class AscendDevice(PortableBackend):
         if "nz_weights" in self.fused and not (matrix.rows % NZ_TILE or matrix.columns % NZ_TILE):
             matrix.data = self.ops.npu_format_cast(matrix.data, NZ_FORMAT)
 
-    def choose_page_size(self, needs: Iterable[Need]) -> int:
-        widest = max((need.size for need in needs if isinstance(need, Heads)), default=1)
+    def choose_page_size(self, op_specs: Iterable[OpSpec]) -> int:
+        widest = max((spec.size for spec in op_specs if isinstance(spec, Heads)), default=1)
         return 64 if self.is_310p and widest * self.default_page_size > _LARGEST_310P_PAGE else self.default_page_size
 
     def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None:
@@ -186,17 +186,17 @@ class AscendDevice(PortableBackend):
 
     # Other ranks
 
-    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
-        return HcclLink(meeting, self.card, for_mc2=all_to_all)
+    def connect(self, rendezvous: Rendezvous, micro_batches: int, *, all_to_all: bool = False) -> Communicator:
+        return HcclCommunicator(rendezvous, self.card, for_mc2=all_to_all)
 
-    def pair(self, meeting: Meeting) -> Pair:
-        return HcclPair(meeting, self.card)
+    def pair(self, rendezvous: Rendezvous) -> Pair:
+        return HcclPair(rendezvous, self.card)
 
     # Graphs
 
     def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
         sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
-        communicators = self.links.communicators
+        communicators = self.comms.count
         most = _STREAMS // (1 + 2 * communicators)
         if communicators and self.is_310p:
             most = 2

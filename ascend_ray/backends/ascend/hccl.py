@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
 from ascend_ray.parallel.gloo import TorchStore
-from ascend_ray.parallel.link import Link, Meeting, Pending
+from ascend_ray.parallel.link import Communicator, Pending, Rendezvous
 
 _MC2_BUFFER_MB = 1024  # two copies of 256 tokens from each of 16 ranks, for 8 experts at DeepSeek's hidden size
 _PAIR_BUFFER_MB = 20
@@ -17,20 +17,20 @@ _HOST_MODE, _AI_CPU_MODE = 1, 2  # of expanding operators. The third, AIV, suits
 _POLL_S = 0.0005
 
 
-class HcclLink(Link):
+class HcclCommunicator(Communicator):
     kind = "HCCL"
 
-    def __init__(self, meeting: Meeting, card: Card, *, for_mc2: bool = False) -> None:
-        self.size, self.rank = meeting.size, meeting.rank
-        config = {"hccl_buffer_size": _MC2_BUFFER_MB * -(-meeting.size // 16)} if for_mc2 else {}
-        self._group, self._store = _open_group(meeting, card, config)
-        self.communicator = str(self._group.get_hccl_comm_name(meeting.rank)) if for_mc2 else ""
+    def __init__(self, rendezvous: Rendezvous, card: Card, *, for_mc2: bool = False) -> None:
+        self.size, self.rank = rendezvous.size, rendezvous.rank
+        config = {"hccl_buffer_size": _MC2_BUFFER_MB * -(-rendezvous.size // 16)} if for_mc2 else {}
+        self._group, self._store = _open_group(rendezvous, card, config)
+        self.communicator = str(self._group.get_hccl_comm_name(rendezvous.rank)) if for_mc2 else ""
 
-    def all_reduce(self, x: Tensor, lane: int | None = None, rows: slice = slice(None)) -> Pending:
+    def all_reduce(self, x: Tensor, micro_batch: int | None = None, rows: slice = slice(None)) -> Pending:
         x = x.contiguous()
         return _after(self._group.allreduce([x]), x[rows])
 
-    def all_gather(self, x: Tensor, lane: int | None = None) -> Pending:
+    def all_gather(self, x: Tensor, micro_batch: int | None = None) -> Pending:
         out = x.new_empty(self.size * len(x), x.shape[1])
         return _after(self._group._allgather_base(out, x.contiguous()), out)
 
@@ -42,11 +42,11 @@ class HcclLink(Link):
 
 
 class HcclPair:
-    def __init__(self, meeting: Meeting, card: Card) -> None:
+    def __init__(self, rendezvous: Rendezvous, card: Card) -> None:
         mode = _AI_CPU_MODE if card.chip == "a3" else _HOST_MODE
         config = {"hccl_buffer_size": _PAIR_BUFFER_MB, "hccl_op_expansion_mode": mode}
-        self._group, self._store = _open_group(meeting, card, config)
-        self._deadline_s = meeting.deadline_s
+        self._group, self._store = _open_group(rendezvous, card, config)
+        self._deadline_s = rendezvous.deadline_s
 
     def send(self, x: Tensor) -> None:
         self._finish(self._group.send([x], 1, 0))
@@ -67,16 +67,16 @@ class HcclPair:
         work.wait()
 
 
-def _open_group(meeting: Meeting, card: Card, config: dict[str, int]) -> tuple[Any, TorchStore]:
+def _open_group(rendezvous: Rendezvous, card: Card, config: dict[str, int]) -> tuple[Any, TorchStore]:
     """The store must be kept for as long as the group."""
     hccl = card.ops._C._distributed_c10d.ProcessGroupHCCL
     options = hccl.Options()
-    options.group_id, options.global_ranks_in_group = meeting.name.replace("/", "_"), []
-    options._timeout = timedelta(seconds=meeting.deadline_s)
+    options.group_id, options.global_ranks_in_group = rendezvous.name.replace("/", "_"), []
+    options._timeout = timedelta(seconds=rendezvous.deadline_s)
     if config:
         options.hccl_config = config
-    store = TorchStore(meeting.store, f"{meeting.name}/")
-    return hccl(store, meeting.rank, meeting.size, options), store
+    store = TorchStore(rendezvous.store, f"{rendezvous.name}/")
+    return hccl(store, rendezvous.rank, rendezvous.size, options), store
 
 
 def _after(work: Any, result: Tensor) -> Pending:

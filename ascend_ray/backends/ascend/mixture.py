@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.ascend.hccl import HcclLink
+from ascend_ray.backends.ascend.hccl import HcclCommunicator
 from ascend_ray.backends.ascend.integers import AscendIntegers
-from ascend_ray.backends.operands import Arrivals, Batch, Experts, Router, RoutingRule
+from ascend_ray.backends.operands import Arrivals, Batch, ExpertRouter, Experts, RoutingRule
 from ascend_ray.backends.portable import mixture
 from ascend_ray.parallel.mesh import Mesh
 
@@ -36,7 +36,7 @@ class AscendMixture(AscendIntegers):
         activated: Tensor = self.ops.npu_swiglu(gate_up)
         return activated
 
-    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter, batch: Batch) -> tuple[Tensor, Tensor]:
         """Padding rows take experts too, since the operators know no id for none."""
         rule, wide = router.rule, router.rule.groups > 1 or router.rule.sigmoid
         logits = functional.linear(*(part.float() if wide else part for part in (x, router.matrix.data)))
@@ -49,7 +49,7 @@ class AscendMixture(AscendIntegers):
         always = self.constant(("shared", rule), lambda: mixture.shared_ids(rule, self.device))
         return mixture.with_shared(ids, weights, logits[:, rule.experts :], always)
 
-    def _choose(self, logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    def _choose(self, logits: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
         rule = router.rule
         is_plain, is_fused = rule.groups == 1 and not rule.sigmoid, "route" in self.fused and router.gains is None
         if is_fused and is_plain and rule.renormalise and not self.is_310p:
@@ -118,9 +118,9 @@ class AscendMixture(AscendIntegers):
         self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
     ) -> Callable[[], Arrivals]:
         """MC2 for small steps. It runs on the card's own stream, so micro-batches gather instead."""
-        link, share = self.links.experts, -(-max(len(x), batch.gang_tokens) // mesh.tensor_size)
-        is_possible = {"mc2", "experts"} <= self.fused and can_use_mc2(mesh, rule) and batch.lane is None
-        if not (isinstance(link, HcclLink) and is_possible and share <= _MC2_MOST_TOKENS):
+        comm, share = self.comms.experts, -(-max(len(x), batch.dp_tokens) // mesh.tensor_size)
+        is_possible = {"mc2", "experts"} <= self.fused and can_use_mc2(mesh, rule) and batch.micro_batch is None
+        if not (isinstance(comm, HcclCommunicator) and is_possible and share <= _MC2_MOST_TOKENS):
             return super().dispatch(x, ids, weights.float(), mesh, rule, batch)
 
         # The ranks of a tensor group all have the same tokens, so each sends a share.
@@ -131,7 +131,7 @@ class AscendMixture(AscendIntegers):
         if missing:
             x, weights = (functional.pad(part, (0, 0, 0, missing)) for part in (x, weights))
             ids = torch.cat([ids, ids[:1].expand(missing, -1)])
-        group = {"group_ep": link.communicator, "ep_world_size": link.size, "ep_rank_id": link.rank}
+        group = {"group_ep": comm.communicator, "ep_world_size": comm.size, "ep_rank_id": comm.rank}
         common = group | {"moe_expert_num": rule.experts, "expert_ids": ids[own], "expert_scales": weights[own].float()}
         sent = self.ops.npu_moe_distribute_dispatch_v2(x=x[own], expert_token_nums_type=_CUMULATIVE, **common)
         rows, _, assist, counts, received, _, scales = sent

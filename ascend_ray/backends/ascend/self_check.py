@@ -8,11 +8,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from ascend_ray.backends import needs
+from ascend_ray.backends import op_specs
 from ascend_ray.backends.ascend.attention import MIXED_HEAD_SIZES
 from ascend_ray.backends.ascend.device import FUSED, AscendDevice
 from ascend_ray.backends.ascend.mixture import can_use_mc2
-from ascend_ray.backends.ascend.trials import Bench, Trial, trials_for
+from ascend_ray.backends.ascend.trials import Bench, CheckCase, cases_for
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import Experts
 from ascend_ray.backends.portable import PortableBackend
@@ -36,21 +36,21 @@ class OperatorReport(msgspec.Struct):
 
 
 def check_operators(
-    backend: Backend, wanted: Collection[needs.Need], page_size: int, *, use_graphs: bool, timed: bool = False
+    backend: Backend, wanted: Collection[op_specs.OpSpec], page_size: int, *, use_graphs: bool, timed: bool = False
 ) -> list[OperatorReport]:
     """Operators are switched on one at a time, so a failure is its own. Only those that pass stay on."""
-    trials: dict[str, list[Trial]] = {name: [] for name in _ORDER}
-    for need in wanted:
-        for name, trial in trials_for(need):
-            trials[name].append(trial)
+    cases: dict[str, list[CheckCase]] = {name: [] for name in _ORDER}
+    for spec in wanted:
+        for name, case in cases_for(spec):
+            cases[name].append(case)
     use_graphs = use_graphs and _can_capture(backend)
     reference, reports = PortableBackend(torch.float32), []
     fused: set[str] = set()
-    head_sizes, is_310p = {need.size for need in wanted if isinstance(need, needs.Heads)}, False
+    head_sizes, is_310p = {spec.size for spec in wanted if isinstance(spec, op_specs.Heads)}, False
     offered = set(_ORDER) - {"nz_weights", "cache_write"}  # the doctor also tries the CPU's kernels
     if isinstance(backend, AscendDevice):
         backend.fused, offered, is_310p = fused, FUSED[backend.card.chip], backend.is_310p
-    for name, own in trials.items():
+    for name, own in cases.items():
         is_moot = {
             "attention": not is_310p and head_sizes.isdisjoint(MIXED_HEAD_SIZES),
             "attention_by_sequence": "attention" in fused and head_sizes <= set(MIXED_HEAD_SIZES),
@@ -61,9 +61,9 @@ def check_operators(
             continue
         fused.add(name)
         reports.append(report := OperatorReport(name))
-        for trial in own:
+        for case in own:
             bench = Bench(backend, backend.dtype, page_size, use_graphs)
-            _judge(report, partial(trial, bench), trial(Bench(reference, backend.dtype, page_size, False)))
+            _judge(report, partial(case, bench), case(Bench(reference, backend.dtype, page_size, False)))
             if timed and not report.problem:
                 report.microseconds = max(report.microseconds or 0, _time(backend, bench.timed[-1]))
         if report.problem:
@@ -71,24 +71,24 @@ def check_operators(
     return reports
 
 
-def check_mc2(backend: AscendDevice, wanted: Collection[needs.Need], mesh: Mesh) -> list[OperatorReport]:
+def check_mc2(backend: AscendDevice, wanted: Collection[op_specs.OpSpec], mesh: Mesh) -> list[OperatorReport]:
     """Against the exchange by all-gather. Every rank of the expert group must call this together."""
-    need = next((each for each in wanted if isinstance(each, needs.Mixture)), None)
-    if not (need and backend.links.experts and "mc2" in FUSED[backend.card.chip] and can_use_mc2(mesh, need.rule)):
+    spec = next((each for each in wanted if isinstance(each, op_specs.Mixture)), None)
+    if not (spec and backend.comms.experts and "mc2" in FUSED[backend.card.chip] and can_use_mc2(mesh, spec.rule)):
         return []
-    rule, bench, group = need.rule, Bench(backend, backend.dtype, 16, False), mesh.expert_group
+    rule, bench, group = spec.rule, Bench(backend, backend.dtype, 16, False), mesh.expert_group
     count = rule.experts // len(group)
     bench.chance.manual_seed(mesh.rank)
-    stacks = bench.weights(count, 64, need.hidden_size), bench.weights(count, need.hidden_size, 32)
+    stacks = bench.weights(count, 64, spec.hidden_size), bench.weights(count, spec.hidden_size, 32)
     experts, batch = Experts(*stacks, group.index(mesh.rank) * count, rule.experts), bench.batch([(0, 1)] * 5)
-    bench.chance.manual_seed(mesh.member)
+    bench.chance.manual_seed(mesh.dp_rank)
     ids = torch.rand(5, rule.experts, generator=bench.chance).topk(rule.top_k).indices.int().to(backend.device)
-    x, weights = bench.random(5, need.hidden_size), bench.random(*ids.shape)
+    x, weights = bench.random(5, spec.hidden_size), bench.random(*ids.shape)
 
     def round_trip() -> list[Tensor]:
         arrivals = backend.dispatch(x, ids, weights, mesh, rule, batch)()
         own = backend.combine(backend.serve_arrivals(arrivals, experts, batch), arrivals, batch)()
-        return [backend.links.tensor.all_reduce(own)()]
+        return [backend.comms.tensor.all_reduce(own)()]
 
     expected, report = round_trip(), OperatorReport("mc2")
     backend.fused.add("mc2")

@@ -13,17 +13,17 @@ from torch.nn import functional
 
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.cpu.graph import CpuGraph
-from ascend_ray.backends.cpu.link import SharedMemoryLink, share_memory
+from ascend_ray.backends.cpu.link import SharedMemoryCommunicator, share_memory
 from ascend_ray.backends.cpu.memory import Arena, BufferPool, without_lease
 from ascend_ray.backends.cpu.trace import KernelTrace
 from ascend_ray.backends.operands import (
     Batch,
     DeltaGates,
+    ExpertRouter,
     Experts,
     KeyValueCache,
     Matrix,
     PagedCache,
-    Router,
     RowCache,
     SamplingBatch,
     StateCache,
@@ -32,7 +32,7 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.portable.integers import agreed_input
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
-from ascend_ray.parallel.link import Link, Meeting
+from ascend_ray.parallel.link import Communicator, Rendezvous
 
 # Padding that the layouts in kernels/kernels.h ask for.
 _STRIP = 64
@@ -145,10 +145,15 @@ class CpuBackend(PortableBackend):
     def empty(self, *shape: int, like: Tensor) -> Tensor:
         return self._buffers.take(*shape)
 
-    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
-        if meeting.on_one_host and not all_to_all and sys.platform == "linux" and (memory := share_memory(meeting)):
-            return SharedMemoryLink(meeting, memory, self, self.stream)
-        return super().connect(meeting, lanes)
+    def connect(self, rendezvous: Rendezvous, micro_batches: int, *, all_to_all: bool = False) -> Communicator:
+        if (
+            rendezvous.on_one_host
+            and not all_to_all
+            and sys.platform == "linux"
+            and (memory := share_memory(rendezvous))
+        ):
+            return SharedMemoryCommunicator(rendezvous, memory, self, self.stream)
+        return super().connect(rendezvous, micro_batches)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self.device.type == "meta" or 0 in shape:
@@ -294,7 +299,7 @@ class CpuBackend(PortableBackend):
         self.stream.delta_rule(out, query, key, value, *controls, cache.slots, *_states_of(batch))
         return out
 
-    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter, batch: Batch) -> tuple[Tensor, Tensor]:
         rule, shape = router.rule, (x.shape[0], router.rule.top_k)
         logits = self.linear(x, router.matrix, None)
         ids, weights = self._buffers.take(*shape, dtype=np.int32), self._buffers.take(*shape)
@@ -353,4 +358,4 @@ def _pages_of(batch: Batch) -> tuple[Tensor, ...]:
 
 
 def _states_of(batch: Batch) -> tuple[Tensor, Tensor, Tensor, int]:
-    return batch.query_starts, batch.lengths, batch.state_slots, batch.chain
+    return batch.query_starts, batch.lengths, batch.state_slots, batch.query_len

@@ -10,11 +10,11 @@ from ascend_ray.backends.operands import (
     Arrivals,
     Batch,
     DeltaGates,
+    ExpertRouter,
     Experts,
     KeyValueCache,
     Matrix,
     PagedCache,
-    Router,
     RoutingRule,
     RowCache,
     SamplingBatch,
@@ -24,8 +24,8 @@ from ascend_ray.backends.portable import attention, delta_net, integers, latent,
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.parallel.all_to_all import TokenExchange
-from ascend_ray.parallel.gloo import GlooLink
-from ascend_ray.parallel.link import Link, Links, Meeting
+from ascend_ray.parallel.gloo import GlooCommunicator
+from ascend_ray.parallel.link import Communicator, Communicators, Rendezvous
 from ascend_ray.parallel.mesh import Mesh
 
 
@@ -38,7 +38,7 @@ class PortableBackend(Backend):
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         self.device = torch.device(device)
         self.dtype = self.activation_dtype = dtype
-        self.links = Links()
+        self.comms = Communicators()
 
     def describe_device(self) -> str:
         return f"{self.device}, {torch.get_num_threads()} threads"
@@ -105,8 +105,8 @@ class PortableBackend(Backend):
     def empty(self, *shape: int, like: Tensor) -> Tensor:
         return like.new_empty(shape)
 
-    def connect(self, meeting: Meeting, lanes: int, *, all_to_all: bool = False) -> Link:
-        return GlooLink(meeting, self, lanes)
+    def connect(self, rendezvous: Rendezvous, micro_batches: int, *, all_to_all: bool = False) -> Communicator:
+        return GlooCommunicator(rendezvous, self, micro_batches)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -199,7 +199,7 @@ class PortableBackend(Backend):
     ) -> Tensor:
         return delta_net.delta_rule(query, key, value, gates, cache, batch)
 
-    def route(self, x: Tensor, router: Router, batch: Batch) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, router: ExpertRouter, batch: Batch) -> tuple[Tensor, Tensor]:
         logits = functional.linear(x.float(), router.matrix.data.float())
         return mixture.route(logits, router, batch.state_slots if batch.is_decode else None)
 
@@ -216,14 +216,14 @@ class PortableBackend(Backend):
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
     ) -> Callable[[], Arrivals]:
-        (tokens, hidden), link, exchange = x.shape, self.links.experts, None
-        rows = self._pack_tokens(x, ids, weights, max(tokens, batch.gang_tokens))
-        if isinstance(link, GlooLink):
+        (tokens, hidden), comm, exchange = x.shape, self.comms.experts, None
+        rows = self._pack_tokens(x, ids, weights, max(tokens, batch.dp_tokens))
+        if isinstance(comm, GlooCommunicator):
             exchange = TokenExchange(mesh, rule.experts, hidden, rule.top_k)
             arrived = self.empty(exchange.capacity(len(rows)), rows.shape[1], like=rows)
-            pending = link.start(exchange.dispatch, batch.lane, rows, arrived)
+            pending = comm.start(exchange.dispatch, batch.micro_batch, rows, arrived)
         else:
-            pending = self.links.gang.all_gather(rows, batch.lane)
+            pending = self.comms.dp.all_gather(rows, batch.micro_batch)
 
         def wait() -> Arrivals:
             states, chosen, factors = pending().split_with_sizes([hidden, rule.top_k, rule.top_k], 1)
@@ -232,12 +232,12 @@ class PortableBackend(Backend):
         return wait
 
     def combine(self, results: Tensor, arrivals: Arrivals, batch: Batch) -> Callable[[], Tensor]:
-        tokens, link = len(batch.token_ids), self.links.experts
-        if isinstance(link, GlooLink):
+        tokens, comm = len(batch.token_ids), self.comms.experts
+        if isinstance(comm, GlooCommunicator):
             out = self.empty(tokens, results.shape[1], like=results)
-            return link.start(arrivals.way_back.combine, batch.lane, results, out)
-        first = self.links.gang.rank * max(tokens, batch.gang_tokens)
-        return self.links.gang.all_reduce(results, batch.lane, slice(first, first + tokens))
+            return comm.start(arrivals.way_back.combine, batch.micro_batch, results, out)
+        first = self.comms.dp.rank * max(tokens, batch.dp_tokens)
+        return self.comms.dp.all_reduce(results, batch.micro_batch, slice(first, first + tokens))
 
     def _pack_tokens(self, x: Tensor, ids: Tensor, weights: Tensor, rows: int) -> Tensor:
         """One float32 message, padded to `rows`, in which the ids keep their bits."""

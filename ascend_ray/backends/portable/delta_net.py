@@ -37,8 +37,8 @@ def _scan(advance: Callable[..., tuple[Tensor, Tensor]], cache: StateCache, batc
 
     A decode step has static shapes and never reads the device.
     """
-    if batch.chain > 1:
-        return _scan_chains(advance, cache, batch, *inputs)
+    if batch.query_len > 1:
+        return _scan_drafts(advance, cache, batch, *inputs)
     states = cache.slots[batch.state_slots]
     is_new = batch.lengths == batch.query_starts[1:] - batch.query_starts[:-1]
     states = states.masked_fill(is_new.view(-1, *[1] * len(cache.shape)), 0)
@@ -50,16 +50,16 @@ def _scan(advance: Callable[..., tuple[Tensor, Tensor]], cache: StateCache, batc
     return torch.cat([output.flatten(0, 1) for output, _ in parts])
 
 
-def _scan_chains(
+def _scan_drafts(
     advance: Callable[..., tuple[Tensor, Tensor]], cache: StateCache, batch: Batch, *inputs: Tensor
 ) -> Tensor:
     """Rows beyond the last whole chain are padding."""
-    chain, tokens = batch.chain, len(batch.state_slots)
-    whole, outputs = tokens - tokens % chain, []
-    states = cache.slots[batch.state_slots[:whole:chain]]
-    for link in range(chain):
-        output, states = advance(states, *(x[link:whole:chain, None] for x in inputs))
-        cache.slots[batch.state_slots[link:whole:chain]] = states = states.to(cache.slots.dtype)
+    query_len, tokens = batch.query_len, len(batch.state_slots)
+    whole, outputs = tokens - tokens % query_len, []
+    states = cache.slots[batch.state_slots[:whole:query_len]]
+    for comm in range(query_len):
+        output, states = advance(states, *(x[comm:whole:query_len, None] for x in inputs))
+        cache.slots[batch.state_slots[comm:whole:query_len]] = states = states.to(cache.slots.dtype)
         outputs.append(output)
     joined = torch.cat(outputs, dim=1).flatten(0, 1)
     return torch.cat([joined, joined.new_zeros(tokens - whole, *joined.shape[1:])])

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.operands import Experts, Router, RoutingRule
+from ascend_ray.backends.operands import ExpertRouter, Experts, RoutingRule
 from ascend_ray.backends.portable.attention import GATHER_ELEMENTS
 from ascend_ray.backends.portable.integers import multiply
 
 
-def route(logits: Tensor, router: Router, is_real: Tensor | None) -> tuple[Tensor, Tensor]:
+def route(logits: Tensor, router: ExpertRouter, is_real: Tensor | None) -> tuple[Tensor, Tensor]:
     rule = router.rule
     ids, weights = choose(logits[:, : rule.experts], router)
     is_padding = torch.zeros_like(ids[:, :1], dtype=torch.bool) if is_real is None else (is_real == 0)[:, None]
@@ -20,7 +20,7 @@ def route(logits: Tensor, router: Router, is_real: Tensor | None) -> tuple[Tenso
     return ids.masked_fill(is_padding, -1), weights.masked_fill(is_padding, 0)
 
 
-def choose(logits: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+def choose(logits: Tensor, router: ExpertRouter) -> tuple[Tensor, Tensor]:
     rule = router.rule
     scores = logits.sigmoid() if rule.sigmoid else logits.softmax(dim=-1)
     ids = _choose(scores if router.bias is None else scores + router.bias, rule)

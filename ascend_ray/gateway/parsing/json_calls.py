@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ascend_ray.gateway.parsing.cursor import Cursor, Reader, discard
 from ascend_ray.gateway.parsing.json_text import read_arguments, read_string, read_value
-from ascend_ray.gateway.parsing.reply import Reply
+from ascend_ray.gateway.parsing.reply import ReplyPieces
 from ascend_ray.gateway.parsing.tool_format import CallsAmidContent, Tools
 
 
@@ -22,7 +22,7 @@ class JsonCalls(CallsAmidContent):
     def starts(self) -> tuple[str, ...]:
         return self.openings + self.bare
 
-    def read_calls(self, cursor: Cursor, reply: Reply, tools: Tools) -> Reader[None]:
+    def read_calls(self, cursor: Cursor, reply: ReplyPieces, tools: Tools) -> Reader[None]:
         known = None if (yield from cursor.take(*self.openings)) else tools
         yield from cursor.token("[")
         if not (yield from self._read_call(cursor, reply, known)):
@@ -37,7 +37,7 @@ class JsonCalls(CallsAmidContent):
             if closing in self.closings:
                 return
 
-    def _read_call(self, cursor: Cursor, reply: Reply, known: Tools | None) -> Reader[bool]:
+    def _read_call(self, cursor: Cursor, reply: ReplyPieces, known: Tools | None) -> Reader[bool]:
         if not (yield from cursor.token("{")):
             return False
         named = has_arguments = False
@@ -64,7 +64,7 @@ class JsonCalls(CallsAmidContent):
             cursor.claim()
         return named
 
-    def _pass_as_content(self, cursor: Cursor, reply: Reply) -> Reader[bool]:
+    def _pass_as_content(self, cursor: Cursor, reply: ReplyPieces) -> Reader[bool]:
         """Stream the rest of an object that is no call, lest one inside it be taken for a call."""
         reply.content(cursor.claim())
         cursor.drops_cut_markers = False

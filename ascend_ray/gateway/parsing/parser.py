@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from ascend_ray.gateway.parsing.cursor import Cursor, Reader
 from ascend_ray.gateway.parsing.reasoning import ReasoningFormat, State
-from ascend_ray.gateway.parsing.reply import Piece, Reply
+from ascend_ray.gateway.parsing.reply import Piece, ReplyPieces
 from ascend_ray.gateway.parsing.tool_format import ToolFormat, Tools
 
 
@@ -18,7 +18,7 @@ class ReplyParser:
         tool_format: ToolFormat | None = None,
         tools: Tools = MappingProxyType({}),
     ) -> None:
-        self._cursor, self._reply = Cursor(), Reply()
+        self._cursor, self._reply = Cursor(), ReplyPieces()
         self._reader = _read(self._cursor, self._reply, reasoning, state, tool_format, tools)
 
     def feed(self, text: str) -> list[Piece]:
@@ -34,7 +34,7 @@ class ReplyParser:
 
 def _read(
     cursor: Cursor,
-    reply: Reply,
+    reply: ReplyPieces,
     reasoning: ReasoningFormat | None,
     state: State,
     tool_format: ToolFormat | None,

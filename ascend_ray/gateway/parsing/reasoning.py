@@ -5,7 +5,7 @@ from functools import partial
 from typing import Literal
 
 from ascend_ray.gateway.parsing.cursor import Cursor, Reader
-from ascend_ray.gateway.parsing.reply import Reply
+from ascend_ray.gateway.parsing.reply import ReplyPieces
 
 State = Literal["open", "closed", "undecided"]
 
@@ -26,7 +26,7 @@ class ReasoningFormat:
             return "open"
         return "closed" if prompt.endswith(self.closing) else "undecided"
 
-    def read(self, cursor: Cursor, reply: Reply, state: State) -> Reader[None]:
+    def read(self, cursor: Cursor, reply: ReplyPieces, state: State) -> Reader[None]:
         """Leaves unclaimed the whitespace that began a reply with no thought."""
         # A model may repeat the opening that its template has written.
         if state == "closed" or not ((yield from cursor.token(self.opening)) or state == "open"):

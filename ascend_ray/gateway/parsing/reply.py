@@ -12,7 +12,7 @@ class Piece(NamedTuple):
     text: str
 
 
-class Reply:
+class ReplyPieces:
     def __init__(self) -> None:
         self._runs: list[tuple[Kind, list[str]]] = []
         self._spaces: list[str] = []  # dropped if a marker follows

@@ -9,7 +9,7 @@ from typing import Any
 from ascend_ray.gateway.parsing.cursor import Cursor, Reader, discard
 from ascend_ray.gateway.parsing.json_text import read_arguments
 from ascend_ray.gateway.parsing.parameter_types import as_json, types_of
-from ascend_ray.gateway.parsing.reply import Reply
+from ascend_ray.gateway.parsing.reply import ReplyPieces
 from ascend_ray.gateway.parsing.tool_format import CallsAmidContent, Tools
 
 _FENCE = "```"
@@ -33,9 +33,9 @@ class TaggedCalls(CallsAmidContent):
         return self.opening, self.call_opening  # models sometimes leave out the outer tag
 
     @abstractmethod
-    def read_body(self, cursor: Cursor, reply: Reply, schema: Any) -> Reader[None]: ...
+    def read_body(self, cursor: Cursor, reply: ReplyPieces, schema: Any) -> Reader[None]: ...
 
-    def read_calls(self, cursor: Cursor, reply: Reply, tools: Tools) -> Reader[None]:
+    def read_calls(self, cursor: Cursor, reply: ReplyPieces, tools: Tools) -> Reader[None]:
         opened, called = (yield from cursor.take(self.opening)), False
         while (yield from cursor.token(self.call_opening)):
             name, stop = yield from _read_label(cursor, self.name_closing, self.call_closing)
@@ -53,7 +53,7 @@ class TaggedCalls(CallsAmidContent):
 
 
 class TaggedJson(TaggedCalls):
-    def read_body(self, cursor: Cursor, reply: Reply, schema: Any) -> Reader[None]:
+    def read_body(self, cursor: Cursor, reply: ReplyPieces, schema: Any) -> Reader[None]:
         yield from cursor.token(_FENCE + "json", _FENCE)
         yield from read_arguments(cursor, reply.arguments, (_FENCE, self.call_closing, self.closing))
         yield from cursor.token(_FENCE)
@@ -67,7 +67,7 @@ class TaggedParameters(TaggedCalls):
     padding: str = ""  # written on both sides of a value
     unclosed_endings: tuple[str, ...] = ()  # end a value whose closing was forgotten
 
-    def read_body(self, cursor: Cursor, reply: Reply, schema: Any) -> Reader[None]:
+    def read_body(self, cursor: Cursor, reply: ReplyPieces, schema: Any) -> Reader[None]:
         stops, separator = (self.key_opening, self.call_closing, self.call_opening, self.closing), "{"
         while (stop := (yield from cursor.until(stops, discard))) == self.key_opening:
             cursor.advance(len(stop))
@@ -80,7 +80,7 @@ class TaggedParameters(TaggedCalls):
         if stop and separator != "{":  # a call that was cut off must not look whole
             reply.arguments("}")
 
-    def _read_value(self, cursor: Cursor, reply: Reply, types: set[str]) -> Reader[None]:
+    def _read_value(self, cursor: Cursor, reply: ReplyPieces, types: set[str]) -> Reader[None]:
         endings = (self.padding + self.value_closing, self.value_closing, *self.unclosed_endings)
         yield from cursor.take(self.padding)
         if types == {"string"} or (types == {"string", "null"} and not (yield from cursor.at("null"))):

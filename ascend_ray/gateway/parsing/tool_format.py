@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_ray.gateway.parsing.cursor import Cursor, Reader
-from ascend_ray.gateway.parsing.reply import Reply
+from ascend_ray.gateway.parsing.reply import ReplyPieces
 
 Tools = Mapping[str, Any]  # each name's schema of parameters, which may be any JSON value
 
@@ -18,7 +18,7 @@ class ToolFormat(ABC):
         return ()
 
     @abstractmethod
-    def read(self, cursor: Cursor, reply: Reply, tools: Tools) -> Reader[None]:
+    def read(self, cursor: Cursor, reply: ReplyPieces, tools: Tools) -> Reader[None]:
         """Read all that follows the reasoning."""
 
 
@@ -29,10 +29,10 @@ class CallsAmidContent(ToolFormat):
         """Texts with which calls may begin."""
 
     @abstractmethod
-    def read_calls(self, cursor: Cursor, reply: Reply, tools: Tools) -> Reader[None]:
+    def read_calls(self, cursor: Cursor, reply: ReplyPieces, tools: Tools) -> Reader[None]:
         """Pass at least the start. What is passed and left unclaimed becomes content."""
 
-    def read(self, cursor: Cursor, reply: Reply, tools: Tools) -> Reader[None]:
+    def read(self, cursor: Cursor, reply: ReplyPieces, tools: Tools) -> Reader[None]:
         while (yield from cursor.until(self.starts, reply.content)):
             cursor.claim()
             yield from self.read_calls(cursor, reply, tools)
@@ -44,7 +44,7 @@ class CallsAmidContent(ToolFormat):
 class _ForcedCall(ToolFormat):
     name: str
 
-    def read(self, cursor: Cursor, reply: Reply, tools: Tools) -> Reader[None]:
+    def read(self, cursor: Cursor, reply: ReplyPieces, tools: Tools) -> Reader[None]:
         yield from cursor.skip_spaces()
         if (yield from cursor.peek()):
             reply.begin_call(self.name)

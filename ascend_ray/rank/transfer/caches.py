@@ -10,9 +10,9 @@ from torch import Tensor
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import KeyValueCache, StateCache
 from ascend_ray.checkpoint.tensors import index_tensors
-from ascend_ray.layers.scope import CacheShard
-from ascend_ray.messages import Holding
-from ascend_ray.rank.blueprint import Blueprint
+from ascend_ray.layers.scope import DeclaredCache
+from ascend_ray.messages import CacheShard
+from ascend_ray.rank.blueprint import ModelSpec
 from ascend_ray.rank.transfer.routes import Part
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 4096
@@ -27,17 +27,17 @@ class Spot(NamedTuple):
 
 
 class Caches:
-    def __init__(self, backend: Backend, shards: dict[str, CacheShard], page_size: int, model: str) -> None:
-        self.backend, self.page_size, self._shards = backend, page_size, shards
-        self.holdings = {name: _describe(name, shard) for name, shard in shards.items()}
+    def __init__(self, backend: Backend, declared: dict[str, DeclaredCache], page_size: int, model: str) -> None:
+        self.backend, self.page_size, self._declared = backend, page_size, declared
+        self.shards = {name: _describe(name, declared) for name, declared in declared.items()}
         self.terms = {"model": model, "dtype": str(backend.dtype), "page size": str(page_size)}  # peers must agree
 
     def of_kind(self, parts: list[Part], *, paged: bool) -> list[Part]:
-        return [part for part in parts if self.holdings[part.name].is_paged == paged]
+        return [part for part in parts if self.shards[part.name].is_paged == paged]
 
     def numbers(self, parts: list[Part], pages: int) -> list[int]:
         """In each part of a piece of that many pages. A piece without pages is a state."""
-        return [part.count * self.holdings[part.name].width * (pages * self.page_size or 1) for part in parts]
+        return [part.count * self.shards[part.name].width * (pages * self.page_size or 1) for part in parts]
 
     def total_numbers(self, pages: int) -> int:
         """In that many pages and a state."""
@@ -45,7 +45,7 @@ class Caches:
             sum(stop - start for start, stop in each.units)
             * each.width
             * (pages * self.page_size if each.is_paged else 1)
-            for each in self.holdings.values()
+            for each in self.shards.values()
         )
 
     def dtype(self, pages: int) -> torch.dtype:
@@ -55,7 +55,7 @@ class Caches:
         backend, pieces = self.backend, []
         pages = torch.tensor(spot.pages, dtype=torch.int64, device=backend.device)
         for part in parts:
-            cache, _, axis = self._shards[part.name]
+            cache, _, axis = self._declared[part.name]
             if isinstance(cache, StateCache):
                 pieces.append(backend.read_state(cache, spot.slot).narrow(axis, part.source, part.count))
             else:
@@ -68,7 +68,7 @@ class Caches:
         backend, count = self.backend, len(spot.pages)
         pages = torch.tensor(spot.pages, dtype=torch.int64, device=backend.device)
         for part, values in zip(parts, numbers.split(self.numbers(parts, count)), strict=True):
-            cache, _, axis = self._shards[part.name]
+            cache, _, axis = self._declared[part.name]
             if isinstance(cache, StateCache):
                 state = backend.read_state(cache, spot.slot).clone(memory_format=torch.contiguous_format)
                 own = state.narrow(axis, part.target, part.count)
@@ -78,17 +78,17 @@ class Caches:
                 backend.write_pages(cache, pages, part.target, values.view(count, self.page_size, part.count, -1))
 
 
-def _describe(name: str, shard: CacheShard) -> Holding:
-    cache, units = shard.cache, [(each.start, each.stop) for each in shard.units]
+def _describe(name: str, declared: DeclaredCache) -> CacheShard:
+    cache, units = declared.cache, [(each.start, each.stop) for each in declared.units]
     if isinstance(cache, StateCache):
-        return Holding(name, False, math.prod(cache.shape) // cache.shape[shard.axis], units)
-    return Holding(name, True, 2 * cache.head_size if isinstance(cache, KeyValueCache) else cache.size, units)
+        return CacheShard(name, False, math.prod(cache.shape) // cache.shape[declared.axis], units)
+    return CacheShard(name, True, 2 * cache.head_size if isinstance(cache, KeyValueCache) else cache.size, units)
 
 
-def fingerprint(blueprint: Blueprint, *, has_weights: bool) -> str:
+def fingerprint(model_spec: ModelSpec, *, has_weights: bool) -> str:
     """Of the configuration and a sample of the weights, which tells two fine-tunes of one model apart."""
-    digest = hashlib.sha256(repr((blueprint.config, blueprint.quantisation.format)).encode())
-    stored = sorted(index_tensors(blueprint.folder).items()) if has_weights else []
+    digest = hashlib.sha256(repr((model_spec.config, model_spec.quantisation.format)).encode())
+    stored = sorted(index_tensors(model_spec.folder).items()) if has_weights else []
     for name, tensor in stored[:: 1 + len(stored) // _SAMPLED_TENSORS]:
         with tensor.path.open("rb") as file:
             file.seek(tensor.offset)

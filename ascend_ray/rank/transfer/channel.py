@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ascend_ray import wire
 from ascend_ray.backends.base import Backend
-from ascend_ray.messages import Holding
-from ascend_ray.parallel.link import Meeting, Pair
+from ascend_ray.messages import CacheShard
+from ascend_ray.parallel.link import Pair, Rendezvous
 from ascend_ray.parallel.protocol import Put
 from ascend_ray.rank.transfer.routes import Part
 
@@ -23,7 +23,7 @@ class Welcome(Struct, tag=True):
     """The receiver speaks first."""
 
     terms: dict[str, str]
-    holdings: list[Holding]
+    shards: list[CacheShard]
     has_hccl: bool
 
 
@@ -38,10 +38,10 @@ class Probed(Struct, tag=True):
     """The receiver has had the right numbers over HCCL."""
 
 
-class Piece(Struct, tag=True):
+class KVChunk(Struct, tag=True):
     """Its numbers follow. With no pages, they are the state."""
 
-    ticket: str
+    transfer_id: str
     first_page: int
     pages: int
 
@@ -89,8 +89,8 @@ class Channel:
 
     def pair_up(self, communicator: str, *, is_sender: bool) -> None:
         address = self._connection.getsockname()[0]
-        meeting = Meeting(communicator, int(not is_sender), 2, address, False, self, self._timeout, 0, False)
-        self._pair = self._backend.pair(meeting)
+        rendezvous = Rendezvous(communicator, int(not is_sender), 2, address, False, self, self._timeout, 0, False)
+        self._pair = self._backend.pair(rendezvous)
         probe = torch.arange(_PROBE_NUMBERS, dtype=torch.float32)
         if is_sender:
             self.send(probe.to(self._backend.device))

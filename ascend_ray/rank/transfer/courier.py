@@ -5,27 +5,32 @@ import time
 from collections.abc import Callable
 
 from ascend_ray.config.roles import TransferRules
-from ascend_ray.messages import Endpoint, Moved, Seating, Transfer
+from ascend_ray.messages import Endpoint, NewRequest, Transfer, TransferResult
 from ascend_ray.rank.transfer.caches import Caches, Spot
 
 
-class Consignment:
+class TransferState:
     """Its pages and state may be touched only under `lock`, while it `is_open`.
 
     The engine closes it no later than in the step that hands them on. So a late piece finds it closed.
     """
 
     def __init__(
-        self, transfer: Transfer, seating: Seating, pages: list[int], page_size: int, report: Callable[[Moved], None]
+        self,
+        transfer: Transfer,
+        new_request: NewRequest,
+        pages: list[int],
+        page_size: int,
+        report: Callable[[TransferResult], None],
     ) -> None:
-        self.ticket, self.doors = transfer.ticket, transfer.doors
-        self.length = len(seating.token_ids) - 1
+        self.transfer_id, self.kv_endpoints = transfer.transfer_id, transfer.kv_endpoints
+        self.length = len(new_request.token_ids) - 1
         self.span = range(transfer.first_token // page_size, -(-self.length // page_size))  # of the sequence's pages
-        self._pages, self._page_size, self._slot, self._report = pages, page_size, 1 + seating.seat, report
+        self._pages, self._page_size, self._slot, self._report = pages, page_size, 1 + new_request.req_index, report
         self.lock = threading.RLock()
         self.is_open = True
         self.missing = 0  # on a sender, peers; on a receiver, numbers
-        self._outcome = Moved(self.ticket)
+        self._outcome = TransferResult(self.transfer_id)
         self._first_piece_time: float | None = None
 
     def spot(self, first_page: int, count: int) -> Spot:
@@ -55,25 +60,25 @@ class Consignment:
                 self._report(self._outcome)
 
 
-class Courier:
+class KVConnector:
     """Its methods are called on the thread that runs the steps, and return at once."""
 
-    door: Endpoint | None = None
+    kv_endpoint: Endpoint | None = None
 
     def __init__(self, caches: Caches, rules: TransferRules) -> None:
         self.caches, self.rules = caches, rules
-        self.report: Callable[[Moved], None] = lambda moved: None
-        self._consignments: dict[str, Consignment] = {}
+        self.report: Callable[[TransferResult], None] = lambda result: None
+        self._transfer_states: dict[str, TransferState] = {}
 
-    def open(self, transfer: Transfer, seating: Seating, pages: list[int]) -> Consignment:
-        consignment = Consignment(transfer, seating, pages, self.caches.page_size, self.report)
-        self._consignments[transfer.ticket] = consignment
-        return consignment
+    def open(self, transfer: Transfer, new_request: NewRequest, pages: list[int]) -> TransferState:
+        transfer_state = TransferState(transfer, new_request, pages, self.caches.page_size, self.report)
+        self._transfer_states[transfer.transfer_id] = transfer_state
+        return transfer_state
 
-    def close(self, ticket: str) -> None:
-        consignment = self._consignments.pop(ticket)
-        with consignment.lock:
-            consignment.is_open = False
+    def close(self, transfer_id: str) -> None:
+        transfer_state = self._transfer_states.pop(transfer_id)
+        with transfer_state.lock:
+            transfer_state.is_open = False
 
-    def after_step(self, seats: list[int], cached_lens: list[int]) -> None:
-        """Those seats' caches now hold that many tokens."""
+    def after_step(self, req_indices: list[int], cached_lens: list[int]) -> None:
+        """Those requests' caches now hold that many tokens."""

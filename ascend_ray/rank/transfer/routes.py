@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Holding
+from ascend_ray.messages import CacheShard
 
 
 class Part(Struct, array_like=True):
@@ -17,15 +17,15 @@ class Part(Struct, array_like=True):
     count: int
 
 
-def route(senders: list[list[Holding]], receiver: list[Holding], turn: int) -> list[list[Part]]:
+def route(senders: list[list[CacheShard]], receiver: list[CacheShard], turn: int) -> list[list[Part]]:
     """Each sender's parts, which cover the receiver's exactly once. Senders that hold the same take turns."""
-    by_name = [{holding.name: holding for holding in holdings} for holdings in senders]
+    by_name = [{shard.name: shard for shard in shards} for shards in senders]
     parts: list[list[Part]] = [[] for _ in senders]
     for number, wanted in enumerate(receiver):
         offers = [
             (sender, *span)
-            for sender, holdings in enumerate(by_name)
-            if (held := holdings.get(wanted.name)) and (held.is_paged, held.width) == (wanted.is_paged, wanted.width)
+            for sender, shards in enumerate(by_name)
+            if (held := shards.get(wanted.name)) and (held.is_paged, held.width) == (wanted.is_paged, wanted.width)
             for span in _spans(held)
         ]
         for units, offset in _spans(wanted):
@@ -40,9 +40,9 @@ def route(senders: list[list[Holding]], receiver: list[Holding], turn: int) -> l
     return parts
 
 
-def _spans(holding: Holding) -> Iterator[tuple[range, int]]:
+def _spans(shard: CacheShard) -> Iterator[tuple[range, int]]:
     """Ranges of units, and what to add to a unit to get its place on the rank."""
     place = 0
-    for start, stop in holding.units:
+    for start, stop in shard.units:
         yield range(start, stop), place - start
         place += stop - start

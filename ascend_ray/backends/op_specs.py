@@ -42,7 +42,7 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Delta:
+class DeltaRule:
     key_heads: int
     key_size: int
     heads: int
@@ -66,8 +66,8 @@ class IntegerProduct:
 
 
 @dataclass(frozen=True)
-class Draw:
+class Sample:
     vocabulary: int
 
 
-Need = Norm | Mlp | Heads | Latent | Index | Delta | Mixture | IntegerProduct | Draw
+OpSpec = Norm | Mlp | Heads | Latent | Index | DeltaRule | Mixture | IntegerProduct | Sample
