@@ -26,7 +26,7 @@ test-slow: setup
 # torch_npu changes torch on import, and breaks a plain `import torch` without CANN. So it stays out of the
 # environment itself, and its tests have their own process.
 test-emulator: setup $(VENV)/torch-npu
-	PYTHONPATH=$(abspath $(VENV)/torch-npu) $(BIN)/pytest -m emulator tests/ascend
+	PYTHONPATH=$(abspath $(VENV)/torch-npu) $(BIN)/pytest -m emulator tests/backends/ascend
 
 $(VENV)/torch-npu: | setup
 	$(BIN)/pip install --no-deps --target $@ torch-npu==2.13.0

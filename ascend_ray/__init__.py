@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascend_ray.llm import (
+    from ascend_ray.offline.llm import (
         LLM,
         CompletionOutput,
         Logprob,
@@ -34,7 +34,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that `ascend-ray --help` answers at once.
     if name in __all__:
-        from ascend_ray import llm
+        from ascend_ray.offline import llm
 
         return getattr(llm, name)
     raise AttributeError(f"module 'ascend_ray' has no attribute {name!r}")

@@ -16,26 +16,19 @@ from statistics import median
 import psutil
 import uvloop
 
-from ascend_ray import wire
 from ascend_ray.api.app import build_app
 from ascend_ray.api.server import Server
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.model_text import ModelText, fetch_model
-from ascend_ray.gateway.replicas import Replica
+from ascend_ray.gateway.routing.replicas import Replica
 from ascend_ray.gateway.service import Service
-from ascend_ray.messages import (
-    Admission,
-    EngineCommand,
-    EngineEvent,
-    EngineInfo,
-    EngineOutputs,
-    EngineStats,
-    Limits,
-    SequenceOutput,
-    Submit,
-)
+from ascend_ray.gateway.text.model_text import ModelText, fetch_model
+from ascend_ray.protocol.commands import EngineCommand, Submit
+from ascend_ray.protocol.events import EngineEvent, EngineInfo
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.outputs import Admission, EngineOutputs, EngineStats, SequenceOutput
+from ascend_ray.transport import wire
 
 SETTINGS = ServerSettings.from_flat(model="HuggingFaceTB/SmolLM2-135M-Instruct", disable_log_stats=True)
 STREAMS, TOKENS, STEP_S, ROUNDS = 1000, 50, 0.2, 3

@@ -16,8 +16,10 @@ from typing import Any
 from unittest import mock
 
 from ascend_ray.config.engine import EngineSettings
-from ascend_ray.engine.scheduler import Scheduler
-from ascend_ray.messages import Launch, Sampling, SequenceRequest, Step, StepResult
+from ascend_ray.engine.scheduling.scheduler import Scheduler
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.steps import Step, StepResult
 
 STEPS = 400
 MODEL = {"model_type": "qwen3", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}

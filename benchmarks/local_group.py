@@ -12,7 +12,11 @@ from itertools import count
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.startup import start_engine, start_group_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import EngineOutputs, Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
+from ascend_ray.protocol.commands import Submit, Subscribe
+from ascend_ray.protocol.events import Place
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.outputs import EngineOutputs
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
 
 Watcher = Callable[[int], AbstractContextManager[object]]  # entered in each rank, with its number
 Run = Callable[[list[list[int]], int], float]  # prompts and tokens to generate, to seconds

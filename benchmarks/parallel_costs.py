@@ -43,7 +43,7 @@ def decode_rates(model: str, rounds: int) -> dict[str, float]:
 def time_all_reduces(folder: str, rank: int) -> Iterator[None]:
     import torch
 
-    from ascend_ray.rank.startup import RankStartup
+    from ascend_ray.rank.startup.phases import RankStartup
 
     warm_up = RankStartup.warm_up
 

@@ -12,8 +12,11 @@ import psutil
 
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.config.engine import EngineSettings
-from ascend_ray.engine.scheduler import Scheduler
-from ascend_ray.messages import Launch, Limits, Sampling, SequenceRequest, StepResult
+from ascend_ray.engine.scheduling.scheduler import Scheduler
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.steps import StepResult
 from ascend_ray.rank.driver import start_rank
 from benchmarks.limits import measure_limits
 

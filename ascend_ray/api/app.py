@@ -21,7 +21,7 @@ from ascend_ray.api.speech_routes import add_speech_routes
 from ascend_ray.api.streaming import deliver
 from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.gateway.media.sources import split_media
-from ascend_ray.gateway.params import TokenAllowance
+from ascend_ray.gateway.requests.params import TokenAllowance
 from ascend_ray.gateway.service import Service
 
 _MOST_COUNTED = 1 << 17

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.demands import read_grammar_spec
+from ascend_ray.api.grammar_fields import read_grammar_spec
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
-from ascend_ray.gateway.grammars import arguments_spec, calls_spec
+from ascend_ray.gateway.grammars.builder import arguments_spec, calls_spec
 from ascend_ray.gateway.parsing import FORCED_LIST, Piece, ReplyParser, ToolFormat, forced_call
 
 MAX_TOOLS = 512

@@ -17,8 +17,8 @@ from ascend_ray.api.streaming import Attended
 from ascend_ray.checkpoint.task import Kind
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.params import TokenAllowance
-from ascend_ray.gateway.pooling import Input, Pooled, PoolingHandler, PoolingOptions, Vector
+from ascend_ray.gateway.requests.params import TokenAllowance
+from ascend_ray.gateway.tasks.pooling import Input, Pooled, PoolingHandler, PoolingOptions, Vector
 
 QUERY_NAMES = ("text_1", "queries", "data_1")
 _DOCUMENT_NAMES = ("text_2", "documents", "items", "data_2")

@@ -8,11 +8,11 @@ from typing import Any
 
 from ascend_ray.api import schemas
 from ascend_ray.api.chat_form import ChatForm
-from ascend_ray.gateway.chat_template import text_of
-from ascend_ray.gateway.generation import Choice, ChoiceDelta, Generation
-from ascend_ray.gateway.text_stream import Characters
-from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import TokenLogprobs
+from ascend_ray.gateway.requests.generation import Choice, ChoiceDelta, Generation
+from ascend_ray.gateway.text.chat_template import text_of
+from ascend_ray.gateway.text.text_stream import Characters
+from ascend_ray.gateway.text.tokenizer import Tokenizer
+from ascend_ray.protocol.outputs import TokenLogprobs
 
 Json = dict[str, Any]
 

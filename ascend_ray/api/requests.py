@@ -5,15 +5,15 @@ from typing import Any
 
 from ascend_ray.api import schemas
 from ascend_ray.api.chat_form import ChatForm
-from ascend_ray.api.demands import read_grammar_spec
 from ascend_ray.api.errors import NotFoundError
+from ascend_ray.api.grammar_fields import read_grammar_spec
 from ascend_ray.api.request_ids import current_request_id
 from ascend_ray.console import log
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
-from ascend_ray.gateway.generation import Generation
 from ascend_ray.gateway.media.sources import Source, split_media
-from ascend_ray.gateway.params import SamplingParams, TokenAllowance
+from ascend_ray.gateway.requests.generation import Generation
+from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
 
 # Over all of a request's sequences, since each carries its own.
 _MAX_GRAMMAR_CHARACTERS = 32 << 20

@@ -18,9 +18,9 @@ from ascend_ray.api.request_ids import current_request_id
 from ascend_ray.api.requests import Readers
 from ascend_ray.api.streaming import DONE, Attended, Events, encode_events
 from ascend_ray.errors import RequestError
-from ascend_ray.gateway.audio import stated_seconds
-from ascend_ray.gateway.params import SamplingParams
-from ascend_ray.gateway.transcription import AudioBudget, Segment, Transcription
+from ascend_ray.gateway.media.audio import stated_seconds
+from ascend_ray.gateway.requests.params import SamplingParams
+from ascend_ray.gateway.tasks.transcription import AudioBudget, Segment, Transcription
 
 
 class SpeechRequest(schemas.ModelBody):

@@ -31,7 +31,7 @@ from ascend_ray.backends.operands import (
 from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
-from ascend_ray.parallel.link import Communicator, Communicators, Pair, Rendezvous
+from ascend_ray.parallel.communicator import Communicator, Communicators, Pair, Rendezvous
 from ascend_ray.parallel.mesh import Mesh
 
 NOT_FINITE = -1  # what `sample` gives for a row that has a NaN or no finite maximum

@@ -9,7 +9,7 @@ import msgspec
 from ascend_ray.checkpoint.model_config import parse_config, read_json_object, read_modules
 from ascend_ray.config.engine import EngineSettings, PoolerConfig
 from ascend_ray.errors import UserError
-from ascend_ray.messages import Pooling
+from ascend_ray.protocol.requests import Pooling
 
 Kind = Literal["generate", "embed", "classify", "transcribe"]
 Activation = Literal["none", "normalise", "sigmoid", "softmax"]

@@ -13,10 +13,11 @@ from typing import Any
 
 import msgspec
 
-from ascend_ray import __version__, npu_host
+from ascend_ray import __version__
 from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config.commands import DoctorSettings
 from ascend_ray.config.engine import EngineSettings
+from ascend_ray.host import npu_host
 from ascend_ray.measure.findings import Finding, check_host, failure
 
 _SUMMARY = (
@@ -117,7 +118,7 @@ def diagnose(settings: DoctorSettings) -> DoctorReport:
 
 def _check_collective(settings: EngineSettings) -> Finding:
     try:
-        from ascend_ray.rank.examination import try_collective
+        from ascend_ray.rank.startup.self_check import try_collective
 
         outcome = try_collective(settings)
     except Exception as error:  # whatever the vendor's code raises belongs in the report
@@ -133,7 +134,7 @@ def _check_operators(
 ) -> tuple[str | None, Finding, list[OperatorFinding]]:
     """The device's description, a finding that sums the operators up, and one for each."""
     try:
-        from ascend_ray.rank.examination import check_device
+        from ascend_ray.rank.startup.self_check import check_device
 
         device, reports = check_device(settings, folder)
     except Exception as error:

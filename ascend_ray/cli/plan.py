@@ -9,7 +9,7 @@ from ascend_ray.config.commands import PlanSettings
 from ascend_ray.console import format_bytes, log
 
 if TYPE_CHECKING:
-    from ascend_ray.rank.plan import Plan
+    from ascend_ray.rank.planning.plan import Plan
 
 
 def run(argv: list[str]) -> int:
@@ -19,7 +19,7 @@ def run(argv: list[str]) -> int:
     settings = parse_settings(PlanSettings, argv, "ascend-ray plan", summary)
 
     from ascend_ray.checkpoint.source import ModelSource
-    from ascend_ray.rank.plan import make_plan
+    from ascend_ray.rank.planning.plan import make_plan
 
     plan = make_plan(ModelSource.from_settings(settings).fetch_config(), settings)
     for notice in plan.notices:

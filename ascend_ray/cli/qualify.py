@@ -5,13 +5,13 @@ from pathlib import Path
 
 import msgspec
 
-from ascend_ray import host
 from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config.commands import QualifySettings
 from ascend_ray.config.options import spell
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
 from ascend_ray.errors import UserError
+from ascend_ray.host import system
 from ascend_ray.measure.client import Client, printable
 from ascend_ray.qualify import page
 from ascend_ray.qualify.baseline import compare
@@ -61,7 +61,7 @@ def _check(settings: QualifySettings) -> Path:
         raise UserError("name a folder for the report with --output")
     if settings.url:
         Client(settings.url)
-        implied = {"ray_address"} if host.is_in_ray_job() else set()
+        implied = {"ray_address"} if system.is_in_ray_job() else set()
         for name in sorted(changed_settings(settings, ServerSettings).keys() - _DESCRIBING - implied):
             raise UserError(f"{spell(name)} cannot be used with --url, since that server is already running")
     elif settings.ssl_certfile:

@@ -43,9 +43,9 @@ def run(argv: list[str]) -> int:
 def _write(settings: QuantizeSettings, target: Path) -> Path:
     """The folder appears whole or not at all. Returns the original's."""
     from ascend_ray.checkpoint.source import ModelSource
-    from ascend_ray.gateway.model_text import fetch_text
+    from ascend_ray.gateway.text.model_text import fetch_text
     from ascend_ray.quantize.writer import write_model
-    from ascend_ray.rank.blueprint import ModelSpec
+    from ascend_ray.rank.planning.model_spec import ModelSpec
 
     folders = fetch_text(settings, source := ModelSource.from_settings(settings))
     model_spec = ModelSpec.read(source.fetch_weights(), settings)

@@ -38,7 +38,7 @@ def run(argv: list[str]) -> int:
 
 
 def _run_lines(settings: BatchSettings, source: Path, output: OutputFile, unfinished: int) -> int:
-    from ascend_ray.gateway.local_engine import LocalEngine
+    from ascend_ray.launch.local_engine import LocalEngine
 
     stopwatch, engine = Stopwatch(), LocalEngine(offline_model(settings, settings.served_model_name))
     try:
@@ -46,8 +46,8 @@ def _run_lines(settings: BatchSettings, source: Path, output: OutputFile, unfini
 
         from ascend_ray.api.app import build_app
         from ascend_ray.gateway.service import Service
-        from ascend_ray.gateway.summary import log_summary
-        from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
+        from ascend_ray.gateway.text.tokenizer import keep_transformers_off_torch
+        from ascend_ray.launch.summary import log_summary
 
         if not settings.frontend.trust_remote_code:
             keep_transformers_off_torch()

@@ -33,7 +33,7 @@ def run(argv: list[str]) -> int:
 
 
 def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: Stopwatch) -> None:
-    from ascend_ray.gateway.local_engine import LocalEngine
+    from ascend_ray.launch.local_engine import LocalEngine
 
     engine = LocalEngine(model)  # first, so that it imports torch while we import the rest
     try:
@@ -45,8 +45,8 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
         from ascend_ray.api.guards import digest_key
         from ascend_ray.api.server import Server, reserve_port
         from ascend_ray.gateway.service import Service
-        from ascend_ray.gateway.summary import log_summary
-        from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
+        from ascend_ray.gateway.text.tokenizer import keep_transformers_off_torch
+        from ascend_ray.launch.summary import log_summary
 
         listener = reserve_port(settings)
         if not settings.frontend.trust_remote_code:

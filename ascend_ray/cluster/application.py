@@ -7,7 +7,6 @@ import msgspec
 import ray
 from ray import serve
 
-from ascend_ray import host
 from ascend_ray.api.guards import digest_key
 from ascend_ray.cluster.autoscaling import scaling_options
 from ascend_ray.cluster.directory import Directory
@@ -17,8 +16,9 @@ from ascend_ray.cluster.placement import ResourceRequest, choose_resources, want
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import Pool, ServedModel, count_ranks
-from ascend_ray.gateway.model_text import ModelFolders
-from ascend_ray.messages import Launch
+from ascend_ray.gateway.text.model_text import ModelFolders
+from ascend_ray.host import system
+from ascend_ray.protocol.launch import Launch
 
 # Serve's default is 5. Queueing is the scheduler's job, so Serve must not hold requests back.
 _ONGOING_REQUESTS = 100_000
@@ -32,7 +32,7 @@ class Assembly:
     has_launcher = True
 
     def __init__(self, settings: ServerSettings, models: list[ServedModel], folders: list[ModelFolders]) -> None:
-        self._settings, self._name, self._free_bytes = settings, secrets.token_hex(8), host.free_memory_bytes()
+        self._settings, self._name, self._free_bytes = settings, secrets.token_hex(8), system.free_memory_bytes()
         self._initial_ranks, self._most_ranks = count_ranks(models, at_most=False), count_ranks(models, at_most=True)
         self.models = [
             ModelLaunch(model, own, [Directory(f"{self._name}/{number}/{pool.role}") for pool in model.pools])

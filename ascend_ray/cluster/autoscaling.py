@@ -8,7 +8,8 @@ from ray.serve.config import AutoscalingConfig, AutoscalingContext, AutoscalingP
 
 from ascend_ray.config.roles import Role
 from ascend_ray.config.topology import Pool
-from ascend_ray.messages import EngineStats, Limits
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.outputs import EngineStats
 
 PERIOD_S = 1.0
 WINDOW_S = 3.0

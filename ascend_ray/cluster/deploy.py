@@ -12,7 +12,7 @@ from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
 from ascend_ray.console import configure_logging
 from ascend_ray.errors import UserError
-from ascend_ray.gateway.model_text import fetch_model
+from ascend_ray.gateway.text.model_text import fetch_model
 
 __all__ = ["build"]
 

@@ -7,7 +7,8 @@ import ray
 from ray._private import state
 from ray.experimental import internal_kv
 
-from ascend_ray.messages import Endpoint, EngineInfo
+from ascend_ray.protocol.events import EngineInfo
+from ascend_ray.transport.sockets import Endpoint
 
 _NAMESPACE = b"ascend-ray"
 

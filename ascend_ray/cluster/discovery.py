@@ -7,15 +7,15 @@ from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
-from ascend_ray import sockets, wire
 from ascend_ray.cluster.directory import Directory, ReplicaEntry, is_dead
 from ascend_ray.cluster.replica_log import repeat
 from ascend_ray.config.roles import Role
 from ascend_ray.console import log
-from ascend_ray.gateway.replicas import Replica
-from ascend_ray.gateway.router import Router
-from ascend_ray.gateway.summary import log_notices
-from ascend_ray.messages import EngineEvent, EngineInfo, LogLine, Notice
+from ascend_ray.gateway.routing.replicas import Replica
+from ascend_ray.gateway.routing.router import Router
+from ascend_ray.launch.summary import log_notices
+from ascend_ray.protocol.events import EngineEvent, EngineInfo, LogLine, Notice
+from ascend_ray.transport import sockets, wire
 
 _PERIOD_S = 0.5
 

@@ -18,8 +18,8 @@ from unittest import mock
 
 import psutil
 
-from ascend_ray import host
 from ascend_ray.errors import EngineError, UserError
+from ascend_ray.host import system
 
 _ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system: take 127.0.0.1 without probing for an address
@@ -51,7 +51,7 @@ def embedded_ray(proxy: str | None) -> Iterator[None]:
     folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")  # short, because Unix sockets live in it
     fallback = _reserve_port()
     proxy_environment = _proxy_environment(folder, proxy == "haproxy", fallback.getsockname()[1])
-    os.environ.update(_ENVIRONMENT | proxy_environment | host.python_path())
+    os.environ.update(_ENVIRONMENT | proxy_environment | system.python_path())
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     os.environ.pop("VLLM_API_KEY", None)
     before = set(psutil.Process().children(recursive=True))
@@ -63,7 +63,7 @@ def embedded_ray(proxy: str | None) -> Iterator[None]:
         with mock.patch.multiple(Node, start_api_server=_skip, start_monitor=_skip, start_log_monitor=_skip):
             ray.init(
                 address="local",
-                num_cpus=host.usable_cores(),
+                num_cpus=system.usable_cores(),
                 num_gpus=0,
                 object_store_memory=_OBJECT_STORE_BYTES,
                 include_dashboard=False,

@@ -9,7 +9,6 @@ import msgspec
 import ray
 from ray import serve
 
-from ascend_ray import sockets
 from ascend_ray.cluster import autoscaling
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.group_keeper import GroupKeeper, with_dp_size
@@ -18,8 +17,10 @@ from ascend_ray.cluster.replica_log import start_log
 from ascend_ray.console import log
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import start_engine
-from ascend_ray.gateway.summary import log_engine
-from ascend_ray.messages import EngineInfo, Launch
+from ascend_ray.launch.summary import log_engine
+from ascend_ray.protocol.events import EngineInfo
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.transport import sockets
 
 _LAST_WORDS_S = 0.2  # for the gateways to hear why
 

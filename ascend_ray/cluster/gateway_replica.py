@@ -16,11 +16,11 @@ from ascend_ray.cluster.discovery import Discovery
 from ascend_ray.cluster.replica_log import start_log
 from ascend_ray.config.topology import ServedModel
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.model_text import ModelFolders, ModelText, on_this_node
 from ascend_ray.gateway.response_store import Action
 from ascend_ray.gateway.service import Service
-from ascend_ray.gateway.tokenizer import keep_transformers_off_torch
-from ascend_ray.messages import LogLine
+from ascend_ray.gateway.text.model_text import ModelFolders, ModelText, on_this_node
+from ascend_ray.gateway.text.tokenizer import keep_transformers_off_torch
+from ascend_ray.protocol.events import LogLine
 
 _POLL_S = 0.1
 _LOG_LINES = 10_000  # kept until the launcher asks

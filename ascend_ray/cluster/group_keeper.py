@@ -6,14 +6,16 @@ from pathlib import Path
 
 from msgspec import structs
 
-from ascend_ray import host
 from ascend_ray.cluster.placement import ResourceRequest, has_room, shortage
 from ascend_ray.cluster.rank_actors import RankActors
 from ascend_ray.console import format_bytes
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import describe_failure
 from ascend_ray.errors import UserError
-from ascend_ray.messages import EngineInfo, Launch, Notice, Resize
+from ascend_ray.host import system
+from ascend_ray.protocol.commands import Resize
+from ascend_ray.protocol.events import EngineInfo, Notice
+from ascend_ray.protocol.launch import Launch
 
 _PROCESS_BYTES = 512 << 20  # what a rank takes before it has any weights
 
@@ -75,7 +77,7 @@ class GroupKeeper:
 
     def _check_memory(self, new: Launch) -> bool:
         """Refuses what cannot fit while the old group still serves. Returns whether both fit at once."""
-        from ascend_ray.rank.plan import weights_per_rank  # imports torch, which is needed only now
+        from ascend_ray.rank.planning.plan import weights_per_rank  # imports torch, which is needed only now
 
         old, folder = self.info, Path(new.folder)
         weights = weights_per_rank(folder, new.settings) if folder.exists() else old.weight_bytes
@@ -83,7 +85,7 @@ class GroupKeeper:
             needed, free, freed = weights, 0, old.weight_bytes + old.cache_bytes + old.state_bytes
             needed *= old.has_own_memory  # a cluster's CPU ranks check their own nodes
         else:
-            needed, free = new.settings.total_ranks * (weights + _PROCESS_BYTES), host.free_memory_bytes()
+            needed, free = new.settings.total_ranks * (weights + _PROCESS_BYTES), system.free_memory_bytes()
             freed = len(old.ranks) * (old.weight_bytes + _PROCESS_BYTES)
         if needed > free + freed:
             raise UserError(

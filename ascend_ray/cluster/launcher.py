@@ -21,9 +21,9 @@ from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.gateway.model_text import fetch_model
-from ascend_ray.gateway.summary import log_engine, log_times
-from ascend_ray.messages import LogLine
+from ascend_ray.gateway.text.model_text import fetch_model
+from ascend_ray.launch.summary import log_engine, log_times
+from ascend_ray.protocol.events import LogLine
 
 if TYPE_CHECKING:
     from ascend_ray.cluster.application import Assembly

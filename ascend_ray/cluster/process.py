@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from ascend_ray.cluster.connection import use_ray
 from ascend_ray.engine.process import run_child
 from ascend_ray.engine.server import EngineServer
-from ascend_ray.messages import Launch
+from ascend_ray.protocol.launch import Launch
 
 
 def _run_group(server: EngineServer, awaited: Future[Launch]) -> None:

@@ -13,14 +13,16 @@ import ray
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ascend_ray import sockets
 from ascend_ray.cluster.placement import Bundle, ResourceRequest, reserve_tensor_group
 from ascend_ray.cluster.replica_log import relay_log
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Endpoint, EngineInfo, Launch, Place
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.events import EngineInfo, Place
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.transport import sockets
+from ascend_ray.transport.sockets import Endpoint
 
 _START_TIMEOUT_S = 300.0
 _GREETING_TIMEOUT_S = 2.0

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 
 from ascend_ray.console import configure_logging, log, use_log_format
-from ascend_ray.messages import LogLine
+from ascend_ray.protocol.events import LogLine
 
 
 class _Relay(logging.Handler):

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import inspect
 
-from ascend_ray import host
 from ascend_ray.config.engine import EngineSettings, Speculation
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.server import ServerSettings
@@ -18,6 +17,7 @@ from ascend_ray.config.settings import declarations
 from ascend_ray.config.vllm_options import IGNORED, IGNORED_SPECULATION, UNSUPPORTED
 from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
+from ascend_ray.host import system
 
 Resolved = TypeVar("Resolved", bound=LLMSettings)
 
@@ -119,7 +119,7 @@ def _read_speculation(given: dict[str, Any], label: str) -> dict[str, Any]:
 
 def _from_environment() -> dict[str, Any]:
     """The two variables of vLLM's that its users' scripts rely on, and the cluster of a Ray job."""
-    values: dict[str, Any] = {"ray_address": "auto"} if host.is_in_ray_job() else {}
+    values: dict[str, Any] = {"ray_address": "auto"} if system.is_in_ray_job() else {}
     if os.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower() in ("1", "true"):
         values["use_modelscope"] = True
     if key := os.environ.get("VLLM_API_KEY"):

@@ -7,28 +7,19 @@ from collections import deque
 from typing import NamedTuple
 
 from ascend_ray.console import log
-from ascend_ray.engine.audience import Subscriber, Subscribers
-from ascend_ray.engine.draft_depth import DraftLength
-from ascend_ray.engine.executors import Executor, ExecutorOutput
-from ascend_ray.engine.grammars import GrammarTracker
-from ascend_ray.engine.leases import LeaseEvent, Leases
-from ascend_ray.engine.scheduler import Scheduler
+from ascend_ray.engine.cache.leases import LeaseEvent, Leases
+from ascend_ray.engine.execution.executors import Executor, ExecutorOutput
+from ascend_ray.engine.scheduling.draft_length import DraftLength
+from ascend_ray.engine.scheduling.grammars import GrammarTracker
+from ascend_ray.engine.scheduling.scheduler import Scheduler
+from ascend_ray.engine.subscribers import Subscriber, Subscribers
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import (
-    Abort,
-    Compiled,
-    EngineCommand,
-    EngineStats,
-    Launch,
-    Limits,
-    RankEvent,
-    Recall,
-    SequenceOutput,
-    Step,
-    Submit,
-    Subscribe,
-    TransferResult,
-)
+from ascend_ray.protocol.commands import Abort, EngineCommand, Recall, Submit, Subscribe
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.outputs import EngineStats, SequenceOutput
+from ascend_ray.protocol.steps import Compiled, RankEvent, Step
+from ascend_ray.protocol.transfer import TransferResult
 
 _LEASE_PERIOD_S = 0.25
 

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from ascend_ray import wire
 from ascend_ray.console import configure_logging, log, use_log_format
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import describe_failure, start_engine
-from ascend_ray.messages import Launch
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.transport import wire
 
 
 def run_child(server: EngineServer, body: Callable[[EngineServer, Future[Launch]], None]) -> None:

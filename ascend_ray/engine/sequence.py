@@ -2,8 +2,9 @@
 
 import time
 
-from ascend_ray.engine.pages import hash_page, hash_salt, mark_media
-from ascend_ray.messages import Admission, FinishReason, SequenceRequest
+from ascend_ray.engine.cache.pages import hash_page, hash_salt, mark_media
+from ascend_ray.protocol.outputs import Admission, FinishReason
+from ascend_ray.protocol.requests import SequenceRequest
 
 
 class Sequence:

@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable
 
-from ascend_ray import wire
-from ascend_ray.engine.audience import Subscriber
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.messages import EngineCommand, EngineEvent, EngineInfo, Failure, LogLine, Notice, Resize, Subscribe
+from ascend_ray.engine.subscribers import Subscriber
+from ascend_ray.protocol.commands import EngineCommand, Resize, Subscribe
+from ascend_ray.protocol.events import EngineEvent, EngineInfo, Failure, LogLine, Notice
+from ascend_ray.transport import wire
 
 _DRAIN_PERIOD_S = 0.1
 

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from functools import partial
 
 from ascend_ray.console import log
-from ascend_ray.engine.executors import Group, InProcess
-from ascend_ray.engine.group_startup import start_group
+from ascend_ray.engine.execution.executors import Group, InProcess
+from ascend_ray.engine.execution.group_startup import start_group
+from ascend_ray.engine.execution.rank_sockets import RankSockets
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.engine.rank_sockets import RankSockets
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import EngineInfo, Failure, Launch
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.events import EngineInfo, Failure
+from ascend_ray.protocol.launch import Launch
 
 
 def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:

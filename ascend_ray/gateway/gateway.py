@@ -14,16 +14,18 @@ from ascend_ray.checkpoint.task import Kind
 from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import log
 from ascend_ray.errors import GenerationError, RequestError
-from ascend_ray.gateway.generation import Choice, Generation
-from ascend_ray.gateway.grammars import GrammarBuilder
-from ascend_ray.gateway.journey import RoutedRequest
+from ascend_ray.gateway.grammars.builder import GrammarBuilder
 from ascend_ray.gateway.media.limits import extra_positions, require_memory
-from ascend_ray.gateway.model_text import ModelText
-from ascend_ray.gateway.params import ModelRules, SamplingParams
-from ascend_ray.gateway.router import Router
-from ascend_ray.gateway.statistics import ChoiceClock, ThroughputLog
-from ascend_ray.messages import EngineInfo, EngineOutputs, Grammar, Media, Pooling, SequenceRequest
-from ascend_ray.metrics import Metrics
+from ascend_ray.gateway.metrics.registry import Metrics
+from ascend_ray.gateway.metrics.statistics import ChoiceClock, ThroughputLog
+from ascend_ray.gateway.requests.generation import Choice, Generation
+from ascend_ray.gateway.requests.params import ModelRules, SamplingParams
+from ascend_ray.gateway.routing.routed_request import RoutedRequest
+from ascend_ray.gateway.routing.router import Router
+from ascend_ray.gateway.text.model_text import ModelText
+from ascend_ray.protocol.events import EngineInfo
+from ascend_ray.protocol.outputs import EngineOutputs
+from ascend_ray.protocol.requests import Grammar, Media, Pooling, SequenceRequest
 
 _PURPOSES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions, /v1/responses)",

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
-from ascend_ray import exposition
 from ascend_ray.errors import EngineError, RequestError
 from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.metrics import exposition
 from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
-from ascend_ray.messages import Resize
+from ascend_ray.protocol.commands import Resize
 
 _RESIZE_POLL_S = 0.1
 

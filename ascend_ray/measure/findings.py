@@ -10,9 +10,9 @@ from typing import Literal
 
 import msgspec
 
-from ascend_ray import npu_host
 from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
+from ascend_ray.host import npu_host
 
 CANN_FLOOR = (9, 1, 0)
 TORCH_RELEASE = "2.13.0"

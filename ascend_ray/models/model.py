@@ -12,7 +12,7 @@ from ascend_ray.backends.operands import Batch
 from ascend_ray.checkpoint.catalogue import Renames
 from ascend_ray.layers.linear import Vocabulary
 from ascend_ray.layers.scope import Scope
-from ascend_ray.messages import Media
+from ascend_ray.protocol.requests import Media
 
 if TYPE_CHECKING:
     from ascend_ray.models.decoder import DraftHead

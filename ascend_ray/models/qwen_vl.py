@@ -9,7 +9,6 @@ from torch import Tensor
 from ascend_ray.checkpoint.schemes import Quantisation
 from ascend_ray.errors import UserError
 from ascend_ray.layers.scope import Scope
-from ascend_ray.messages import Media
 from ascend_ray.models.decoder import Decoder, Size
 from ascend_ray.models.model import MediaEncoder
 from ascend_ray.models.qwen2 import Qwen2, QwenConfig
@@ -24,6 +23,7 @@ from ascend_ray.models.qwen_towers import (
     VisionTower,
 )
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.requests import Media
 
 
 class Qwen2VLConfig(QwenConfig, kw_only=True, frozen=True):

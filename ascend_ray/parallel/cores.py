@@ -6,8 +6,8 @@ import socket
 import sys
 from typing import NamedTuple
 
-from ascend_ray import host
-from ascend_ray.messages import Launch
+from ascend_ray.host import system
+from ascend_ray.protocol.launch import Launch
 
 _claims: list[socket.socket] = []  # held for as long as the process lives
 
@@ -19,13 +19,13 @@ class CoreShare(NamedTuple):
 
 def claim_cores(launch: Launch) -> CoreShare:
     """Pins the calling thread, and those that it starts later, unless the ranks outnumber the cores."""
-    ranks, usable = launch.ranks_on_host, host.usable_cores()
+    ranks, usable = launch.ranks_on_host, system.usable_cores()
     threads = launch.settings.device.cpu_threads or max(1, usable // ranks)
     share = CoreShare(threads, is_exclusive=threads * ranks <= usable)
     if ranks > 1 and share.is_exclusive and sys.platform == "linux":
         # A socket's abstract name is a lock that needs no file, and that a dead rank gives back.
         _claims.append(claim := socket.socket(socket.AF_UNIX))
-        cores = host.physical_cores()
+        cores = system.physical_cores()
         size = len(cores) // ranks
         for number in range(ranks):
             with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as distributed
 
-from ascend_ray.parallel.link import Communicator, Host, Pending, Rendezvous, Store
+from ascend_ray.parallel.communicator import Communicator, Host, Pending, Rendezvous, Store
 
 _CONNECT_TIMEOUT = timedelta(seconds=15)
 _DIRECT_BYTES = 1 << 18  # up to this much for all peers together, one round of messages beats gloo's own rings

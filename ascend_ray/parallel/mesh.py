@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ascend_ray.config.engine import EngineSettings
-from ascend_ray.messages import Launch
+from ascend_ray.protocol.launch import Launch
 
 
 @dataclass(frozen=True)

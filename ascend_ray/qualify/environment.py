@@ -9,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import ascend_ray
-from ascend_ray import host, npu_host
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.server import ServerSettings
+from ascend_ray.host import npu_host, system
 from ascend_ray.qualify.launch import COMMAND, as_flags, changed_settings, last_line
 from ascend_ray.qualify.report import Report
 from ascend_ray.qualify.steps import StepSkippedError, record, require, step
@@ -45,7 +45,7 @@ def run_doctor(report: Report, settings: ServerSettings, log: Path) -> None:
         with log.open("wb") as errors:
             ended = subprocess.run(
                 [*COMMAND, "doctor", "--json", *flags],
-                env=os.environ | host.python_path(),
+                env=os.environ | system.python_path(),
                 stdout=subprocess.PIPE,
                 stderr=errors,
             )

@@ -14,10 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ascend_ray import host
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.server import ServerSettings
+from ascend_ray.host import system
 from ascend_ray.qualify.steps import StepFailedError
 
 COMMAND = [sys.executable, "-P", "-m", "ascend_ray.cli"]
@@ -63,7 +63,7 @@ def serving(settings: ServerSettings, log: Path, **changes: Any) -> Iterator[Add
         port = values.setdefault("port", reservation.getsockname()[1])
         process = subprocess.Popen(
             [*COMMAND, "serve", *as_flags(values)],
-            env=os.environ | host.python_path() | {"VLLM_API_KEY": key},
+            env=os.environ | system.python_path() | {"VLLM_API_KEY": key},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

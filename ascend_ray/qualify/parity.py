@@ -4,13 +4,13 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from ascend_ray import host
 from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.schemes import read_quantisation
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import format_bytes
-from ascend_ray.gateway.tokenizer import keep_transformers_off_npus
+from ascend_ray.gateway.text.tokenizer import keep_transformers_off_npus
+from ascend_ray.host import system
 from ascend_ray.qualify.consistency import EXACT_GAP
 from ascend_ray.qualify.endpoint import Scored, ServerClient
 from ascend_ray.qualify.steps import StepSkippedError, require
@@ -74,7 +74,7 @@ def _loadable_folder(settings: EngineSettings) -> Path:
     if source.needs_download:
         raise StepSkippedError("the weights are not on this host")
     needed = _MEMORY_PER_STORED_BYTE * sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-    if needed > (free := host.free_memory_bytes()):
+    if needed > (free := system.free_memory_bytes()):
         raise StepSkippedError(f"transformers needs about {format_bytes(needed)}, and {format_bytes(free)} is free")
     return folder
 

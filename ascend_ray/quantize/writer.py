@@ -21,7 +21,7 @@ from ascend_ray.checkpoint.schemes import OUR_SCHEMES, Scheme, our_quantisation
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import ModelSpec
+from ascend_ray.rank.planning.model_spec import ModelSpec
 
 FORMAT_VERSION = 1
 SHARD_BYTES = 2 << 30

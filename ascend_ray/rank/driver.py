@@ -4,11 +4,13 @@ import time
 from collections.abc import Callable
 
 from ascend_ray.backends.ascend.card import is_ascend
-from ascend_ray.messages import EngineInfo, Launch, RankEvent, Step, StepResult
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.card_startup import CardStartup
-from ascend_ray.rank.runner import Runner
-from ascend_ray.rank.startup import RankStartup
+from ascend_ray.protocol.events import EngineInfo
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.steps import RankEvent, Step, StepResult
+from ascend_ray.rank.startup.card import CardStartup
+from ascend_ray.rank.startup.phases import RankStartup
+from ascend_ray.rank.step.runner import Runner
 
 _POLL_S = 0.0002
 

@@ -11,7 +11,7 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.backends.traces import Trace
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
-from ascend_ray.messages import Step
+from ascend_ray.protocol.steps import Step
 
 
 class Profile:

@@ -10,20 +10,22 @@ from typing import Any
 
 from msgspec import structs
 
-from ascend_ray import sockets, wire
 from ascend_ray.backends.cpu import available_isas
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.messages import Failure, Launch, LogLine, Place, StepResult
-from ascend_ray.parallel import protocol
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol import rank_messages
+from ascend_ray.protocol.events import Failure, LogLine, Place
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.steps import StepResult
 from ascend_ray.rank.driver import begin_startup, run_steps
-from ascend_ray.rank.links import connect_communicators, probe_nodes
-from ascend_ray.rank.prompt_scorer import SCORED_ROWS
-from ascend_ray.rank.runner import Runner
-from ascend_ray.rank.startup import RankStartup
+from ascend_ray.rank.features.prompt_logprobs import SCORED_ROWS
+from ascend_ray.rank.startup.communicators import connect_communicators, probe_nodes
+from ascend_ray.rank.startup.phases import RankStartup
+from ascend_ray.rank.step.runner import Runner
+from ascend_ray.transport import sockets, wire
 
 _HEARTBEAT_S = 1.0
 _ROUTING_COLUMNS = 1024  # room beside a hidden state for its experts' ids and weights, or for sampling's contenders
@@ -32,7 +34,7 @@ _ROUTING_COLUMNS = 1024  # room beside a hidden state for its experts' ids and w
 class RankService:
     def __init__(self, connection: socket.socket, place: Place) -> None:
         self._connection, self._place = connection, place
-        self._commands = wire.Inbox(connection, protocol.ToRank)
+        self._commands = wire.Inbox(connection, rank_messages.ToRank)
         self._sending = threading.Lock()
         self._percent_loaded = 0
 
@@ -44,9 +46,9 @@ class RankService:
 
             def deliver(result: StepResult) -> None:
                 if mesh.tensor_rank == 0:
-                    self._send(protocol.Done(result if mesh.is_last_stage else None, runner.take_expert_load()))
+                    self._send(rank_messages.Done(result if mesh.is_last_stage else None, runner.take_expert_load()))
                 else:
-                    self._send(protocol.Done())
+                    self._send(rank_messages.Done())
 
             run_steps(runner, self._commands.take, deliver, self._send)
         except EOFError:
@@ -62,14 +64,16 @@ class RankService:
             self._send(line)
 
     def put(self, key: str, value: bytes) -> None:
-        self._send(protocol.Put(key, value))
+        self._send(rank_messages.Put(key, value))
 
     def take(self, key: str) -> bytes:
-        return bytes(self._ask(protocol.Take(key)).value)
+        return bytes(self._ask(rank_messages.Take(key)).value)
 
     def _start(self) -> tuple[Runner, Mesh]:
         with sockets.open_port(self._place.address) as probe:
-            join: protocol.Join = self._ask(protocol.Hello(self._place, available_isas(), probe.getsockname()[1]))
+            join: rank_messages.Join = self._ask(
+                rank_messages.Hello(self._place, available_isas(), probe.getsockname()[1])
+            )
             probe_nodes(join)
             launch, source = self._find_model(join.launch)
             launch = structs.replace(launch, npu=self._place.npu, address=self._place.address)
@@ -78,13 +82,15 @@ class RankService:
             largest = _largest_message(startup, mesh)
             startup.backend.comms = connect_communicators(startup.backend, join, self, largest, startup.may_spin)
             startup.check_operators()
-            load: protocol.Load = self._ask(protocol.Room(startup.budget.limits, startup.fallbacks))
+            load: rank_messages.Load = self._ask(rank_messages.Room(startup.budget.limits, startup.fallbacks))
         if source and launch.settings.model.load_format != "dummy":
             source.fetch_weights()
         startup.load(load.limits, load.fallbacks, self._track)
-        self._ask(protocol.Done())
-        capture: protocol.Capture = self._ask(protocol.Room(startup.measure()))
-        warm_up: protocol.WarmUp = self._ask(protocol.WarmUp(startup.capture(capture.limits), [startup.shards()]))
+        self._ask(rank_messages.Done())
+        capture: rank_messages.Capture = self._ask(rank_messages.Room(startup.measure()))
+        warm_up: rank_messages.WarmUp = self._ask(
+            rank_messages.WarmUp(startup.capture(capture.limits), [startup.shards()])
+        )
         self._send(startup.warm_up(warm_up.graph_sizes, warm_up.shards))
         return startup.runner, mesh
 
@@ -116,7 +122,7 @@ class RankService:
         def beat() -> None:
             with contextlib.suppress(OSError):
                 while not done.wait(_HEARTBEAT_S):
-                    self._send(protocol.Alive(self._percent_loaded))
+                    self._send(rank_messages.Alive(self._percent_loaded))
 
         threading.Thread(target=beat, name="heartbeat", daemon=True).start()
         try:
@@ -136,7 +142,7 @@ class RankService:
         yield advance
 
 
-def _common_isa(join: protocol.Join) -> str | None:
+def _common_isa(join: rank_messages.Join) -> str | None:
     """Each rank routes and samples for itself, so all must round alike."""
     first, *others = (hello.isas for hello in join.everyone)
     common = next((isa for isa in first if all(isa in isas for isas in others)), None)
@@ -151,9 +157,9 @@ def _largest_message(startup: RankStartup, mesh: Mesh) -> int:
     return max(hidden, max(limits.max_step_tokens, SCORED_ROWS) * -(-config.vocab_size // mesh.tensor_size))
 
 
-def _report(error: Exception) -> protocol.Stuck | Failure:
+def _report(error: Exception) -> rank_messages.Stuck | Failure:
     if isinstance(error, TimeoutError | ConnectionError):
-        return protocol.Stuck(str(error))
+        return rank_messages.Stuck(str(error))
     if not isinstance(error, UserError | EngineError):
         log.exception("The rank has failed")
     return Failure.of(error)

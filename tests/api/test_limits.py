@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from ascend_ray.api import schemas
 from ascend_ray.api.bodies import WEIGHT, JsonShape
-from ascend_ray.gateway.tokenizer import Tokenizer
+from ascend_ray.gateway.text.tokenizer import Tokenizer
 from tests.api.test_known_failures import CHAT, COMPLETIONS, HELLO
 from tests.support.server import Server
 

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_ray import npu_host
 from ascend_ray.cli import doctor
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, UserError
+from ascend_ray.host import npu_host
 from ascend_ray.measure import findings
 
 NPU_ONLY = ("driver", "CANN", "NNAL", "torch_npu", "device files", "visible devices")
@@ -39,7 +39,7 @@ def host(tmp_path, monkeypatch):
         check_device=lambda settings, folder: ("a stand-in", [operator("rms_norm")]),
         try_collective=lambda settings: None,
     )
-    monkeypatch.setitem(sys.modules, "ascend_ray.rank.examination", host)
+    monkeypatch.setitem(sys.modules, "ascend_ray.rank.startup.self_check", host)
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
     monkeypatch.setattr(npu_host, "ROOT", tmp_path)
     monkeypatch.setattr(npu_host, "installed_version", host.versions.get)

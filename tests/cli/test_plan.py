@@ -6,12 +6,12 @@ import subprocess
 import pytest
 import torch
 
-from ascend_ray import host
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.cli.main import main
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.errors import UserError
-from ascend_ray.gateway.model_text import fetch_model
+from ascend_ray.gateway.text.model_text import fetch_model
+from ascend_ray.host import system
 from tests.support import quantised
 from tests.support.harness import Harness
 from tests.support.server import COMMAND
@@ -120,14 +120,14 @@ def test_the_310p_takes_float16(plan, qwen3_next_80b, capsys):
 
 @pytest.mark.parametrize("name", ["qwen3-next", "deepseek-v3.2"])
 def test_serve_gets_what_plan_promised(plan, tiny, monkeypatch, name):
-    monkeypatch.setattr(host, "free_memory_bytes", lambda: 20 << 20)
+    monkeypatch.setattr(system, "free_memory_bytes", lambda: 20 << 20)
     promised, info = plan(tiny(name), "--max-num-seqs", 200), Harness(tiny(name), max_num_seqs=200).info
     assert promised["kv_cache_tokens"] == info.limits.num_pages * 16
     assert (promised["max_num_seqs"], promised["notices"]) == (info.limits.max_sequences, info.notices)
 
 
 def test_serve_refuses_before_downloading_weights(tiny, monkeypatch):
-    monkeypatch.setattr(host, "free_memory_bytes", lambda: 1 << 18)
+    monkeypatch.setattr(system, "free_memory_bytes", lambda: 1 << 18)
     monkeypatch.setattr(ModelSource, "needs_download", True)
     monkeypatch.setattr(ModelSource, "fetch_weights", lambda self: pytest.fail("the download began"))
     with pytest.raises(UserError, match="the weights need"):

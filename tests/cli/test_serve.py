@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tests.api.test_known_failures import APPLES, COMPLETIONS, KETTLE
-from tests.gateway.test_model_text import TEMPLATE
+from tests.gateway.text.test_model_text import TEMPLATE
 from tests.support.checkpoints import copy_with
 from tests.support.server import COMMAND, Server, is_alive, parse_events, self_signed, wait_until
 

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from ascend_ray.messages import EngineStats, Limits
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.outputs import EngineStats
 from tests.api.test_known_failures import COMPLETIONS
 from tests.support.server import Server, wait_until
 

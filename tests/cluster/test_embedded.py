@@ -8,7 +8,8 @@ import shutil
 import psutil
 import pytest
 
-from ascend_ray import LLM, SamplingParams, host
+from ascend_ray import LLM, SamplingParams
+from ascend_ray.host import system
 from tests.support.server import COMMAND, Server, is_alive
 
 pytestmark = pytest.mark.slow
@@ -30,7 +31,7 @@ def test_a_group_has_its_own_cores_and_closed_ports_and_ends_with_its_llm(smol):
     assert listening
     assert all(is_loopback(each.laddr.ip) for each in listening)
     first, second = (os.sched_getaffinity(place.pid) for place in llm._engine._info.ranks)
-    assert first.isdisjoint(second) == (host.usable_cores() > 1)
+    assert first.isdisjoint(second) == (system.usable_cores() > 1)
     del llm
     assert not any(map(is_alive, processes))
 

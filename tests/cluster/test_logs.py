@@ -9,16 +9,16 @@ from logging.handlers import BufferingHandler
 import pytest
 from msgspec import structs
 
-from ascend_ray import sockets, wire
 from ascend_ray.cluster.replica_log import relay_log
 from ascend_ray.console import log
-from ascend_ray.engine.rank_sockets import RankSockets
+from ascend_ray.engine.execution.rank_sockets import RankSockets
 from ascend_ray.errors import EngineError
-from ascend_ray.gateway.local_engine import LocalEngine
-from ascend_ray.gateway.replicas import Replica
-from ascend_ray.gateway.summary import log_engine
-from ascend_ray.messages import Place
+from ascend_ray.gateway.routing.replicas import Replica
+from ascend_ray.launch.local_engine import LocalEngine
+from ascend_ray.launch.summary import log_engine
+from ascend_ray.protocol.events import Place
 from ascend_ray.rank.service import RankService
+from ascend_ray.transport import sockets, wire
 from tests.support.fleet import ANY_ENGINE, Listener
 
 Entry = namedtuple("Entry", "id number endpoint")

@@ -11,7 +11,7 @@ import pytest
 
 from ascend_ray import LLM, SamplingParams
 from ascend_ray.errors import UserError
-from ascend_ray.messages import TokenLogprobs
+from ascend_ray.protocol.outputs import TokenLogprobs
 from tests.api.test_known_failures import COMPLETIONS
 from tests.parallel.test_layouts import DP_GROUP, PROMPTS, SCORED, STREAM
 from tests.support import two_nodes

@@ -8,9 +8,9 @@ from ascend_ray.layers.delta_net import GatedDeltaNet
 from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.latent_attention import LatentAttention
 from ascend_ray.models.eagle3 import Eagle3Head
-from ascend_ray.rank.drafters import NgramDrafter
-from ascend_ray.rank.forward import Forward
-from ascend_ray.rank.runner import Runner
+from ascend_ray.rank.speculation.drafters import NgramDrafter
+from ascend_ray.rank.step.forward import Forward
+from ascend_ray.rank.step.runner import Runner
 from tests.compatibility.models import PATTERN
 
 

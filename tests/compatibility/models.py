@@ -4,8 +4,8 @@ import asyncio
 import functools
 import random
 
-from ascend_ray.gateway.grammars import GrammarBuilder, GrammarSpec
-from ascend_ray.messages import Grammar
+from ascend_ray.gateway.grammars.builder import GrammarBuilder, GrammarSpec
+from ascend_ray.protocol.requests import Grammar
 from tests.support import checkpoints, drafts, multimodal
 
 # Two prompts fit in TIGHT_PAGES, and then neither can finish unless the other is preempted.

@@ -9,8 +9,8 @@ from fastapi.testclient import TestClient
 from ascend_ray.api.app import build_app
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.model_text import ModelFolders, ModelText
 from ascend_ray.gateway.service import Service
+from ascend_ray.gateway.text.model_text import ModelFolders, ModelText
 from tests.compatibility.features import REFUSED_IN_A_REQUEST
 from tests.compatibility.models import PATTERN, PENALTIES, server_options
 from tests.compatibility.runs import read_options

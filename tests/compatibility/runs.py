@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from ascend_ray.config import options
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
-from ascend_ray.rank.forward import Forward
+from ascend_ray.rank.step.forward import Forward
 from tests.compatibility.design import COARSE_RUNS
 from tests.compatibility.evidence import Witness, active_features
 from tests.compatibility.features import DRAFTERS, both, in_order

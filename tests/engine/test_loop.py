@@ -7,7 +7,10 @@ import pytest
 
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.roles import TransferRules
-from ascend_ray.messages import Launch, Limits, Recall, Sampling, SequenceRequest, Submit
+from ascend_ray.protocol.commands import Recall, Submit
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
 from tests.support.fake_engine import FakeEngine, next_token
 
 PROMPT = [1, 2, 3]

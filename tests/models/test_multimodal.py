@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from ascend_ray.config.commands import PlanSettings
 from ascend_ray.models.qwen_vl import Multimodal
 from ascend_ray.quantize.writer import write_model
-from ascend_ray.rank.blueprint import ModelSpec
-from ascend_ray.rank.plan import make_plan
+from ascend_ray.rank.planning.model_spec import ModelSpec
+from ascend_ray.rank.planning.plan import make_plan
 from tests.support import multimodal
 from tests.support.checkpoints import with_tensors
 from tests.support.fleet import Fleet, finished

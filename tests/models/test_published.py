@@ -20,7 +20,7 @@ from ascend_ray.checkpoint.loader import match_tensors
 from ascend_ray.checkpoint.tensors import StoredTensor
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.parallel.mesh import Mesh
-from ascend_ray.rank.blueprint import ModelSpec
+from ascend_ray.rank.planning.model_spec import ModelSpec
 
 ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
 PERIOD = 4  # the first four layers include every kind, and later ones repeat in fours

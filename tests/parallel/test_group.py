@@ -14,8 +14,8 @@ from ascend_ray.checkpoint.catalogue import Entry
 from ascend_ray.errors import EngineError, UserError
 from ascend_ray.parallel.gloo import GlooCommunicator
 from ascend_ray.parallel.mesh import grouped_part
-from ascend_ray.rank.forward import Forward
-from ascend_ray.rank.runner import Runner
+from ascend_ray.rank.step.forward import Forward
+from ascend_ray.rank.step.runner import Runner
 from tests.parallel.test_layouts import PROMPTS
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness

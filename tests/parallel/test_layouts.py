@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ascend_ray.errors import UserError
-from ascend_ray.messages import Sampling
+from ascend_ray.protocol.requests import Sampling
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness, assert_parity
 
@@ -71,7 +71,7 @@ def test_sampling_over_a_split_vocabulary_gives_the_same_tokens_and_gathers_only
     expected = run(single, narrow), run(single, wide)
     with ThreadGroup(tiny("qwen3"), tp=3) as group:
         assert run(group, wide) == expected[1]
-        monkeypatch.delattr("ascend_ray.rank.split_vocabulary.SplitVocabulary.whole")
+        monkeypatch.delattr("ascend_ray.rank.sampling.split_vocabulary.SplitVocabulary.whole")
         assert run(group, narrow) == expected[0]
         assert run(group, narrow[:2]) == expected[0][:2]
 

@@ -92,6 +92,6 @@ def test_parity(tiny, served_as, error):
 
 
 def test_parity_is_skipped_for_a_model_that_does_not_fit(tiny, monkeypatch):
-    monkeypatch.setattr("ascend_ray.host.free_memory_bytes", lambda: 1000)
+    monkeypatch.setattr("ascend_ray.host.system.free_memory_bytes", lambda: 1000)
     with pytest.raises(StepSkippedError, match="1000 B is free"):
         parity.judge(EngineSettings.from_flat(model=str(tiny("chat"))), "float32", [])

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from ascend_ray.rank.drafters import HeadDrafter, NgramDrafter
+from ascend_ray.rank.speculation.drafters import HeadDrafter, NgramDrafter
 from tests.support import checkpoints
 from tests.support.harness import reference_model
 

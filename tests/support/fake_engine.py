@@ -9,9 +9,12 @@ from collections import deque
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
-from ascend_ray.engine.executors import ExecutorOutput
+from ascend_ray.engine.execution.executors import ExecutorOutput
 from ascend_ray.engine.loop import EngineLoop
-from ascend_ray.messages import Renew, StepResult, Subscribe, TokenLogprobs, TransferResult
+from ascend_ray.protocol.commands import Renew, Subscribe
+from ascend_ray.protocol.outputs import TokenLogprobs
+from ascend_ray.protocol.steps import StepResult
+from ascend_ray.protocol.transfer import TransferResult
 
 
 def next_token(context):

@@ -6,15 +6,17 @@ import itertools
 import socket
 import threading
 
-from ascend_ray import wire
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
 from ascend_ray.engine.server import EngineServer
-from ascend_ray.gateway.journey import RoutedRequest
-from ascend_ray.gateway.replicas import Replica
-from ascend_ray.gateway.router import Router
-from ascend_ray.messages import EngineEvent, EngineInfo, Limits, Sampling, SequenceRequest
-from ascend_ray.metrics import Metrics
+from ascend_ray.gateway.metrics.registry import Metrics
+from ascend_ray.gateway.routing.replicas import Replica
+from ascend_ray.gateway.routing.routed_request import RoutedRequest
+from ascend_ray.gateway.routing.router import Router
+from ascend_ray.protocol.events import EngineEvent, EngineInfo
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.transport import wire
 from tests.support.group import ThreadGroup
 from tests.support.harness import Result
 from tests.support.server import wait_until

@@ -9,7 +9,10 @@ import threading
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import Launch, Place, Sampling, SequenceRequest, Submit, Subscribe
+from ascend_ray.protocol.commands import Submit, Subscribe
+from ascend_ray.protocol.events import Place
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
 from ascend_ray.rank.service import RankService
 from tests.support.harness import Result
 

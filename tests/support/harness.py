@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import torch
 
 from ascend_ray.config.engine import EngineSettings
-from ascend_ray.engine.scheduler import Scheduler
-from ascend_ray.messages import Launch, Sampling, SequenceRequest
+from ascend_ray.engine.scheduling.scheduler import Scheduler
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
 from ascend_ray.rank.driver import start_rank
 from tests.support import pangu
 

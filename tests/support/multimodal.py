@@ -13,7 +13,7 @@ from PIL import Image
 
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.gateway.media.sources import list_media
-from ascend_ray.gateway.model_text import ModelFolders, ModelText
+from ascend_ray.gateway.text.model_text import ModelFolders, ModelText
 from tests.support import checkpoints
 
 NAMES = ["vision_start", "vision_end", "image", "video", "audio_start", "audio_end", "audio"]

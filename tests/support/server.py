@@ -17,7 +17,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from ascend_ray.messages import TokenLogprobs
+from ascend_ray.protocol.outputs import TokenLogprobs
 from tests.support.harness import Result
 
 COMMAND = [sys.executable, "-m", "ascend_ray.cli"]

@@ -8,8 +8,8 @@ from typing import Any
 
 from ascend_ray.api.replies import Json, new_call_id
 from ascend_ray.api.responses.request import ResponsesRequest
-from ascend_ray.gateway.generation import Choice
 from ascend_ray.gateway.parsing import Piece
+from ascend_ray.gateway.requests.generation import Choice
 
 _ECHOED = {
     *("instructions", "previous_response_id", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),

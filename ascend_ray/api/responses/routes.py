@@ -16,8 +16,8 @@ from ascend_ray.api.responses.request import ResponsesRequest, as_messages
 from ascend_ray.api.streaming import Attended, Events
 from ascend_ray.errors import ContextLengthError, EngineError, GenerationError, RequestError
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.generation import Generation
 from ascend_ray.gateway.parsing import Piece
+from ascend_ray.gateway.requests.generation import Generation
 from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
 from ascend_ray.gateway.service import Service
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 
-from ascend_ray import npu_host
 from ascend_ray.errors import UserError
+from ascend_ray.host import npu_host
 
 Chip = Literal["a2", "a3", "310p"]
 _SOC_VERSIONS: dict[Chip, range] = {"310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}

@@ -31,7 +31,7 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
-from ascend_ray.parallel.link import Communicator, Pair, Rendezvous
+from ascend_ray.parallel.communicator import Communicator, Pair, Rendezvous
 
 NZ_FORMAT, NZ_TILE = 29, 16
 _COMMON = {"rms_norm", "swiglu", "rotary", "attention", "route", "experts", "remote_experts", "sample"}

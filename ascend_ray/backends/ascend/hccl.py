@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
+from ascend_ray.parallel.communicator import Communicator, Pending, Rendezvous
 from ascend_ray.parallel.gloo import TorchStore
-from ascend_ray.parallel.link import Communicator, Pending, Rendezvous
 
 _MC2_BUFFER_MB = 1024  # two copies of 256 tokens from each of 16 ranks, for 8 experts at DeepSeek's hidden size
 _PAIR_BUFFER_MB = 20

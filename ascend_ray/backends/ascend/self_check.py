@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ascend_ray.backends import op_specs
 from ascend_ray.backends.ascend.attention import MIXED_HEAD_SIZES
+from ascend_ray.backends.ascend.check_cases import Bench, CheckCase, cases_for
 from ascend_ray.backends.ascend.device import FUSED, AscendDevice
 from ascend_ray.backends.ascend.mixture import can_use_mc2
-from ascend_ray.backends.ascend.trials import Bench, CheckCase, cases_for
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import Experts
 from ascend_ray.backends.portable import PortableBackend

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.cpu.graph import CpuGraph
-from ascend_ray.backends.cpu.link import SharedMemoryCommunicator, share_memory
 from ascend_ray.backends.cpu.memory import Arena, BufferPool, without_lease
+from ascend_ray.backends.cpu.shared_memory import SharedMemoryCommunicator, share_memory
 from ascend_ray.backends.cpu.trace import KernelTrace
 from ascend_ray.backends.operands import (
     Batch,
@@ -32,7 +32,7 @@ from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.portable.integers import agreed_input
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
-from ascend_ray.parallel.link import Communicator, Rendezvous
+from ascend_ray.parallel.communicator import Communicator, Rendezvous
 
 # Padding that the layouts in kernels/kernels.h ask for.
 _STRIP = 64

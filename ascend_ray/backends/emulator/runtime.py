@@ -8,9 +8,9 @@ from typing import Any
 import psutil
 import torch
 
-from ascend_ray import host
 from ascend_ray.backends.emulator import graphs
 from ascend_ray.backends.emulator.device import SOC_VERSIONS, device
+from ascend_ray.host import system
 
 _DEVICE_COUNT = 8
 _pools = itertools.count(1)
@@ -58,7 +58,7 @@ def set_compile_mode(jit_compile: bool = False) -> None:
 
 
 def mem_get_info(device: Any = None) -> tuple[int, int]:
-    return host.free_memory_bytes(), psutil.virtual_memory().total
+    return system.free_memory_bytes(), psutil.virtual_memory().total
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:

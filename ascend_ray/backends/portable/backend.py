@@ -24,8 +24,8 @@ from ascend_ray.backends.portable import attention, delta_net, integers, latent,
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.parallel.all_to_all import TokenExchange
+from ascend_ray.parallel.communicator import Communicator, Communicators, Rendezvous
 from ascend_ray.parallel.gloo import GlooCommunicator
-from ascend_ray.parallel.link import Communicator, Communicators, Rendezvous
 from ascend_ray.parallel.mesh import Mesh
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ascend_ray.errors import OverloadedError, RequestError
-from ascend_ray.messages import Media
+from ascend_ray.protocol.requests import Media
 
 MAX_SENT_BYTES = 256 << 20  # for one prompt, whose every choice carries a copy
 _MOST_HELD_BYTES = 4 << 30  # by a gateway, which keeps them in case a replica fails

@@ -12,11 +12,11 @@ from PIL import Image
 
 from ascend_ray.checkpoint.model_config import read_json_object
 from ascend_ray.errors import RequestError, UserError
-from ascend_ray.gateway import audio
+from ascend_ray.gateway.media import audio
 from ascend_ray.gateway.media.decoding import Video
 from ascend_ray.gateway.media.sources import Kind
-from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import MAX_ITEM_TOKENS, Media
+from ascend_ray.gateway.text.tokenizer import Tokenizer
+from ascend_ray.protocol.requests import MAX_ITEM_TOKENS, Media
 
 MAX_AUDIO_SECONDS = 300
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=2**31)]

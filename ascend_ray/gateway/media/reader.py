@@ -12,13 +12,13 @@ import numpy as np
 from ascend_ray.config.frontend import FrontendSettings
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
-from ascend_ray.gateway import audio
+from ascend_ray.gateway.media import audio
 from ascend_ray.gateway.media.decoding import read_image, read_video
 from ascend_ray.gateway.media.limits import MAX_SENT_BYTES
 from ascend_ray.gateway.media.processor import MAX_AUDIO_SECONDS, Item, MediaProcessor, NoRoomError, Resizing
 from ascend_ray.gateway.media.sources import MAX_BYTES, MAX_FRAMES, Fetcher, Source
-from ascend_ray.gateway.tokenizer import Tokenizer
-from ascend_ray.messages import Media
+from ascend_ray.gateway.text.tokenizer import Tokenizer
+from ascend_ray.protocol.requests import Media
 
 _THREADS, _REQUESTS_AT_ONCE = 4, 16  # which bound the memory that decoding takes
 

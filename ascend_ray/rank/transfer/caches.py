@@ -11,8 +11,8 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import KeyValueCache, StateCache
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.layers.scope import DeclaredCache
-from ascend_ray.messages import CacheShard
-from ascend_ray.rank.blueprint import ModelSpec
+from ascend_ray.protocol.transfer import CacheShard
+from ascend_ray.rank.planning.model_spec import ModelSpec
 from ascend_ray.rank.transfer.routes import Part
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 4096

@@ -9,12 +9,12 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from ascend_ray import wire
 from ascend_ray.backends.base import Backend
-from ascend_ray.messages import CacheShard
-from ascend_ray.parallel.link import Pair, Rendezvous
-from ascend_ray.parallel.protocol import Put
+from ascend_ray.parallel.communicator import Pair, Rendezvous
+from ascend_ray.protocol.rank_messages import Put
+from ascend_ray.protocol.transfer import CacheShard
 from ascend_ray.rank.transfer.routes import Part
+from ascend_ray.transport import wire
 
 _PROBE_NUMBERS = 1 << 16
 

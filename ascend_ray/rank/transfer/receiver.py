@@ -3,13 +3,14 @@
 import socket
 import time
 
-from ascend_ray import sockets
 from ascend_ray.config.roles import TransferRules
-from ascend_ray.messages import NewRequest, Transfer
+from ascend_ray.protocol.steps import NewRequest
+from ascend_ray.protocol.transfer import Transfer
 from ascend_ray.rank.transfer.caches import Caches
 from ascend_ray.rank.transfer.channel import Channel, KVChunk, Manifest, Welcome
-from ascend_ray.rank.transfer.courier import KVConnector, TransferState
+from ascend_ray.rank.transfer.connector import KVConnector, TransferState
 from ascend_ray.rank.transfer.routes import Part
+from ascend_ray.transport import sockets
 
 
 class KVReceiver(KVConnector):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import CacheShard
+from ascend_ray.protocol.transfer import CacheShard
 
 
 class Part(Struct, array_like=True):

@@ -8,15 +8,17 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ascend_ray import sockets
 from ascend_ray.config.roles import TransferRules
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError
-from ascend_ray.messages import CacheShard, Endpoint, NewRequest, Transfer
+from ascend_ray.protocol.steps import NewRequest
+from ascend_ray.protocol.transfer import CacheShard, Transfer
 from ascend_ray.rank.transfer.caches import Caches
 from ascend_ray.rank.transfer.channel import Channel, KVChunk, Manifest, Welcome
-from ascend_ray.rank.transfer.courier import KVConnector, TransferState
+from ascend_ray.rank.transfer.connector import KVConnector, TransferState
 from ascend_ray.rank.transfer.routes import Part, route
+from ascend_ray.transport import sockets
+from ascend_ray.transport.sockets import Endpoint
 
 _PIECE_BYTES = 8 << 20  # enough for a link's full speed, and written within a few milliseconds
 _IDLE_S = 60.0  # between two looks at whether a peer is still there

@@ -1,0 +1,72 @@
+"""The gateways of one engine: which sequence is whose, and what each of them is told."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ascend_ray.protocol.outputs import EngineOutputs, EngineStats
+
+Subscriber = Callable[[EngineOutputs], None]  # writes to one gateway, without waiting
+
+_QUIET_PERIOD_S = 0.1  # a gateway that has nothing in a step hears of it only this often
+
+
+@dataclass
+class _Feed:
+    """One DP rank's outputs for one gateway."""
+
+    pending: EngineOutputs
+    wants_prefixes: bool
+    sent_load: tuple[int, int] = (-1, -1)
+    sent_at: float = 0.0
+
+
+class Subscribers:
+    def __init__(self) -> None:
+        self._feeds: dict[Subscriber, list[_Feed]] = {}
+        self.owners: dict[str, Subscriber] = {}
+
+    def join(self, gateway: Subscriber, prefixes: list[set[int]], wants_prefixes: bool) -> None:
+        """`prefixes` has what each DP rank holds now."""
+        all_pending = [
+            EngineOutputs([], EngineStats(), dp_rank, prefixes=dict.fromkeys(held, True) if wants_prefixes else {})
+            for dp_rank, held in enumerate(prefixes)
+        ]
+        self._feeds[gateway] = [_Feed(pending, wants_prefixes) for pending in all_pending]
+
+    def leave(self, gateway: Subscriber) -> list[str]:
+        """Returns its sequences."""
+        self._feeds.pop(gateway, None)
+        return [sequence_id for sequence_id, owner in self.owners.items() if owner is gateway]
+
+    def accept(self, gateway: Subscriber, dp_rank: int, sequence_id: str) -> None:
+        self.owners[sequence_id] = gateway
+        self._feeds[gateway][dp_rank].pending.received += 1
+
+    def publish(self, dp_rank: int, outputs: EngineOutputs) -> None:
+        owners, all_pending = self.owners, {gateway: feeds[dp_rank].pending for gateway, feeds in self._feeds.items()}
+        for sequence_id in outputs.admitted:
+            if gateway := owners.get(sequence_id):
+                all_pending[gateway].admitted.append(sequence_id)
+        for sequence_id, transfer in outputs.kv_loads.items():
+            if gateway := owners.get(sequence_id):
+                all_pending[gateway].kv_loads[sequence_id] = transfer
+        for sequence_id in outputs.returned:
+            if gateway := owners.pop(sequence_id, None):
+                all_pending[gateway].returned.append(sequence_id)
+        for output in outputs.sequences:
+            if gateway := owners.pop(output.id, None) if output.finish_reason else owners.get(output.id):
+                all_pending[gateway].sequences.append(output)
+
+        stats, now = outputs.stats, time.monotonic()
+        load = stats.running, stats.waiting
+        for number, (gateway, pending) in enumerate(all_pending.items()):
+            feed = self._feeds[gateway][dp_rank]
+            if feed.wants_prefixes:
+                pending.prefixes |= outputs.prefixes
+            # The counters go to the oldest gateway alone, so that their sum over the gateways is right.
+            pending.stats = EngineStats(*load, stats.cache_usage, stats.queued_tokens) if number else stats
+            is_own = pending.sequences or pending.received or pending.admitted or pending.returned or pending.kv_loads
+            if is_own or not number or load != feed.sent_load or now - feed.sent_at > _QUIET_PERIOD_S:
+                feed.pending, feed.sent_load, feed.sent_at = EngineOutputs([], stats, dp_rank), load, now
+                gateway(pending)

@@ -1,0 +1,1 @@
+"""Structured output: from a schema or a pattern to a checked grammar."""

@@ -1,0 +1,96 @@
+"""Times requests for the metrics, and prints the throughput line."""
+
+import asyncio
+import time
+
+from ascend_ray.console import log
+from ascend_ray.gateway.metrics.registry import EngineMetrics, Metrics
+from ascend_ray.gateway.requests.generation import Choice
+from ascend_ray.protocol.outputs import Admission
+
+_LOG_PERIOD_S = 10.0
+
+
+class ChoiceClock:
+    def __init__(self, metrics: EngineMetrics, choice: Choice, now: float) -> None:
+        self._metrics = metrics
+        self._choice = choice
+        self._arrival = self._admitted_at = now
+        self._first_token: float | None = None
+        self._last_token = now
+        self._counted = 0
+        self._is_admitted = False
+
+    def admit(self, metrics: EngineMetrics, admission: Admission) -> None:
+        """From here on the sequence counts for the engine that took it."""
+        self._metrics = metrics
+        if self._is_admitted:
+            return
+        self._is_admitted = True
+        self._admitted_at = self._arrival + admission.queue_seconds
+        metrics.queue_time.observe(admission.queue_seconds)
+        metrics.prompt_tokens.inc(len(self._choice.request.prompt))
+
+    def tick(self, now: float) -> None:
+        metrics, choice = self._metrics, self._choice
+        generated = len(choice.token_ids)
+        metrics.generation_tokens.inc(generated - self._counted)
+        if self._first_token is None:
+            self._first_token = now
+            metrics.first_token_time.observe(now - self._arrival)
+            metrics.prefill_time.observe(now - self._admitted_at)
+        else:
+            metrics.inter_token_time.observe(now - self._last_token)
+        self._last_token, self._counted = now, generated
+        if choice.finish_reason:
+            self._end(choice.finish_reason, now)
+            metrics.total_time.observe(now - self._arrival)
+            metrics.inference_time.observe(now - self._admitted_at)
+            metrics.decode_time.observe(now - self._first_token)
+            if generated > 1:
+                metrics.time_per_token.observe((now - self._first_token) / (generated - 1))
+            metrics.prompt_length.observe(len(choice.request.prompt))
+            metrics.reply_length.observe(generated)
+            metrics.asked_choices.observe(choice.params.n)
+            metrics.asked_tokens.observe(choice.request.sampling.max_tokens)
+
+    def abandon(self, reason: str) -> None:
+        self._end(reason, time.monotonic())
+
+    def _end(self, reason: str, now: float) -> None:
+        self._metrics.finished[reason].inc()
+        if request_id := self._choice.request.request_id:
+            facts = reason, len(self._choice.token_ids), now - self._arrival
+            log.info("Finished (%s) with %d tokens in %.3f s", *facts, extra={"request_id": request_id})
+
+
+class ThroughputLog:
+    """A line every 10 s while there is work, and no timer when there is none."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._timer: asyncio.TimerHandle | None = None
+        self._counters = ("prompt_tokens", "generation_tokens", "prefix_cache_queries", "prefix_cache_hits")
+        self._previous = [0.0] * len(self._counters)
+
+    def wake(self) -> None:
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_LOG_PERIOD_S, self._report)
+
+    def _report(self) -> None:
+        total = self._metrics.total
+        current = [total(f"{name}_total") for name in self._counters]
+        prompt, generated, queries, hits = (now - then for now, then in zip(current, self._previous, strict=True))
+        running, waiting = total("num_requests_running"), total("num_requests_waiting")
+        self._previous, self._timer = current, None
+        log.info(
+            "Tokens/s: prompt %.1f, generation %.1f; %d running, %d waiting, cache %.1f%%, prefix hits %.0f%%",
+            prompt / _LOG_PERIOD_S,
+            generated / _LOG_PERIOD_S,
+            running,
+            waiting,
+            100 * total("kv_cache_usage_perc") / self._metrics.engine_count,
+            100 * hits / max(queries, 1),
+        )
+        if running or waiting:
+            self.wake()

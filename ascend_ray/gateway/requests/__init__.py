@@ -1,0 +1,1 @@
+"""A request, from its options to its last output."""

@@ -1,0 +1,1 @@
+"""Which replica runs a sequence, and what happens when it fails."""

@@ -1,0 +1,94 @@
+"""What a gateway knows of the replicas, from their frames."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ascend_ray.config.roles import Role
+from ascend_ray.protocol.commands import Submit
+from ascend_ray.protocol.events import EngineInfo, Failure
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.outputs import EngineOutputs, EngineStats
+from ascend_ray.protocol.requests import SequenceRequest, TokenTable
+
+State = Literal["starting", "ready", "draining"]
+
+
+@dataclass(eq=False)
+class Replica:
+    id: str
+    role: Role
+    number: int  # in its pool; a replacement takes it over
+    send: Callable[[object], None] = lambda command: None
+    hang_up: Callable[[str], None] = lambda reason: None  # must lead to `Router.remove`
+    info: EngineInfo | None = None  # while it has an engine
+    targets: list["DPRank"] = field(default_factory=list)
+    is_draining: bool = False
+    is_resizing: bool = False
+    resize_failure: Failure | None = None
+    silent_since: float | None = None  # while it has work
+
+    @property
+    def state(self) -> State:
+        return "draining" if self.is_draining else "ready" if self.info else "starting"
+
+    def silence(self, now: float) -> float:
+        return 0.0 if self.silent_since is None else now - self.silent_since
+
+    def __str__(self) -> str:
+        return f"{'replica' if self.role == 'both' else f'{self.role} replica'} {self.number}"
+
+
+class DPRank:
+    """One DP rank of a replica, with its own scheduler and cache."""
+
+    def __init__(self, replica: Replica, info: EngineInfo, dp_rank: int) -> None:
+        self.replica, self.dp_rank = replica, dp_rank
+        self.limits: Limits = info.limits
+        ranks = len(info.kv_endpoints) // info.dp_size
+        self.kv_endpoints = info.kv_endpoints[dp_rank * ranks :][:ranks]
+        self.label = f"{'prefill-' * (replica.role == 'prefill')}{replica.number * info.dp_size + dp_rank}"
+        self.stats = EngineStats()
+        self.prefixes: set[int] = set()
+        self._unreceived: deque[int] = deque()  # the prompt tokens of sequences that `stats` does not count yet
+        self._unreceived_tokens = 0
+        self._unsent: list[SequenceRequest] = []
+        self._unsent_table: TokenTable | None = None
+        self._has_table = False
+
+    @property
+    def load(self) -> int:
+        return self.stats.running + self.stats.waiting + len(self._unreceived)
+
+    @property
+    def waiting(self) -> int:
+        return max(self.stats.waiting, self.load - self.limits.max_sequences)
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.stats.queued_tokens + self._unreceived_tokens
+
+    def offer(self, table: TokenTable | None) -> None:
+        if not self._has_table:
+            self._unsent_table, self._has_table = table, True
+
+    def assign(self, request: SequenceRequest) -> None:
+        request.dp_rank = self.dp_rank
+        self._unsent.append(request)
+        self._unreceived.append(tokens := len(request.prompt) + len(request.generated))
+        self._unreceived_tokens += tokens
+
+    def flush(self, now: float) -> None:
+        """Sequences go together, so that they can share their first step."""
+        if self._unsent:
+            self.replica.send(Submit(self._unsent, self._unsent_table))
+            self._unsent, self._unsent_table = [], None
+            self.replica.silent_since = self.replica.silent_since or now
+
+    def record(self, outputs: EngineOutputs) -> None:
+        self.stats = outputs.stats
+        for _ in range(outputs.received):
+            self._unreceived_tokens -= self._unreceived.popleft()
+        for key, is_held in outputs.prefixes.items():
+            (self.prefixes.add if is_held else self.prefixes.discard)(key)

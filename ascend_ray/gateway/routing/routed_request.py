@@ -1,0 +1,49 @@
+"""A sequence on its way through the replicas, and which sequences are held to blame when one fails."""
+
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from ascend_ray.gateway.routing.replicas import DPRank
+from ascend_ray.protocol.outputs import TokenLogprobs
+from ascend_ray.protocol.requests import SequenceRequest
+
+
+@dataclass(eq=False, slots=True)
+class RoutedRequest:
+    request: SequenceRequest
+    token_ids: list[int]  # this and the next are the reply's own lists, and grow as it does
+    prompt_scores: list[TokenLogprobs]
+    failed_engines: set[str] = field(default_factory=set)  # while running it, or another choice for its prompt
+    target: DPRank | None = None
+    held_since: float = 0.0  # without a target
+    is_running: bool = False  # and not just waiting for its cache
+    saw_prefill_failure: bool = False
+    prefill: "RemotePrefill | None" = None
+
+    def continuation(self) -> SequenceRequest:
+        """Sampling is a function of the seed and the position, so this is all that another replica needs."""
+        return structs.replace(self.request, generated=list(self.token_ids), prompt_scores=len(self.prompt_scores))
+
+
+@dataclass(eq=False, slots=True)
+class RemotePrefill:
+    """A prefill replica's part in a request."""
+
+    routed: RoutedRequest
+    request: SequenceRequest  # whose id is the transfer's id
+    target: DPRank | None = None
+    is_running: bool = False
+    cached_tokens: int = 0
+    prompt_scores: list[TokenLogprobs] = field(default_factory=list)  # of use only if the decoder takes the cache
+
+
+def find_culprits(present: list[RoutedRequest], engine: str) -> list[RoutedRequest]:
+    """Of the sequences that were running when `engine` failed, those that must not be tried again.
+
+    They have now seen two failures. One that never got past its prompt in either explains both, and clears the others.
+    """
+    again = [
+        each for each in present if each.failed_engines - {engine} or (each.saw_prefill_failure and not each.token_ids)
+    ]
+    return [each for each in again if not each.token_ids] or again

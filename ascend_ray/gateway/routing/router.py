@@ -1,0 +1,272 @@
+"""Keeps every sequence of one model on some replica until it ends, whatever happens to the replicas."""
+
+import asyncio
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Protocol
+
+from msgspec import structs
+
+from ascend_ray.config.roles import Role
+from ascend_ray.config.topology import ServedModel
+from ascend_ray.console import log
+from ascend_ray.errors import EngineError, OverloadedError
+from ascend_ray.gateway.grammars.builder import GrammarBuilder
+from ascend_ray.gateway.metrics.registry import Metrics
+from ascend_ray.gateway.routing.policy import Routing
+from ascend_ray.gateway.routing.remote_prefill import RemotePrefills
+from ascend_ray.gateway.routing.replicas import DPRank, Replica
+from ascend_ray.gateway.routing.routed_request import RoutedRequest, find_culprits
+from ascend_ray.protocol.commands import Abort, Recall, Subscribe
+from ascend_ray.protocol.events import EngineEvent, EngineInfo, Failure
+from ascend_ray.protocol.outputs import EngineOutputs, EngineStats
+
+_TICK_S = 0.25
+_GROUP_GRACE_S = 10.0  # a group watches its own ranks and names the late one, so it gets to speak first
+_ALL = 2**31
+
+
+class Listener(Protocol):
+    metrics: Metrics
+    grammars: GrammarBuilder
+
+    def on_outputs(self, outputs: EngineOutputs, engine: str) -> None: ...
+
+    def fail(self, message: str, ids: list[str] | None = None) -> None:
+        """Must abort the sequences."""
+
+
+class Router:
+    """Lives on one event loop, and has no timer while there is no work.
+
+    Sequences wait in the replicas' own queues, which all gateways see. They are held here only while none is ready.
+    """
+
+    def __init__(self, model: ServedModel, listener: Listener) -> None:
+        self._model, self._listener = model, listener
+        self._role, self._transfer = model.pools[-1].role, model.pools[-1].transfer
+        self.replicas: list[Replica] = []
+        self.wake: Callable[[Role], None] = lambda role: None  # asks for a pool that may have scaled to zero
+        self.refusal: str | None = None  # why no further request is taken
+        self._outage = "no replica is ready"
+        self._routed: dict[str, RoutedRequest] = {}
+        self._held: dict[str, RoutedRequest] = {}
+        self._routing = Routing(round_robin=model.queueing.round_robin)
+        self._prefills = RemotePrefills(
+            self._routing, lambda: self.ready("prefill"), self._transfer.timeout if self._transfer else 0
+        )
+        self._timer: asyncio.TimerHandle | None = None
+        self._crowded: set[DPRank] = set()  # at the previous tick
+
+    def ready(self, role: Role) -> list[DPRank]:
+        return [
+            target for each in self.replicas if each.role == role and not each.is_draining for target in each.targets
+        ]
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
+
+    def require_health(self) -> None:
+        """Having scaled to zero is healthy, since a request would bring a replica back."""
+        if self.refusal or not (self.ready(self._role) or self._model.pools[-1].least == 0):
+            raise EngineError(self.refusal or self._outage)
+
+    def require_room(self) -> None:
+        if self.refusal:
+            raise EngineError(self.refusal)
+        targets, bound = self.ready(self._role), self._model.queueing.max_waiting
+        waiting = len(self._held) + sum(target.waiting for target in targets)
+        if waiting >= bound * max(1, len({target.replica for target in targets})):
+            self._listener.metrics.refusals.inc()
+            raise OverloadedError(f"{waiting} requests are already waiting (--max-waiting-requests); try again later")
+
+    def submit(self, routed_requests: list[RoutedRequest]) -> None:
+        self._routed |= {routed.request.id: routed for routed in routed_requests}
+        self._dispatch(routed_requests)
+
+    def abort(self, ids: list[str]) -> None:
+        by_replica = defaultdict(list)
+        for sequence_id in ids:
+            if (routed := self._forget(sequence_id)) and routed.target:
+                by_replica[routed.target.replica].append(sequence_id)
+        for replica, own in by_replica.items():
+            replica.send(Abort(own))
+
+    def on_event(self, replica: Replica, event: EngineEvent) -> None:
+        if isinstance(event, EngineOutputs):
+            self._on_outputs(replica, event)
+        elif isinstance(event, EngineInfo):
+            replica.info, replica.targets = event, [DPRank(replica, event, dp_rank) for dp_rank in range(event.dp_size)]
+            has_choice = event.dp_size > 1 or any(
+                pool.most > 1 for pool in self._model.pools if pool.role == replica.role
+            )
+            replica.send(Subscribe(event.id, has_choice and not self._model.queueing.round_robin))
+            self._listener.metrics.welcome([target.label for target in replica.targets])
+            self._count_fallbacks()
+            self._dispatch(list(self._held.values()))
+        elif isinstance(event, Failure):
+            self._evacuate(replica, event)
+        else:
+            replica.is_resizing, replica.resize_failure = event.state == "resizing", event.problem
+            replica.is_draining = event.state == "draining"
+            for target in replica.targets if replica.is_draining else []:
+                replica.send(Recall(target.dp_rank, _ALL))
+
+    def remove(self, replica: Replica, reason: str) -> None:
+        """Nothing more may come from it, or a token could be delivered twice."""
+        if replica in self.replicas:
+            self.replicas.remove(replica)
+            self._evacuate(replica, Failure(reason))
+
+    def _on_outputs(self, replica: Replica, outputs: EngineOutputs) -> None:
+        target, routed_requests, now = replica.targets[outputs.dp_rank], self._routed, time.monotonic()
+        target.record(outputs)
+        replica.silent_since = now if any(each.load for each in replica.targets) else None
+        self._keep_ticking()
+        if replica.role == "prefill":
+            self._prefills.on_outputs(outputs, now)
+            self._listener.on_outputs(EngineOutputs([], outputs.stats), target.label)
+            return
+        for sequence_id in outputs.admitted:
+            if routed := routed_requests.get(sequence_id):
+                routed.is_running = True
+        for sequence_id, transfer in outputs.kv_loads.items():
+            if routed := routed_requests.get(sequence_id):
+                self._prefills.begin(routed, transfer, now)
+        for output in outputs.sequences:
+            if (output.admission or output.finish_reason) and (routed := routed_requests.get(output.id)):
+                self._prefills.conclude(routed, output)
+                routed.is_running = True
+                if output.finish_reason:
+                    self._forget(output.id)
+        self._listener.on_outputs(outputs, target.label)
+        if outputs.returned:
+            self._dispatch([routed_requests[key] for key in outputs.returned if key in routed_requests])
+
+    def _dispatch(self, routed_requests: list[RoutedRequest]) -> None:
+        targets, now, too_long = self.ready(self._role), time.monotonic(), []
+        for routed in routed_requests:
+            request = routed.continuation()
+            routed.target, routed.is_running = None, False
+            if not targets:
+                if request.id not in self._held:
+                    self._held[request.id], routed.held_since = routed, now
+                continue
+            self._held.pop(request.id, None)
+            # Replicas on different nodes can have different room, and the request was checked against only one.
+            length, sampling = len(request.prompt) + len(request.generated), request.sampling
+            if not (
+                roomy := [each for each in targets if length + bool(sampling.max_tokens) <= each.limits.max_model_len]
+            ):
+                too_long.append(request.id)
+                continue
+            ample = [each for each in roomy if len(request.prompt) + sampling.max_tokens <= each.limits.max_model_len]
+            routed.target = target = self._routing.choose(ample or roomy, request, now)
+            if (room := target.limits.max_model_len - len(request.prompt)) < sampling.max_tokens:
+                request.sampling = structs.replace(sampling, max_tokens=room)
+            if self._transfer and length >= self._transfer.threshold and not routed.saw_prefill_failure:
+                request.may_import = bool(self._prefills.candidates(length, now))
+                if not request.may_import:
+                    self.wake("prefill")
+            if request.grammar:
+                target.offer(self._listener.grammars.table)
+            target.assign(request)
+        for target in targets:
+            target.flush(now)
+        if too_long:
+            self._listener.fail("the prompt is too long for the replicas' caches; set --max-model-len", too_long)
+        if self._held:
+            self.wake(self._role)
+        self._keep_ticking()
+
+    def _evacuate(self, replica: Replica, failure: Failure) -> None:
+        if not replica.info:
+            return
+        engine = replica.info.id
+        for target in replica.targets:
+            self._listener.on_outputs(EngineOutputs([], EngineStats()), target.label)
+        replica.info, replica.targets, replica.silent_since = None, [], None
+        self._count_fallbacks()
+        if not (failure.planned or self.refusal):
+            log.error("%s of %s has failed: %s", str(replica).capitalize(), self._model.names[0], failure.message)
+            self._listener.metrics.replica_failures.inc()
+        if replica.role == "prefill":
+            present = self._prefills.lose(replica)
+            if not failure.planned:
+                self._refuse_culprits(present, engine, failure.message)
+                for routed in present:
+                    routed.saw_prefill_failure = True
+        else:
+            self._outage = f"no replica is ready: {failure.message}"
+            own = [each for each in self._routed.values() if each.target and each.target.replica is replica]
+            self._resume(own, engine, failure)
+
+    def _count_fallbacks(self) -> None:
+        self._listener.metrics.count_fallbacks(each.info for each in self.replicas if each.info)
+
+    def _resume(self, routed_requests: list[RoutedRequest], engine: str, failure: Failure) -> None:
+        present = [routed for routed in routed_requests if routed.is_running]
+        for routed in routed_requests:
+            self._prefills.cancel(routed)
+            routed.target = None
+        if not (self._model.settings.frontend.resume_streams or failure.planned):
+            self._listener.fail(failure.message, [routed.request.id for routed in present])
+        elif not failure.planned:
+            self._refuse_culprits(present, engine, failure.message)
+            for routed in present:
+                routed.failed_engines.add(engine)
+        self._listener.metrics.resumptions.inc(sum(routed.request.id in self._routed for routed in present))
+        self._dispatch([routed for routed in routed_requests if routed.request.id in self._routed])
+
+    def _refuse_culprits(self, present: list[RoutedRequest], engine: str, cause: str) -> None:
+        message = f"two replicas have failed while running this request, so it is not tried on a third: {cause}"
+        self._listener.fail(message, [routed.request.id for routed in find_culprits(present, engine)])
+
+    def _forget(self, sequence_id: str) -> RoutedRequest | None:
+        self._held.pop(sequence_id, None)
+        if routed := self._routed.pop(sequence_id, None):
+            self._prefills.cancel(routed)
+            if routed.token_ids:
+                self._routing.learn(len(routed.token_ids))
+        return routed
+
+    def _keep_ticking(self) -> None:
+        if self._timer is None and (self._held or any(each.silent_since for each in self.replicas)):
+            self._timer = asyncio.get_running_loop().call_later(_TICK_S, self._tick)
+
+    def _tick(self) -> None:
+        self._timer, now = None, time.monotonic()
+        try:
+            self._drop_frozen(now)
+            self._prefills.renew_leases(now)
+            self._rebalance()
+            if self._held:
+                self.wake(self._role)
+                patience = self._model.queueing.patience
+                late = [key for key, routed in self._held.items() if now - routed.held_since > patience]
+                self._listener.fail(f"{self._outage}, after {patience:g} s (--replica-wait-timeout)", late)
+        finally:
+            self._keep_ticking()
+
+    def _drop_frozen(self, now: float) -> None:
+        """Healthy means that steps complete while work waits. A frozen process cannot say so itself."""
+        for replica in list(self.replicas):
+            is_group = bool(replica.info and replica.info.ranks and replica.info.ranks[0].node)
+            if replica.silence(now) > (
+                timeout := self._model.settings.scheduler.stall_timeout + _GROUP_GRACE_S * is_group
+            ):
+                replica.hang_up(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
+
+    def _rebalance(self) -> None:
+        """While one replica has a queue and another has none, route half of that queue again."""
+        crowded = set()
+        for pool in self._model.pools:
+            targets = self.ready(pool.role)
+            if any(not each.waiting and each.load < each.limits.max_sequences for each in targets):
+                crowded |= {each for each in targets if each.stats.waiting}
+        for target in crowded & self._crowded:
+            target.replica.send(Recall(target.dp_rank, math.ceil(target.stats.waiting / 2)))
+        self._crowded = crowded - self._crowded

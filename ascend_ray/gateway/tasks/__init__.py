@@ -1,0 +1,1 @@
+"""Requests that do not generate from a prompt: pooling and transcription."""

@@ -1,0 +1,183 @@
+"""Embeddings, classes and scores: texts go in, and a vector for each comes out."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ascend_ray.checkpoint.task import Activation
+from ascend_ray.errors import ContextLengthError, RequestError
+from ascend_ray.gateway.gateway import Extras, Gateway
+from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
+
+Input = str | list[int] | tuple[str, str]
+Vector = NDArray[np.float32]
+
+_MOST_TOKEN_NUMBERS = 1 << 24  # in a reply that has a vector for each token
+_INLINE_CHARACTERS = 2048
+_BLANKS_PER_TOKEN = 4  # some tokenizers drop whitespace
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingOptions:
+    truncate: int | None = None  # -1 keeps what fits
+    add_special_tokens: bool = True
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    each_token: bool = False
+    cache_salt: str = ""
+    request_id: str = ""
+    allowance: TokenAllowance = field(default_factory=TokenAllowance)
+
+
+class Pooled(NamedTuple):
+    values: Vector
+    token_ids: list[int]
+
+
+class _Prompt(NamedTuple):
+    token_ids: list[int]
+    second_text: int | None = None
+
+
+class PoolingHandler:
+    def __init__(
+        self, gateway: Gateway, options: PoolingOptions, advance: Callable[[int], None] = lambda done: None
+    ) -> None:
+        self._gateway, self._options, self._advance = gateway, options, advance
+        self._text, self._task, context = gateway.text, gateway.text.task, gateway.rules.max_model_len
+        if options.truncate is not None and not (options.truncate == -1 or 0 < options.truncate <= context):
+            raise RequestError(f"truncate_prompt_tokens must be -1, or 1 to {context}", "truncate_prompt_tokens")
+        self._limit = context if options.truncate in (None, -1) else options.truncate or 0
+
+    async def pool(self, inputs: Sequence[Input]) -> list[Pooled]:
+        gateway, options = self._gateway, self._options
+        width = self._check_width()
+        if not inputs:
+            raise RequestError("the input is empty", "input")
+        if options.truncate or sum(len(part) for each in inputs for part in _parts(each)) > _INLINE_CHARACTERS:
+            prompts = await asyncio.to_thread(lambda: [*map(self._encode, inputs)])
+        else:
+            prompts = [*map(self._encode, inputs)]
+        if options.each_token and sum(len(each.token_ids) for each in prompts) * width > _MOST_TOKEN_NUMBERS:
+            raise RequestError(f"token_embed can return {_MOST_TOKEN_NUMBERS // width} tokens at most", "input")
+        pooling = "all" if options.each_token else self._task.pooling
+        generation = gateway.start(
+            [each.token_ids for each in prompts],
+            [SamplingParams(max_tokens=0)] * len(prompts),
+            [Extras(pooling=pooling, second_text=each.second_text) for each in prompts],
+            cache_salt=options.cache_salt,
+            request_id=options.request_id,
+        )
+        try:
+            async for changed in generation.changes():
+                self._advance(len(changed))
+        finally:
+            gateway.cancel(generation)
+        vectors = (np.frombuffer(b"".join(choice.pooled), np.float32) for choice in generation.choices)
+        return [
+            Pooled(self._finish(each.reshape(-1, width) if options.each_token else each), prompt.token_ids)
+            for each, prompt in zip(vectors, prompts, strict=True)
+        ]
+
+    async def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[Pooled]:
+        """One query against each document, or pair by pair. An embedding model gives the cosine."""
+        if not documents or len(queries) not in (1, len(documents)):
+            raise RequestError("give one or more documents, and one query or one for each of them", "documents")
+        times = len(documents) // len(queries)
+        if self._task.kind == "classify":
+            if len(self._task.labels) != 1:
+                raise RequestError(
+                    f"this model has {len(self._task.labels)} labels, and so no one score; use /classify"
+                )
+            return await self.pool([*zip([*queries] * times, documents, strict=True)])
+        pooled = await self.pool([*queries, *documents])
+        pairs = zip(pooled[: len(queries)] * times, pooled[len(queries) :], strict=True)
+        return [
+            Pooled(_activate(a.values, "normalise")[None] @ _activate(b.values, "normalise"), a.token_ids + b.token_ids)
+            for a, b in pairs
+        ]
+
+    def _check_width(self) -> int:
+        """The numbers in a vector, before `dimensions`."""
+        task, wanted, config = self._task, self._options.dimensions, self._text.config
+        width = int(config["hidden_size"])
+        if task.projections and not self._options.each_token:
+            width = task.projections[-1].outputs
+        if wanted is not None:
+            allowed = config.get("matryoshka_dimensions")
+            if task.kind != "embed":
+                raise RequestError("dimensions applies only to embeddings", "dimensions")
+            if wanted not in (allowed or range(1, width + 1)):
+                raise RequestError(
+                    f"dimensions must be {f'one of {allowed}' if allowed else f'1 to {width}'}", "dimensions"
+                )
+        return width
+
+    def _encode(self, given: Input) -> _Prompt:
+        truncates = self._options.truncate is not None
+        prompt = (
+            _Prompt(given[: self._limit] if truncates else given) if isinstance(given, list) else self._tokenise(given)
+        )
+        if len(prompt.token_ids) > self._limit:
+            raise self._too_long(f"{len(prompt.token_ids)} tokens")
+        self._options.allowance.spend(len(prompt.token_ids))
+        return prompt
+
+    def _tokenise(self, given: str | tuple[str, str]) -> _Prompt:
+        tokenizer, truncates = self._text.tokenizer, self._options.truncate is not None
+        most = self._limit * tokenizer.longest_token * _BLANKS_PER_TOKEN
+        texts = [given] if isinstance(given, str) else list(given)
+        if (longest := max(map(len, texts))) > most and not truncates:
+            raise self._too_long(f"{longest} characters")
+        texts = [tokenizer.shorten(text[:most], self._limit) for text in texts]
+        if max(map(len, texts)) < longest and not truncates:
+            raise self._too_long(f"{longest} characters")
+        texts = [text.lower() if self._task.lower_case else text for text in texts]
+        if len(texts) == 2 and not self._task.is_encoder and self._text.template.writes_pairs:
+            return _Prompt(self._fill_template(*texts))
+        if not any(texts):
+            raise RequestError("an input is empty", "input")
+        token_ids, types = tokenizer.encode_texts(texts, self._options.add_special_tokens, truncates * self._limit)
+        has_types = self._task.is_encoder and self._text.config.get("type_vocab_size", 2) > 1 and 1 in types
+        return _Prompt(token_ids, types.index(1) if has_types else None)
+
+    def _fill_template(self, query: str, document: str) -> list[int]:
+        """Only the document is shortened, since the score is read from the template's last words."""
+        tokenizer = self._text.tokenizer
+        while True:
+            messages = [{"role": "query", "content": query}, {"role": "document", "content": document}]
+            token_ids = tokenizer.encode(self._text.template.render(messages), add_special_tokens=False)
+            if (excess := len(token_ids) - self._limit) <= 0 or self._options.truncate is None or not document:
+                return token_ids
+            kept = tokenizer.decode(tokenizer.encode(document, add_special_tokens=False)[:-excess])
+            document = document[: min(len(kept), len(document) - 1)]
+
+    def _too_long(self, size: str) -> RequestError:
+        advice = "Shorten it" + ", or set truncate_prompt_tokens to -1" * (self._options.truncate is None)
+        return ContextLengthError(self._limit, f"an input has {size}. {advice}.", "input")
+
+    def _finish(self, values: Vector) -> Vector:
+        task, options = self._task, self._options
+        if len(task.label_tokens) == 2:
+            values = values[1:] - values[:1]
+        activation = "normalise" if options.use_activation and task.kind == "embed" else task.activation
+        return _activate(values[..., : options.dimensions], "none" if options.use_activation is False else activation)
+
+
+def _parts(given: Input) -> Sequence[str | list[int]]:
+    return given if isinstance(given, tuple) else [given]
+
+
+def _activate(values: Vector, activation: Activation) -> Vector:
+    result = values
+    if activation == "normalise":
+        result = values / np.maximum(np.linalg.norm(values, axis=-1, keepdims=True), 1e-12)
+    elif activation == "sigmoid":
+        result = np.exp(-np.logaddexp(0, -values))
+    elif activation == "softmax":
+        result = np.exp(values - np.logaddexp.reduce(values))
+    return result

@@ -1,0 +1,177 @@
+"""Fetches a model, and loads the parts of it that the gateway needs."""
+
+import asyncio
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ascend_ray.checkpoint.model_config import read_config, read_json_object
+from ascend_ray.checkpoint.schemes import read_quantisation
+from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.checkpoint.task import read_task
+from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.options import spell
+from ascend_ray.console import log
+from ascend_ray.errors import ContextLengthError, RequestError, UserError
+from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
+from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
+from ascend_ray.gateway.text.chat_template import ChatTemplate, Message
+from ascend_ray.gateway.text.tokenizer import Tokenizer
+from ascend_ray.models import find_architecture, takes_media
+
+if TYPE_CHECKING:
+    from ascend_ray.gateway.media.reader import MediaReader
+
+Format = TypeVar("Format")
+
+_DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_MEDIA_OPTIONS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path")
+_INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that other streams keep flowing
+_INLINE_ITEMS = 16
+
+
+@dataclass(frozen=True)
+class ModelFolders:
+    model: str
+    tokenizer: str
+    revision: str | None = None
+
+
+def fetch_model(settings: LLMSettings, *, with_weights: bool = True) -> ModelFolders:
+    """What can be refused from config.json is refused before gigabytes are downloaded.
+
+    Ranks on a cluster fetch the weights that their nodes lack, so a head node can do without them.
+    """
+    model = ModelSource.from_settings(settings)
+    folders = fetch_text(settings, model)
+    reads_weights = with_weights and settings.model.load_format != "dummy"
+    if settings.total_ranks > 1 or (reads_weights and model.needs_download):
+        from ascend_ray.rank.planning.plan import (
+            check_fit,  # imports torch, which is quicker than a download or Ray's start
+        )
+
+        check_fit(Path(folders.model), settings)
+    if reads_weights:
+        model.fetch_weights()
+        if (speculation := settings.speculation) and speculation.model:
+            ModelSource.from_settings(settings, speculation.model).fetch_weights(pickled=True)
+    return folders
+
+
+def fetch_text(settings: LLMSettings, model: ModelSource) -> ModelFolders:
+    folder = model.fetch_config()
+    find_architecture(config := read_config(folder, settings.model.hf_overrides))
+    read_quantisation(folder, config, settings.model.quantization)
+    if read_task(folder, config, settings).speech and not all(map(find_spec, ("soundfile", "soxr"))):
+        raise UserError('Speech needs the audio libraries. Install them with: pip install ".[audio]"')
+    _named(TOOL_FORMATS, settings.frontend.tool_call_parser, "--tool-call-parser")
+    _named(REASONING_FORMATS, settings.frontend.reasoning_parser, "--reasoning-parser")
+    is_same = settings.frontend.tokenizer in (None, settings.model.name)
+    tokenizer = model if is_same else ModelSource.from_settings(settings, settings.frontend.tokenizer)
+    tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.frontend.trust_remote_code)
+    return ModelFolders(str(folder), str(tokenizer_folder), model.pinned_revision)
+
+
+def on_this_node(settings: LLMSettings, folders: ModelFolders) -> ModelFolders:
+    """The same revision of the text's files, if another node found them."""
+    if not settings.parallel.ray_address:
+        return folders
+    return fetch_text(settings, ModelSource.from_settings(settings.replace(revision=folders.revision)))
+
+
+class ModelText:
+    """The tokenizer, the chat template, the formats of replies, and the generation defaults."""
+
+    def __init__(self, settings: LLMSettings, folders: ModelFolders) -> None:
+        self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.frontend.trust_remote_code)
+        if (path := Path(folders.tokenizer, "chat_template.json")).exists():
+            self.tokenizer.hf.chat_template = read_json_object(path).get("chat_template")  # a processor's, for media
+        self.template = ChatTemplate(self.tokenizer.hf, settings.frontend.chat_template)
+
+        path, overrides = (
+            Path(folders.model, "generation_config.json"),
+            settings.frontend.override_generation_config or {},
+        )
+        generation = read_json_object(path) if path.exists() else {}
+        config = read_config(Path(folders.model), settings.model.hf_overrides)
+        self.config, self.task = config, read_task(Path(folders.model), config, settings)
+        self.label_ids = tuple(map(self._label_id, self.task.label_tokens))
+        self.media: MediaReader | None = None
+        if takes_media(config):
+            from ascend_ray.gateway.media import reader  # imports Pillow, which text does without
+
+            self.media = reader.MediaReader(settings.frontend, Path(folders.model), config, self.tokenizer)
+        for name in _MEDIA_OPTIONS if not self.media else ():
+            if getattr(settings.frontend, name):
+                log.warning("%s is ignored: the model takes only text", spell(name))
+        self.reasoning = _named(REASONING_FORMATS, settings.frontend.reasoning_parser, "--reasoning-parser")
+        tools = settings.frontend.tool_call_parser or detect_tool_format(self.template.source)
+        self.tool_format = _named(TOOL_FORMATS, tools, "--tool-call-parser")
+        if settings.frontend.enable_auto_tool_choice and not self.tool_format:
+            raise UserError("--enable-auto-tool-choice needs --tool-call-parser: the chat template shows no format")
+        eos = [(config | generation | overrides).get("eos_token_id"), self.tokenizer.hf.eos_token_id]
+        self.eos_token_ids = frozenset(
+            token for ids in eos for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)
+        )
+        if unknown := sorted(overrides.keys() - {*_DEFAULTABLE, "max_new_tokens", "eos_token_id"}):
+            log.warning("--override-generation-config: ignoring %s", ", ".join(map(repr, unknown)))
+        self.sampling_defaults = _sampling_defaults(
+            (generation if settings.frontend.generation_config == "auto" else {}) | overrides
+        )
+
+    def _label_id(self, token: str | int) -> int:
+        number = token if isinstance(token, int) else self.tokenizer.hf.get_vocab().get(str(token), -1)
+        if not 0 <= number < self.config["vocab_size"]:
+            raise UserError(f"the model is to score by the token {token!r}, which it does not have")
+        return number
+
+    async def encode(
+        self,
+        texts: list[str],
+        context: int,
+        add_special_tokens: bool,
+        allowance: TokenAllowance,
+        *,
+        may_lose_start: bool = False,
+    ) -> list[list[int]]:
+        """A text that is far longer than the context is refused, or cut, without being tokenised whole."""
+
+        def encode_one(text: str) -> list[int]:
+            if not may_lose_start and len(text) > context and len(text) > context * self.tokenizer.longest_token:
+                part = ""
+            else:
+                part = self.tokenizer.shorten(text, context, keep_end=True)
+            if len(part) < len(text) and not may_lose_start:
+                problem = f"the prompt has {len(text)} characters, which make far more. Shorten the prompt."
+                raise ContextLengthError(context, problem)
+            token_ids = self.tokenizer.encode(part, add_special_tokens=add_special_tokens)
+            if len(token_ids) > context and not may_lose_start:
+                raise ContextLengthError(context, f"the prompt has {len(token_ids)} tokens. Shorten the prompt.")
+            allowance.spend(min(len(token_ids), context))
+            return token_ids
+
+        if len(texts) <= _INLINE_ITEMS and sum(map(len, texts)) <= _INLINE_CHARACTERS:
+            return [*map(encode_one, texts)]
+        return await asyncio.to_thread(lambda: [*map(encode_one, texts)])
+
+    async def render(self, messages: list[Message], **options: Any) -> str:
+        if len(messages) <= _INLINE_ITEMS:
+            return self.template.render(messages, **options)
+        return await asyncio.to_thread(self.template.render, messages, **options)
+
+
+def _named(formats: dict[str, Format], name: str | None, flag: str) -> Format | None:
+    if name and name not in formats:
+        raise UserError(f"{flag}: {name!r} is not supported; use one of {', '.join(formats)}")
+    return formats.get(name or "")
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    names = {name: name for name in _DEFAULTABLE} | {"max_new_tokens": "max_tokens"}
+    defaults = {ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None}
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise UserError(f"the generation config: {error}") from None
+    return defaults

@@ -1,0 +1,1 @@
+"""What the gateway, the engine and the ranks say to each other."""

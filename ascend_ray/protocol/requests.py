@@ -1,0 +1,74 @@
+"""A sequence, as a gateway submits it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ascend_ray.protocol.transfer import Transfer
+
+MAX_ITEM_TOKENS = 16384  # of one image, video or sound
+
+
+Pooling = Literal["first", "last", "mean", "max", "all"]
+
+
+class Sampling(Struct, kw_only=True, frozen=True):
+    """Already checked by the gateway, with every default filled in."""
+
+    max_tokens: int
+    seed: int = 0
+    temperature: float = 0.0  # 0 is greedy
+    top_k: int = 0  # 0 keeps every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # includes the end-of-sequence tokens
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    pooling: Pooling | None = None  # nothing is drawn, and these of the prompt's hidden states are the answer
+    label_tokens: tuple[int, ...] = ()  # or rather their logits for these tokens
+
+
+class Media(Struct):
+    """An image, video or sound, as its encoder takes it. Its features replace runs of tokens that are equally long."""
+
+    key: bytes  # a digest of all the rest but `starts`
+    data: bytes  # uint8 patches, or a float32 spectrogram
+    grid: tuple[int, ...]  # patches in time, height and width; or the spectrogram's bins and frames
+    offsets: bytes  # int32 [3, tokens in a run]: rotary positions in time, height and width, from the run's start
+    levels: list[tuple[float, float]] = []  # for each colour, the factor and the addend that normalise it
+    starts: list[int] = []
+
+
+class TokenTable(Struct):
+    """What a grammar must know of a tokenizer."""
+
+    tokens: list[bytes]
+    special_ids: list[int]  # which match no text
+    eos_ids: list[int]
+
+
+class Grammar(Struct, frozen=True):
+    text: str  # in llguidance's JSON form, already checked
+    is_quick: bool = False  # a rank can compile it within a step
+
+
+class SequenceRequest(Struct, omit_defaults=True):
+    id: str
+    prompt: list[int]
+    sampling: Sampling
+    choice: int = 0  # tells apart the samples of one seed
+    cache_salt: str = ""
+    request_id: str = ""  # only if requests are logged
+    generated: list[int] = []  # this and the next: what another replica has already delivered
+    prompt_scores: int = 0
+    dp_rank: int = 0
+    may_import: bool = False  # a prefill replica can be asked for the cache
+    export: Transfer | None = None  # only compute the cache, and send it
+    grammar: Grammar | None = None
+    audio: bytes = b""  # float32 [mel bins, frames]
+    media: list[Media] = []

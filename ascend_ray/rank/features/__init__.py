@@ -1,0 +1,1 @@
+"""What only some models or requests need in a step."""

@@ -1,0 +1,66 @@
+"""Turns a prompt's hidden states into a vector, however the prompt was cut into steps."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_ray.models.model import Model
+from ascend_ray.protocol.requests import Sampling
+from ascend_ray.protocol.steps import NewRequest, Step, StepResult
+from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
+from ascend_ray.rank.step.request_table import RequestTable
+
+
+class Pooler:
+    def __init__(self, model: Model, req_indices: RequestTable, vocabulary: SplitVocabulary) -> None:
+        self._model, self._requests, self._vocabulary = model, req_indices, vocabulary
+        self._wishes: dict[int, Sampling] = {}
+        self._so_far: dict[int, Tensor] = {}
+
+    def add_request(self, new_request: NewRequest) -> None:
+        self._wishes[new_request.req_index] = new_request.sampling
+        self._so_far.pop(new_request.req_index, None)
+
+    def pool(self, step: Step, hidden: Tensor, result: StepResult) -> None:
+        """Call before the requests' caches are counted as longer."""
+        vectors = {}
+        chunks = hidden[: sum(step.counts)].float().split(step.counts)
+        for row, (req_index, states) in enumerate(zip(step.req_indices, chunks, strict=True)):
+            length = int(self._requests.length[req_index])
+            if is_done := self._requests.cached_len[req_index] + len(states) == length:
+                result.token_ids[row].append(0)  # ends the sequence, which has no room for it
+            if self._wishes[req_index].pooling == "all":
+                self._report(result, row, states)
+            else:
+                self._so_far[req_index] = self._fold(req_index, states, length)
+                if is_done:
+                    vectors[row] = self._so_far.pop(req_index)
+        if vectors:
+            labels = self._wishes[step.req_indices[0]].label_tokens
+            for row, vector in zip(vectors, self._project(torch.stack([*vectors.values()]), labels).cpu(), strict=True):
+                self._report(result, row, vector)
+
+    def _fold(self, req_index: int, states: Tensor, length: int) -> Tensor:
+        earlier = self._so_far.get(req_index)
+        match self._wishes[req_index].pooling:
+            case "first":
+                return states[0].clone() if earlier is None else earlier
+            case "mean":
+                return states.sum(0) / length + (0 if earlier is None else earlier)
+            case "max":
+                return states.amax(0) if earlier is None else states.amax(0).maximum(earlier)
+        return states[-1]
+
+    def _project(self, vectors: Tensor, label_tokens: tuple[int, ...]) -> Tensor:
+        model = self._model
+        if label_tokens:
+            return self._vocabulary.whole(model.logits(vectors.to(model.backend.activation_dtype)))[:, label_tokens]
+        for layer in model.projections:
+            vectors = layer(vectors)
+        return vectors
+
+    def _report(self, result: StepResult, row: int, values: Tensor) -> None:
+        numbers = values.cpu().numpy()
+        result.pooled[row] = numbers.tobytes()
+        if not np.isfinite(numbers).all():
+            result.not_finite.add(row)

@@ -1,0 +1,97 @@
+"""Bias, penalties and `min_tokens`. They touch few tokens, so they are kept as short tables, not vocabulary rows."""
+
+import copy
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_ray.protocol.requests import Sampling
+from ascend_ray.protocol.steps import NewRequest
+
+_BIAS, _REPETITION, _PENALTY = range(3)
+_LARGEST = 1e30  # keeps an extreme repetition penalty from making a logit infinite
+
+
+class LogitEdits:
+    """One sequence's table: for each token that needs it, a bias, a repetition factor and a penalty."""
+
+    def __init__(self, new_request: NewRequest) -> None:
+        sampling = self._sampling = new_request.sampling
+        self._penalised = _has_penalties(sampling)
+        self._columns: dict[int, int] = {}
+        self._ids = np.zeros(64, np.int64)
+        self._table = np.zeros((3, 64), np.float32)
+        self._generated: set[int] = set()
+        self._count = 0
+
+        for token, bias in sampling.logit_bias.items():
+            self._set(_BIAS, token, bias)
+        if sampling.min_tokens:
+            for token in sampling.stop_token_ids:
+                self._set(_PENALTY, token, np.inf)
+        if sampling.repetition_penalty != 1:
+            for token in set(new_request.token_ids[: new_request.prompt_len]):
+                self._set(_REPETITION, token, sampling.repetition_penalty)
+        for token in new_request.token_ids[new_request.prompt_len :]:
+            self.record(token)
+
+    @staticmethod
+    def needed_by(sampling: Sampling) -> bool:
+        return bool(sampling.logit_bias or sampling.min_tokens or _has_penalties(sampling))
+
+    def record(self, token: int) -> None:
+        """Take account of a generated token."""
+        sampling = self._sampling
+        self._count += 1
+        if self._penalised:
+            column = self._set(_REPETITION, token, sampling.repetition_penalty)
+            presence = 0 if token in self._generated else sampling.presence_penalty
+            self._table[_PENALTY, column] += sampling.frequency_penalty + presence
+            self._generated.add(token)
+        if self._count == sampling.min_tokens:
+            for stop_token in sampling.stop_token_ids:
+                self._set(_PENALTY, stop_token, 0)
+
+    def after(self, token: int) -> "LogitEdits":
+        later = copy.copy(self)
+        for name in ("_columns", "_ids", "_table", "_generated"):
+            setattr(later, name, getattr(self, name).copy())
+        later.record(token)
+        return later
+
+    def current(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        size = len(self._columns)
+        return self._ids[:size], self._table[:, :size]
+
+    def _set(self, kind: int, token: int, value: float) -> int:
+        column = self._columns.get(token)
+        if column is None:
+            column = self._columns[token] = len(self._columns)
+            if column == len(self._ids):
+                self._ids, self._table = np.tile(self._ids, 2), np.tile(self._table, 2)
+            self._ids[column] = token
+            self._table[:, column] = (0, 1, 0)
+        self._table[kind, column] = value
+        return column
+
+
+def apply_edits(logits: Tensor, edits: Iterable[tuple[int, LogitEdits]], first_id: int) -> None:
+    """Change the given rows of contiguous `logits`, whose first column is the token `first_id`, in place."""
+    places, tables, width = [], [], logits.shape[1]
+    for row, edit in edits:
+        ids, table = edit.current()
+        is_here = (first_id <= ids) & (ids < first_id + width)
+        places.append(ids[is_here] + (row * width - first_id))
+        tables.append(table[:, is_here])
+    index = torch.from_numpy(np.concatenate(places)).to(logits.device)
+    bias, repetition, penalty = torch.from_numpy(np.concatenate(tables, axis=1)).to(logits.device)
+    values = logits.view(-1)[index] + bias
+    values = torch.where(values > 0, values / repetition, values * repetition).clamp(-_LARGEST, _LARGEST)
+    logits.view(-1)[index] = values - penalty
+
+
+def _has_penalties(sampling: Sampling) -> bool:
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)

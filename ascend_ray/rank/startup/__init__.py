@@ -1,0 +1,1 @@
+"""Takes a rank from its settings to ready."""

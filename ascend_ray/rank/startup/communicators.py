@@ -1,0 +1,66 @@
+"""Connects a rank to the others, and proves the connections before any weight is read."""
+
+import socket
+
+import torch
+
+from ascend_ray.backends.base import Backend
+from ascend_ray.errors import EngineError
+from ascend_ray.parallel.communicator import MICRO_BATCHES, Communicator, Communicators, Rendezvous, Store
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.rank_messages import Join
+
+_PROBE_TIMEOUT_S = 4.0
+_DEADLINE_SHARE = 0.8  # of the stall timeout: those who wait must speak up before the engine names the silent
+_LARGEST_ALL_REDUCE_GROUP = 8
+
+
+def probe_nodes(join: Join) -> None:
+    """A plain connection tells which node is at fault, where a failed collective would not."""
+    own = join.everyone[join.rank].place
+    for peer in {hello.place.node: hello for hello in join.everyone if hello.place.node != own.node}.values():
+        try:
+            socket.create_connection((peer.place.address, peer.probe_port), _PROBE_TIMEOUT_S).close()
+        except OSError as error:
+            raise EngineError(
+                f"node {own.address} cannot reach node {peer.place.address} ({error}); "
+                "ranks need every TCP port open between their nodes"
+            ) from None
+
+
+def connect_communicators(
+    backend: Backend, join: Join, store: Store, largest_message: int, may_spin: bool
+) -> Communicators:
+    mesh, settings = Mesh.of(join.launch, join.rank), join.launch.settings
+    address, deadline = join.everyone[mesh.rank].place.address, settings.scheduler.stall_timeout * _DEADLINE_SHARE
+    micro_batches = MICRO_BATCHES if settings.parallel.enable_dbo else 0
+
+    def is_on_one_host(ranks: list[int]) -> bool:
+        return len({join.everyone[rank].place.node for rank in ranks}) == 1
+
+    def connect(kind: str, ranks: list[int], micro_batches: int, all_to_all: bool = False) -> Communicator:
+        if len(ranks) == 1:
+            return Communicator()
+        place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
+        rendezvous = Rendezvous(*place, store, deadline, largest_message, may_spin)
+        comm = backend.connect(rendezvous, micro_batches, all_to_all=all_to_all)
+        if all_to_all and backend.fuses_all_to_all:
+            return comm  # MC2 must have its communicator to itself, and the self-check tries it
+        if (count := comm.all_reduce(torch.ones(1, 1, device=backend.device))().item()) != comm.size:
+            raise EngineError(f"a test collective over {comm.kind} counted {count:g} of {comm.size} ranks")
+        return comm
+
+    comms, experts = Communicators(connect("tensor", mesh.tensor_group, micro_batches)), mesh.expert_group
+    is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.fuses_all_to_all or not is_on_one_host(experts))
+    by_all_to_all = (
+        is_large if settings.parallel.expert_exchange == "auto" else settings.parallel.expert_exchange == "all-to-all"
+    )
+    if mesh.expert_parallel and by_all_to_all and len(experts) > 1:
+        comms.experts = connect("experts", experts, micro_batches, all_to_all=True)
+    if not comms.experts or backend.fuses_all_to_all:  # a fused one takes only small steps
+        comms.dp = connect("dp", mesh.dp_group, micro_batches)
+    if not mesh.is_first_stage:
+        comms.previous_stage = connect("stage", [mesh.rank - mesh.tensor_size, mesh.rank], 1)
+    if not mesh.is_last_stage:
+        comms.next_stage = connect("stage", [mesh.rank, mesh.rank + mesh.tensor_size], 1)
+    return comms

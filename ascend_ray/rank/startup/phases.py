@@ -1,0 +1,165 @@
+"""Takes a rank from settings to ready: budget, back end, weights, caches, graphs, warm-up."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from ascend_ray.backends import create_backend
+from ascend_ray.backends.base import Backend
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_weights, load_weights, match_tensors
+from ascend_ray.console import Stopwatch, progress
+from ascend_ray.errors import UserError
+from ascend_ray.models import eagle3
+from ascend_ray.parallel.cores import claim_cores
+from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.events import EngineInfo, Place
+from ascend_ray.protocol.launch import Launch
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.transfer import CacheShard
+from ascend_ray.rank.planning.budget import Budget, budget_for_host, describe_cuts
+from ascend_ray.rank.planning.model_spec import ModelSpec
+from ascend_ray.rank.profile import Profile
+from ascend_ray.rank.step.buffers import padding_pages
+from ascend_ray.rank.step.runner import Runner
+from ascend_ray.rank.transfer.caches import Caches, fingerprint
+from ascend_ray.rank.transfer.connector import KVConnector
+from ascend_ray.rank.transfer.receiver import KVReceiver
+from ascend_ray.rank.transfer.sender import KVSender
+
+
+class RankStartup:
+    """Its phases are called in order. The ranks of a group agree on each one's result before the next."""
+
+    def __init__(self, launch: Launch, mesh: Mesh, isa: str | None = None) -> None:
+        self._launch, self._settings, self._mesh = launch, launch.settings, mesh
+        self._stopwatch = Stopwatch()
+        self._notices: list[str] = []
+        self.fallbacks: dict[str, str] = {}  # fused operators that failed, and how
+        self.may_spin = False
+        self.model_spec = ModelSpec.read(Path(launch.folder), launch.settings)
+        if launch.transfer and self.model_spec.task.kind != "generate":
+            raise UserError(
+                "prefill and decode pools are for models that generate from text; use -dp for more replicas"
+            )
+        self.backend, self.budget = self._open_device(isa)
+        self._require_fit()
+        folder, steps = self._settings.observability.profile, self._settings.observability.profile_steps
+        self._profile = Profile(self.backend, folder, steps, mesh.rank) if folder else None
+
+    def check_operators(self) -> None:
+        """Fill `fallbacks`."""
+
+    def load(self, limits: Limits, fallbacks: dict[str, str], track: Tracker = progress) -> None:
+        self.budget = replace(self.budget, limits=limits)
+        self._model, self._declared = self.model_spec.build(self.backend, self.model_spec.wanted_len, self._mesh)
+        with self._stopwatch.phase("weights"):
+            self._load_weights(track)
+            for matrix in self._declared.multiplied:
+                self.backend.finish_matrix(matrix)
+
+    def measure(self) -> Limits:
+        """What fits, now that the weights are in place."""
+        return self.budget.limits
+
+    def capture(self, limits: Limits) -> list[int]:
+        self.budget = replace(self.budget, limits=limits)
+        self._notices += describe_cuts(self._settings, self.budget, self.model_spec.wanted_len)
+        self.runner = self._new_runner(limits)
+        if not self._settings.model.enforce_eager and self.model_spec.task.kind == "generate":
+            with self._stopwatch.phase("graphs"):
+                self._notices += self.runner.capture_graphs()
+        return self.runner.forward.graph_sizes
+
+    def shards(self) -> list[CacheShard]:
+        return list(self._caches.shards.values()) if self._launch.transfer else []
+
+    def warm_up(self, graph_sizes: list[int], shards: list[list[CacheShard]]) -> EngineInfo:
+        """`shards` has those of each rank of this one's DP rank."""
+        self.runner.use_graphs(graph_sizes)
+        with self._stopwatch.phase("warm-up"):
+            self.runner.warm_up()
+            self._check_graphs()
+        self.backend.take_device_seconds()  # start-up's do not count
+        self.runner.profile = self._profile
+        self.runner.connector = connector = self._new_connector(shards)
+        return EngineInfo(
+            kv_endpoints=[connector.kv_endpoint] if connector and connector.kv_endpoint else [],
+            limits=self.budget.limits,
+            vocab_size=self.model_spec.config.vocab_size,
+            device=self.backend.describe_device(),
+            backend=self.backend.name,
+            dtype=self._dtype_name,
+            graph_sizes=[] if "graphs" in self.fallbacks else graph_sizes,
+            weight_bytes=self.budget.weight_bytes,
+            cache_bytes=self.budget.cache_bytes,
+            state_bytes=self.budget.state_bytes,
+            phase_seconds=self._stopwatch.phases,
+            notices=self._notices,
+            comms=self.backend.comms.describe(),
+            ranks=[Place("", self._launch.address or "127.0.0.1", self.backend.name_place(), os.getpid())],
+            fallbacks=self.fallbacks,
+            has_own_memory=self.backend.has_own_memory,
+        )
+
+    def _open_device(self, isa: str | None) -> tuple[Backend, Budget]:
+        launch, settings = self._launch, self._settings
+        budget = budget_for_host(self.model_spec, settings, self._mesh, launch.ranks_on_host, launch.free_bytes)
+        threads, self.may_spin = claim_cores(launch)
+        if launch.npu is not None:
+            self._notices.append("each rank holds one of Ray's NPUs, but its node has no Ascend device: using the CPU")
+        return create_backend(settings.device.kind, self.model_spec.dtype, threads, self._notices, isa=isa), budget
+
+    def _check_graphs(self) -> None:
+        """A back end that the tests cannot run must prove its graphs here."""
+
+    def _require_fit(self) -> None:
+        if self.budget.problem:
+            raise UserError(self.budget.problem)
+
+    def _new_runner(self, limits: Limits) -> Runner:
+        backend, declared = self.backend, self._declared
+        backend.allocate_pages(declared.paged_caches, 1 + limits.num_pages + padding_pages(limits), limits.page_size)
+        states = backend.allocate_states(declared.state_caches, limits.state_slots)
+        return Runner(self._model, declared, self._mesh, limits, states, self._settings, self.model_spec.task)
+
+    def _new_connector(self, shards: list[list[CacheShard]]) -> KVConnector | None:
+        if not (rules := self._launch.transfer):
+            return None
+        if rules.role == "prefill":
+            return KVSender(self._caches, rules, shards, self._mesh.model_parallel_group.index(self._mesh.rank))
+        return KVReceiver(self._caches, rules, self._launch.address or "127.0.0.1")
+
+    @cached_property
+    def _caches(self) -> Caches:
+        model = fingerprint(self.model_spec, has_weights=self._settings.model.load_format != "dummy")
+        return Caches(self.backend, self._declared.shards, self.budget.limits.page_size, model)
+
+    @property
+    def _dtype_name(self) -> str:
+        schemes = sorted({str(matrix.scheme) for matrix in self._declared.multiplied if matrix.scheme})
+        return str(self.backend.dtype).removeprefix("torch.") + "".join(f", {each}" for each in schemes)
+
+    def _load_weights(self, track: Tracker) -> None:
+        """The checkpoint is checked against the whole model, of which this rank may hold only a part."""
+        model_spec, settings = self.model_spec, self._settings
+        model, whole = model_spec.build(PortableBackend(model_spec.dtype, "meta"), 1, Mesh())
+        if self._mesh.expert_parallel and not whole.has_experts:
+            together = ", and only makes the data-parallel copies step together" if self._mesh.dp_size > 1 else ""
+            self._notices.append(f"--enable-expert-parallel divides nothing{together}: the model has no experts")
+        if settings.parallel.enable_dbo and not (whole.has_experts and len(self._mesh.expert_group) > 1):
+            self._notices.append("--enable-dbo is ignored: no tokens travel between experts' ranks")
+        if settings.model.load_format == "dummy":
+            load_random_weights(self._declared.weights, track)
+            return
+        stored = model_spec.stored_tensors()
+        if skipped := match_tensors(
+            whole.weights, stored, [*model.skipped_tensors(), eagle3.SKIPPED], model_spec.folder
+        ):
+            self._notices.append(describe_skipped(skipped))
+        if model_spec.fp8_block:
+            self._notices.append(
+                f"the checkpoint's FP8 weights are dequantised to {self._dtype_name.replace(', ', ', then ')}"
+            )
+        load_weights(self._declared.weights, stored, track)

@@ -1,0 +1,192 @@
+"""Takes a step's tokens through this rank's layers: by a captured graph if there is one, and in micro-batches."""
+
+import bisect
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.models.decoder import DraftHead
+from ascend_ray.models.model import Model
+from ascend_ray.parallel.communicator import MICRO_BATCHES
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.rank.features.media import MediaTable
+from ascend_ray.rank.step.buffers import BatchBuffers, Ints, Shape
+from ascend_ray.rank.step.request_table import RequestTable
+
+_NOBODY = np.zeros(0, np.int32)
+_Replay = Callable[[], tuple[Tensor, ...]]
+
+
+class Placing(NamedTuple):
+    """For rows that do not begin where their requests' caches end."""
+
+    ahead: Ints | int = 0
+    state_slots: Ints | None = None
+    query_len: int = 1
+
+
+_USUAL = Placing()
+
+
+class Forward:
+    """The `size` of a step is the most tokens that any DP rank of the DP group has. All DP ranks decide by it alike."""
+
+    def __init__(
+        self,
+        model: Model | DraftHead,
+        requests: RequestTable,
+        limits: Limits,
+        settings: EngineSettings,
+        *,
+        overlaps: bool,
+    ) -> None:
+        self._model, self._backend, self._requests = model, model.backend, requests
+        self._limits, self._settings = limits, settings
+        self._buffers = [BatchBuffers(self._backend, limits) for _ in range(MICRO_BATCHES if overlaps else 1)]
+        self._graphs: dict[tuple[int, int], _Replay] = {}  # by size and chain
+        self._postponed: set[tuple[int, int]] = set()
+        self.graph_sizes: list[int] = []
+        self._is_head = isinstance(model, DraftHead)
+        self._inputs = None
+        if self._backend.comms.previous_stage or self._is_head:
+            shape = limits.max_step_tokens + 1, model.config.hidden_size
+            self._inputs = torch.zeros(shape, dtype=self._backend.activation_dtype, device=self._backend.device)
+        self._finish_sending: Callable[[], object] = lambda: None
+
+    def capture_graphs(self, sizes: list[int], query_lens: list[int]) -> list[str]:
+        """Returns a notice for the sizes that the device could not capture. Their batches take the next size."""
+        limits, failures = self._limits, {}
+        most_rows = min(limits.draft_rows, max(sizes, default=0))
+        with_drafts = {
+            (sizes[bisect.bisect_left(sizes, rows)], query_len)
+            for query_len in query_lens
+            for rows in range(query_len, min(most_rows, query_len * limits.max_sequences) + 1, query_len)
+        }
+        wanted = [*((size, 1) for size in reversed(sizes)), *sorted(with_drafts, reverse=True)]
+        # Capturing may run collectives, so only a rank that is alone can put it off.
+        most = self._backend.largest_graph_at_start if not self._backend.comms.count else None
+        self._postponed = {key for key in wanted if most and key[0] > most}
+        # The largest first: the others then fit in its memory, and it can stand in for any that fails.
+        for size, query_len in (key for key in wanted if key not in self._postponed):
+            try:
+                self._capture(size, query_len)
+            except RuntimeError as error:
+                failures[size] = " ".join(str(error).split())[:300]
+        self.graph_sizes = sorted(size for size, query_len in (*self._graphs, *self._postponed) if query_len == 1)
+        failed = ", ".join(map(str, sorted(failures)))
+        return [f"no graph for batches of {failed}: {failures[max(failures)]}"] if failures else []
+
+    def _capture(self, size: int, query_len: int) -> None:
+        self._postponed.discard((size, query_len))
+        self._fill(_NOBODY, _NOBODY, size, is_decode=True, for_graph=True)
+        self._graphs[size, query_len] = self._backend.capture(partial(self._decode, size, query_len)).replay
+
+    def distrust_graphs(self) -> None:
+        """Run their steps eagerly, but at the same padded sizes, which other ranks' graphs expect."""
+        self._graphs = {}
+
+    def repeat_eagerly(self, tokens: int) -> Tensor:
+        """The hidden states of the latest decode step, whose inputs are still in place, without its graph."""
+        return self._decode(self.graph_sizes[bisect.bisect_left(self.graph_sizes, tokens)], 1)[0]
+
+    def run(
+        self,
+        req_indices: Ints,
+        counts: Ints,
+        dp_tokens: int = 0,
+        dp_prefills: bool = False,
+        fed: Tensor | None = None,
+        placing: Placing = _USUAL,
+        inputs: Tensor | None = None,
+        media: MediaTable | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The hidden states and, if a graph made them, their logits. Either may end with padding rows.
+
+        `fed` holds the tokens, if the request table does not. `inputs` are a draft head's.
+        """
+        comms, tokens = self._backend.comms, sum(counts.tolist())
+        if tokens and self._inputs is not None:
+            if comms.previous_stage:
+                comms.previous_stage.receive(self._inputs[:tokens])
+            elif inputs is not None:
+                self._inputs[:tokens] = inputs[:tokens]
+
+        size, is_decode = max(tokens, dp_tokens), tokens == len(req_indices) and not (dp_prefills or media)
+        bucket = bisect.bisect_left(self.graph_sizes, size)
+        if for_graph := is_decode and bucket < len(self.graph_sizes):
+            size = self.graph_sizes[bucket]
+            if (size, placing.query_len) in self._postponed:
+                self._capture(size, placing.query_len)
+        shapes = self._fill(req_indices, counts, size, is_decode, for_graph, placing)
+        if fed is not None:
+            for buffers, part in zip(self._buffers, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):
+                buffers.feed(part)
+        if not for_graph:
+            hidden, logits = self._run_model(shapes, size, placing.query_len, media), []
+        else:
+            graph = self._graphs.get((size, placing.query_len))
+            hidden, *logits = graph() if graph else self._decode(size, placing.query_len)
+
+        if tokens and comms.next_stage:
+            self._finish_sending()
+            self._finish_sending = comms.next_stage.send(hidden[:tokens])
+        return hidden, logits[0] if logits else None
+
+    def _decode(self, size: int, query_len: int) -> tuple[Tensor, ...]:
+        """A padded step on whatever the buffers hold: what a graph is captured from."""
+        micro_batches = MICRO_BATCHES if self._is_cut(size, is_decode=True) else 1
+        rows = -(-size // micro_batches)
+        hidden = self._run_model([Shape(rows, rows, self._buffers[0].max_pages)] * micro_batches, size, query_len)
+        return (hidden,) if self._backend.comms.next_stage or self._is_head else (hidden, self._model.logits(hidden))
+
+    def _is_cut(self, size: int, is_decode: bool) -> bool:
+        settings = self._settings
+        threshold = (
+            settings.parallel.dbo_decode_token_threshold if is_decode else settings.parallel.dbo_prefill_token_threshold
+        )
+        return len(self._buffers) > 1 and size >= threshold
+
+    def _fill(
+        self, req_indices: Ints, counts: Ints, size: int, is_decode: bool, for_graph: bool, placing: Placing = _USUAL
+    ) -> list[Shape]:
+        """An empty batch gets a padding row, because its rank must still serve the other DP ranks' tokens."""
+        if not self._is_cut(size, is_decode):
+            padded = size if for_graph else 1
+            return [
+                self._buffers[0].fill(self._requests, req_indices, counts, padded, placing.ahead, placing.state_slots)
+            ]
+        # A prompt may straddle the cut: the first micro-batch is always at least as far through the layers.
+        half, ahead = -(-size // 2), np.zeros_like(counts) + placing.ahead
+        first = np.clip(half - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
+        padded = half if for_graph else 1
+        parts = (first > 0, first, ahead), (first < counts, counts - first, ahead + first)
+        return [
+            micro_batch.fill(self._requests, req_indices[rows], own[rows], padded, earlier[rows])
+            for micro_batch, (rows, own, earlier) in zip(self._buffers, parts, strict=True)
+        ]
+
+    def _run_model(self, shapes: list[Shape], size: int, query_len: int, media: MediaTable | None = None) -> Tensor:
+        is_split, micro_batch_size = len(shapes) > 1, -(-size // len(shapes))
+        batches, inputs = [], []
+        for micro_batch, shape in enumerate(shapes):
+            batches.append(
+                self._buffers[micro_batch].view(shape, micro_batch_size, micro_batch if is_split else None, query_len)
+            )
+            if media:
+                batches[-1] = media.complete(
+                    batches[-1], self._buffers[micro_batch].owners, self._buffers[micro_batch].places
+                )
+            inputs.append(
+                None if self._inputs is None else self._inputs[micro_batch * micro_batch_size :][: shape.tokens]
+            )
+        outputs = self._model(batches, inputs)
+        if not is_split:
+            return outputs[0]
+        joined = self._backend.empty(sum(map(len, outputs)), outputs[0].shape[1], like=outputs[0])
+        self._backend.call(lambda out, *parts: torch.cat(parts, out=out), joined, *outputs)
+        return joined

@@ -1,0 +1,1 @@
+"""Sockets, and the framing of messages on them."""

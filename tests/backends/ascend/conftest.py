@@ -1,0 +1,105 @@
+"""These suites run on both emulated chips, and with `pytest -m npu` on a real card."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+
+from ascend_ray.gateway.text.tokenizer import keep_transformers_off_npus
+from ascend_ray.host import npu_host
+from tests.support import checkpoints
+
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHARED = {"shared_expert_intermediate_size": 64}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "q_lora_rank": 64,
+    "n_routed_experts": 16,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "rope_parameters": checkpoints.LATENT["rope_parameters"],
+}
+# Heads have the published models' sizes, which are transformers' defaults where none is given. All else is small.
+SIZES = checkpoints.COMMON | {
+    "vocab_size": 1024,
+    "hidden_size": 256,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+}
+RECIPES = {
+    "llama": ("llama", {}),
+    "qwen2": ("qwen2", {"num_attention_heads": 2, "tie_word_embeddings": True}),
+    "qwen2-window": ("qwen2", checkpoints.WINDOW | {"num_attention_heads": 2, "max_window_layers": 1}),
+    "mixtral": ("mixtral", {"head_dim": 128, "sliding_window": 21}),
+    "qwen3": ("qwen3", {"rope_parameters": checkpoints.YARN}),
+    "qwen3-moe": ("qwen3_moe", EXPERTS | {"head_dim": 128, "norm_topk_prob": True}),
+    "qwen3-next": ("qwen3_next", HYBRID | EXPERTS | SHARED),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | SHARED),
+    "granite-moe": ("granitemoe", checkpoints.GRANITE | {"num_local_experts": 8}),
+    "deepseek-v2": ("deepseek_v2", LATENT | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", LATENT),
+    "deepseek-v3.2": ("deepseek_v32", LATENT | {"index_topk": 128}),
+}
+PANGU = {
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "num_hidden_layers": 2,
+    "mlp_only_layers": [],
+    "vocab_size": 1024,
+}
+PANGU |= {
+    "num_experts": 16,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 128,
+}
+MODELS = [*RECIPES, "pangu"]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    can_emulate = importlib.util.find_spec("torch_npu") and torch.version.cuda is None
+    for item in (item for item in items if Path(__file__).parent in item.path.parents):
+        if item.get_closest_marker("npu"):
+            item.add_marker(pytest.mark.skipif(not npu_host.has_npus(), reason="needs an Ascend card"))
+        else:
+            item.add_marker(pytest.mark.emulator)
+            item.add_marker(pytest.mark.skipif(not can_emulate, reason="needs torch_npu and the CPU build of torch"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def reference_on_the_cpu():
+    keep_transformers_off_npus()
+
+
+@pytest.fixture(params=["emulated-a2", "emulated-310p", pytest.param("npu", marks=pytest.mark.npu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory, smol):
+    """`model(name)` is the folder of a small random checkpoint with real head sizes."""
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        if name == "pangu":
+            return checkpoints.pangu.save(folder, PANGU)
+        model_type, changes = RECIPES[name]
+        checkpoints.random_model(model_type, SIZES | changes).save_pretrained(folder)
+        return checkpoints.add_tokenizer(folder, smol)
+
+    return build

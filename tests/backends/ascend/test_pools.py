@@ -1,0 +1,64 @@
+"""Caches that move between emulated cards."""
+
+import pytest
+import torch
+
+from ascend_ray.backends.ascend.hccl import HcclPair
+from ascend_ray.errors import UserError
+from tests.backends.ascend.test_models import PROMPTS, SCORED, SMALL, STREAM, assert_close_to_transformers
+from tests.rank.transfer.test_transfer import BYTES, pools
+
+A2 = SMALL | {"device": "emulated-a2"}
+
+
+@pytest.mark.parametrize(
+    ("name", "prefill", "decode", "transport"),
+    [
+        ("qwen3", A2, A2, "hccl"),
+        ("qwen3-next", A2 | {"tp": 2}, A2, "hccl"),
+        ("deepseek-v3.2", A2, A2 | {"tp": 2}, "hccl"),
+        ("qwen3-next", A2, SMALL | {"dtype": "bfloat16", "block_size": 128}, "tcp"),  # from a card to a CPU
+    ],
+    ids=["dense", "hybrid", "latent", "staged"],
+)
+def test_through_the_pools(model, name, prefill, decode, transport):
+    with pools(model(name), prefill, decode) as fleet:
+        results = fleet.generate([PROMPTS[2], STREAM[20:149]], **SCORED)
+        assert fleet.transfers == (2, 0)
+        assert fleet.metric(BYTES, transport=transport) == fleet.metric(BYTES) > 0
+    for result in results:
+        result.prompt_scores = []  # those never touch the cache that has moved
+    assert_close_to_transformers(model(name), results, "bfloat16")
+
+
+def test_a_communicator_is_rebuilt_after_a_failure_and_given_up_after_a_wrong_probe(model, monkeypatch):
+    pairs, build, send, faults = [], HcclPair.__init__, HcclPair.send, []
+
+    def built(pair, *args):
+        build(pair, *args)
+        pairs.append(pair)
+
+    def sent(pair, x):
+        if (fault := faults.pop(0) if faults else None) == "error":
+            raise RuntimeError("the link is down")
+        send(pair, torch.zeros_like(x) if fault == "zeros" else x)
+
+    monkeypatch.setattr(HcclPair, "__init__", built)
+    monkeypatch.setattr(HcclPair, "send", sent)
+    results, seen = [], []
+    with pools(model("qwen3"), A2, A2, kv_transfer_timeout=10) as fleet:
+        for start, planned in enumerate([[None, "error"], [], ["error"], ["zeros"]]):
+            faults[:] = planned
+            results += fleet.generate([STREAM[start : start + 70]], **SCORED)
+            seen.append((*fleet.transfers, len(pairs), fleet.metric(BYTES, transport="tcp") > 0))
+    assert seen == [(0, 1, 2, False), (1, 1, 4, False), (1, 2, 4, False), (2, 2, 6, True)]
+    assert {pair._group.options.hccl_config["hccl_op_expansion_mode"] for pair in pairs} == {1}
+    assert_close_to_transformers(model("qwen3"), results, "bfloat16")
+
+
+def test_the_310p_is_refused(model):
+    with (
+        pytest.raises(UserError, match="310P cannot be in a prefill or decode pool"),
+        pools(model("qwen3"), A2 | {"device": "emulated-310p"}),
+    ):
+        pass

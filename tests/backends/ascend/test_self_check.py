@@ -1,0 +1,108 @@
+"""What happens when the card does not behave as documented."""
+
+import pytest
+import torch
+
+from ascend_ray.backends import emulator
+from ascend_ray.backends.ascend.device import _NpuGraph
+from ascend_ray.errors import UserError
+from tests.backends.ascend.test_models import PROMPTS, SCORED, SMALL, assert_close_to_transformers
+from tests.support.group import ThreadGroup
+from tests.support.harness import Harness
+
+A2 = SMALL | {"device": "emulated-a2"}
+
+
+def serves_correctly(folder, **settings):
+    engine = Harness(folder, **A2 | settings)
+    assert_close_to_transformers(folder, engine.generate(PROMPTS, **SCORED), engine.info.dtype)
+    return engine.info
+
+
+def missing(*args, **options):
+    raise RuntimeError("aclnn kernel not found")
+
+
+def reversed_result(operator):
+    def run(*args, **options):
+        result = operator(*args, **options)
+        return result.flip(-1) if isinstance(result, torch.Tensor) else (result[0].flip(-1), *result[1:])
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "operator", "is_missing", "fallbacks"),
+    [
+        ("qwen3", "npu_add_rms_norm", False, {"rms_norm"}),
+        ("qwen3", "npu_mrope", False, {"rotary"}),
+        ("qwen3", "npu_scatter_pa_kv_cache", True, {"cache_write"}),
+        ("qwen3", "npu_fused_infer_attention_score", True, {"attention", "attention_by_sequence"}),
+        ("qwen3-next", "npu_recurrent_gated_delta_rule", False, {"delta_rule"}),
+        ("qwen3-next", "npu_chunk_gated_delta_rule", True, {"delta_rule"}),
+        ("qwen3-next", "npu_moe_gating_top_k_softmax_v2", False, {"route"}),
+        ("qwen3-next", "npu_moe_token_unpermute", False, {"experts"}),
+        ("deepseek-v3.2", "npu_sparse_flash_attention", False, {"latent_attention"}),
+        ("deepseek-v3.2", "npu_lightning_indexer", True, {"indexer"}),
+    ],
+)
+def test_a_broken_operator_is_replaced(model, monkeypatch, name, operator, is_missing, fallbacks):
+    torch_npu = emulator.install("a2")
+    monkeypatch.setattr(torch_npu, operator, missing if is_missing else reversed_result(getattr(torch_npu, operator)))
+    info = serves_correctly(model(name))
+    assert info.fallbacks.keys() == fallbacks
+    assert sum("is replaced by a slower form" in notice for notice in info.notices) == len(fallbacks)
+
+
+def test_strict_operators_refuses_instead(model, monkeypatch):
+    monkeypatch.setattr(emulator.install("a2"), "npu_swiglu", missing)
+    with pytest.raises(UserError, match=r"swiglu failed the self-check.*kernel not found"):
+        Harness(model("qwen3"), strict_operators=True, **A2)
+
+
+def test_a_length_that_freezes_in_a_graph_is_caught(model, monkeypatch):
+    graph_type = emulator.install("a2").npu.NPUGraph
+    update = graph_type.update
+    monkeypatch.setattr(graph_type, "update", lambda graph, cpu_update_input: update(graph, [{"misspelt": []}]))
+    assert serves_correctly(model("qwen3")).fallbacks.keys() == {"attention", "attention_by_sequence"}
+
+
+def test_a_whole_step_that_replays_wrongly_runs_eagerly(model, monkeypatch):
+    replay = _NpuGraph.replay
+
+    def corrupt(graph):
+        outputs = replay(graph)
+        return tuple(-each for each in outputs) if len(outputs) == 2 else outputs  # only a step has logits too
+
+    monkeypatch.setattr(_NpuGraph, "replay", corrupt)
+    info = serves_correctly(model("qwen3-next"))
+    assert (info.fallbacks.keys(), info.graph_sizes) == ({"graphs"}, [])
+
+
+def test_a_size_that_cannot_be_captured_is_dropped(model, monkeypatch):
+    monkeypatch.setattr(emulator.graphs, "graph_limit", 2)
+    with ThreadGroup(model("qwen3"), **A2) as group:  # on a thread of its own, which has no graphs yet
+        assert_close_to_transformers(model("qwen3"), group.generate(PROMPTS, **SCORED), "bfloat16")
+    info = group.info
+    assert (info.graph_sizes, info.fallbacks) == ([2, 4], {})
+    assert any("no graph for batches of 1" in notice and "207008" in notice for notice in info.notices)
+
+
+def test_without_the_undocumented_uses_the_model_still_serves(model):
+    with ThreadGroup(model("qwen3-next"), strict_emulation=True, tp=2, ep=True, **A2) as group:
+        assert group.info.fallbacks.keys() == {"attention", "delta_rule", "remote_experts"}
+        assert_close_to_transformers(model("qwen3-next"), group.generate(PROMPTS, **SCORED), "bfloat16")
+
+
+def test_mc2_is_used_and_can_fall_back(model, monkeypatch):
+    torch_npu, layout, calls = emulator.install("a2"), {"dp": 2, "ep": True, "expert_exchange": "all-to-all"}, []
+    combine = torch_npu.npu_moe_distribute_combine_v2
+    monkeypatch.setattr(torch_npu, combine.__name__, lambda **options: calls.append(1) or -combine(**options))
+    with ThreadGroup(model("qwen3-moe"), **A2 | layout) as group:
+        assert (group.info.fallbacks.keys(), len(calls)) == ({"mc2"}, 2)
+        assert_close_to_transformers(model("qwen3-moe"), group.generate(PROMPTS, **SCORED), "bfloat16")
+
+
+def test_a_type_that_the_chip_lacks_is_refused(model):
+    with pytest.raises(UserError, match="take no bfloat16; use --dtype float16"):
+        Harness(model("qwen3"), device="emulated-310p", dtype="bfloat16")

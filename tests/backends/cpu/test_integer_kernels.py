@@ -1,0 +1,82 @@
+"""The native integer products against the portable ones."""
+
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from ascend_ray.backends.operands import Experts
+from ascend_ray.checkpoint.integers import Integers
+from ascend_ray.checkpoint.schemes import Scheme
+from tests.backends.cpu.test_expert_kernels import DECODE, PREFILL, random_choices
+from tests.backends.cpu.test_kernels import CLOSE, portable
+
+SCHEMES = [
+    Scheme(8),
+    Scheme(8, inputs="static"),
+    Scheme(4),
+    Scheme(4, 12),
+    Scheme(4, 12, "float"),
+    Scheme(8, 0, "float"),
+]
+ROUNDED_TO_15_BITS = {"atol": 3e-4, "rtol": 0}
+
+
+def matrices(backends, scheme, rows, columns, count=None):
+    top, stored = 2 ** (scheme.bits - 1), [backend.new_matrix(rows, columns, count, scheme) for backend in backends]
+    for index, (first, stop) in itertools.product(range(count or 1), [(rows // 3, rows), (0, rows // 3)]):
+        values = torch.randint(-top, top, (stop - first, columns), dtype=torch.int8)
+        scales = (0.5 + torch.rand(stop - first, columns // (scheme.group or columns))) / top * columns**-0.5
+        for backend, matrix in zip(backends, stored, strict=True) if stop else ():
+            backend.write_integers(matrix[index] if count else matrix, first, Integers(values, scales, (1 / 64, -9)))
+    return stored
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("rows", "columns"), [(1, 1), (17, 33), (203, 601)])
+def test_linear(native, scheme, rows, columns):
+    backend, columns = native(), columns + -columns % (scheme.group or 1)
+    ours, theirs = matrices((backend, portable), scheme, rows, columns)
+    close = ROUNDED_TO_15_BITS if scheme.inputs == "float" else CLOSE
+    for tokens, bias in zip([1, 2, 3, 4, 5, 6, 7, 13, 101], itertools.cycle([None, torch.randn(rows)])):
+        x = torch.randn(tokens, columns + 3)[:, 1:-2]
+        whole = backend.linear(x, ours, bias)
+        assert_close(whole, portable.linear(x, theirs, bias), **close)
+        assert torch.equal(backend.linear(x[-1:], ours, bias), whole[-1:])
+
+
+@pytest.mark.parametrize("scheme", [Scheme(8), Scheme(8, 0, "float"), Scheme(4)], ids=str)
+def test_the_largest_sums_do_not_overflow(native, scheme):
+    backend, lowest, size = native(), -(2 ** (scheme.bits - 1)), 8192
+    matrix = backend.new_matrix(1, size, None, scheme)
+    backend.write_integers(matrix, 0, Integers(torch.full((1, size), lowest, dtype=torch.int8), torch.ones(1, 1)))
+    for sign in (1, -1):
+        assert backend.linear(torch.full((1, size), float(sign)), matrix, None) == pytest.approx(sign * lowest * size)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_zeros_stay_zeros_and_a_nan_stays_in_its_row(native, scheme):
+    x = torch.randn(3, 24)
+    x[0], x[1, 5] = 0, torch.nan
+    backends = native(), portable
+    for backend, matrix in zip(backends, matrices(backends, scheme, 5, 24), strict=True):
+        zeros, poisoned, other = backend.linear(x, matrix, None)
+        assert (zeros.any(), poisoned.isnan().all(), other.isfinite().all()) == (False, True, True)
+
+
+@pytest.mark.parametrize("schemes", [(Scheme(8), Scheme(8)), (Scheme(4, 12), Scheme(4)), (Scheme(4), Scheme(8))])
+def test_experts(native, schemes):
+    backends, count, hidden, width = (native(), portable), 5, 72, 35
+    stacks = (
+        matrices(backends, schemes[0], 2 * width, hidden, count),
+        matrices(backends, schemes[1], hidden, width, count),
+    )
+    for tokens, batch in ((1, DECODE), (9, DECODE), (130, PREFILL)):
+        x, choices = torch.randn(tokens, hidden), random_choices(tokens, count + 2, 2)
+        ours, theirs = (
+            backend.experts(x, *choices, Experts(gate_up, down, 1), None, batch)
+            for backend, gate_up, down in zip(backends, *stacks, strict=True)
+        )
+        # The second product's inputs are computed, so one in thousands falls on the other side of a rounding boundary.
+        assert ((ours - theirs).abs().amax(1) > CLOSE["atol"]).sum() <= tokens // 30

@@ -1,0 +1,146 @@
+"""Who is admitted, who gets a step's tokens and who is preempted. Each test fails if one line of the policy changes."""
+
+import pytest
+
+from ascend_ray.engine.scheduling.scheduler import Scheduler
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.steps import StepResult
+
+
+class Run:
+    """A scheduler whose steps end at once. A sequence is named by the token that its prompt repeats."""
+
+    def __init__(self, *, pages=100, sequences=8, tokens=100, drafts=0, caching=False, **limits):
+        self.drafts, self.names, self.unread = drafts, {}, {}
+        limits = Limits(64, sequences, tokens, pages, 4, 1 + drafts, None, tokens * bool(drafts), **limits)
+        self.scheduler = Scheduler(limits, prefix_caching=caching)
+
+    def add(self, name, length, max_tokens=30, generated=0):
+        request = SequenceRequest(str(name), [name] * length, Sampling(max_tokens=max_tokens))
+        request.generated = [name] * generated
+        self.scheduler.add(request)
+
+    def step(self):
+        """The tokens that each sequence ran. No draft is accepted."""
+        self.latest = step = self.scheduler.plan(self.drafts)
+        if step is None:
+            return {}
+        for new in step.new_requests:
+            self.names[new.req_index], self.unread[new.req_index] = (
+                new.token_ids[0],
+                len(new.token_ids) - new.cached_len,
+            )
+        rows = dict(zip(step.req_indices, step.counts, strict=True))
+        for index, count in rows.items():
+            self.unread[index] -= count
+        self.scheduler.complete(StepResult([[63] * (self.unread[index] <= 0) for index in rows]))
+        return {self.names[index]: count for index, count in rows.items()}
+
+    def finish(self):
+        while self.step():
+            pass
+
+    @property
+    def preemptions(self):
+        return self.scheduler.take_outputs().stats.preemptions
+
+
+def test_prompts_start_in_the_order_of_their_arrival():
+    run = Run(tokens=10)
+    for name in (1, 2, 3):
+        run.add(name, 8)
+    assert [run.step() for _ in range(3)] == [{1: 8, 2: 2}, {1: 1, 2: 6, 3: 3}, {1: 1, 2: 1, 3: 5}]
+
+
+@pytest.mark.parametrize(("pages", "second_step"), [(4, {1: 1}), (5, {1: 1, 2: 8})])
+def test_admission_leaves_each_running_sequence_a_page_to_grow_into(pages, second_step):
+    run = Run(pages=pages)
+    run.add(1, 6)
+    run.step()
+    run.add(2, 8)
+    assert run.step() == second_step
+
+
+def test_a_prompt_is_not_begun_unless_all_of_it_fits():
+    run = Run(pages=8, tokens=8)
+    run.add(1, 6)
+    run.add(2, 24)
+    assert [run.step() for _ in range(3)] == [{1: 6}, {1: 1}, {1: 1}]
+
+
+def test_nobody_passes_a_prompt_that_waits_for_pages():
+    run = Run(pages=8)
+    run.add(1, 6)
+    run.add(2, 24)
+    run.add(3, 2)
+    assert [run.step() for _ in range(2)] == [{1: 6}, {1: 1}]
+
+
+def test_a_resumed_stream_goes_before_those_that_have_not_begun():
+    run = Run(sequences=1)
+    run.add(1, 3)
+    run.add(2, 3, generated=2)
+    assert run.step() == {2: 5}
+
+
+def test_a_prefix_is_evicted_from_its_end():
+    run = Run(pages=5, caching=True)
+    for name, length in ((1, 17), (2, 7)):
+        run.add(name, length, max_tokens=1)
+        run.finish()
+    run.add(1, 17)
+    assert run.step() == {1: 17 - 12}
+
+
+def test_the_prefix_that_was_used_longest_ago_is_evicted_first():
+    run = Run(pages=4, caching=True)
+    for name in (1, 2, 3, 1, 4):
+        run.add(name, 5, max_tokens=1)
+        run.finish()
+    run.add(1, 5, max_tokens=1)
+    assert run.step() == {1: 1}
+    run.add(2, 5)
+    assert run.step() == {2: 5}
+
+
+def test_nobody_is_preempted_for_a_draft():
+    run = Run(pages=3, drafts=3)
+    run.add(1, 2)
+    run.add(2, 2)
+    run.step()
+    assert run.step() == {1: 1, 2: 1}
+    assert (run.latest.num_draft_tokens, run.preemptions) == (0, 0)
+
+
+def test_the_youngest_is_preempted_and_comes_back_before_those_that_wait():
+    run = Run(pages=3, sequences=2)
+    run.add(1, 4, max_tokens=3)
+    run.add(2, 4)
+    run.add(3, 4)
+    assert [run.step() for _ in range(4)] == [{1: 4, 2: 4}, {1: 1}, {1: 1}, {2: 5}]
+    assert run.preemptions == 1
+
+
+def test_nobody_is_preempted_while_a_step_in_flight_may_free_pages():
+    run = Run(pages=3)
+    run.add(1, 4)
+    run.add(2, 4)
+    run.scheduler.plan()
+    assert (run.scheduler.plan(), run.preemptions) == (None, 0)
+
+
+def test_a_prompt_that_is_read_whole_waits_for_a_step_with_room():
+    run = Run(tokens=10, whole_prompts=True)
+    run.add(1, 6, max_tokens=1)
+    run.add(2, 6, max_tokens=1)
+    assert [run.step() for _ in range(2)] == [{1: 6}, {2: 6}]
+
+
+def test_a_recall_gives_up_the_back_of_the_queue():
+    run = Run(sequences=1)
+    for name in (1, 2, 3, 4):
+        run.add(name, 3)
+    run.step()
+    run.scheduler.recall(2, lambda sequence_id: True)
+    assert run.scheduler.take_outputs().returned == ["3", "4"]

@@ -1,0 +1,113 @@
+import asyncio
+import gc
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from ascend_ray import LLM, SamplingParams
+from tests.support.harness import TOLERANCE, reference_logprobs
+from tests.support.server import Server, is_alive
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+GREEDY = SamplingParams(temperature=0, max_tokens=8)
+
+
+@pytest.fixture(scope="module")
+def llm(smol):
+    return LLM(model=smol, max_model_len=128, dtype="float32", swap_space=4)
+
+
+def test_generate_matches_transformers(llm, smol):
+    params = SamplingParams(n=2, seed=1, max_tokens=10, logprobs=2, prompt_logprobs=0, ignore_eos=True)
+    prompts = ["The capital of France is", "def add(a, b):"]
+    results = llm.generate(prompts, params)
+    assert [result.prompt for result in results] == prompts
+    for result in results:
+        assert [output.index for output in result.outputs] == [0, 1]
+        for output in result.outputs:
+            assert output.text == llm.get_tokenizer().decode(output.token_ids, skip_special_tokens=True)
+            tokens = result.prompt_token_ids + output.token_ids
+            entries = result.prompt_logprobs[1:] + output.logprobs
+            for token, entry, row in zip(tokens[1:], entries, reference_logprobs(smol, tokens)[:-1], strict=True):
+                assert token in entry
+                assert all(abs(row[key] - value.logprob) < TOLERANCE for key, value in entry.items())
+
+
+def test_every_form_of_prompt(llm):
+    [plain] = llm.generate("The sky is", GREEDY)
+    ids = plain.prompt_token_ids
+    others = llm.generate([{"prompt": "The sky is"}, {"prompt_token_ids": np.array(ids)}, ids], [GREEDY] * 3)
+    assert [other.outputs for other in others] == [plain.outputs] * 3
+    assert llm.generate([]) == []
+
+
+def test_chat_with_one_conversation_or_several(llm):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    [one] = llm.chat(question, GREEDY)
+    assert "Paris" in one.outputs[0].text
+    assert [result.outputs for result in llm.chat([question] * 2, GREEDY)] == [one.outputs] * 2
+
+
+def test_a_reply_stops_at_the_end_of_the_context(llm):
+    [result] = llm.generate([[504] * 125], SamplingParams(max_tokens=100, ignore_eos=True))
+    assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (3, "length")
+
+
+def test_inside_a_running_event_loop(llm):
+    async def cell():
+        return llm.generate("A", GREEDY)
+
+    assert len(asyncio.run(cell())[0].outputs[0].token_ids) == 8
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ([504] * 128, "128 tokens"),
+        ("\ud800", "surrogate"),
+        ({"prompt": "a", "multi_modal_data": {}}, "multi_modal_data"),
+    ],
+)
+def test_a_bad_prompt_is_a_value_error(llm, prompt, message):
+    with pytest.raises(ValueError, match=message):
+        llm.generate(["fine", prompt])
+
+
+def test_bad_sampling_params_fail_when_made():
+    with pytest.raises(ValueError, match="top_p"):
+        SamplingParams(top_p=0)
+
+
+def test_deleting_it_ends_its_process_and_a_seed_repeats_a_run(tiny):
+    replies = []
+    gc.disable()  # so that a reference cycle would show
+    try:
+        for _ in range(2):
+            before = set(psutil.Process().children())
+            llm = LLM(tiny("chat"), seed=3, dtype="float16")
+            [engine] = set(psutil.Process().children()) - before
+            replies.append([result.outputs[0].token_ids for result in llm.generate(["A", "A"])])
+            with pytest.raises(ValueError, match="empty"):
+                llm.generate("")
+            del llm
+            assert not is_alive(engine)
+    finally:
+        gc.enable()
+    assert replies[0] == replies[1]
+    assert replies[0][0] != replies[0][1]
+
+
+def test_the_offline_example():
+    result = subprocess.run([sys.executable, EXAMPLES / "offline.py"], capture_output=True, text=True, check=True)
+    assert "Paris" in result.stdout
+    assert "Traceback" not in result.stderr
+
+
+def test_the_server_examples():
+    with Server("HuggingFaceTB/SmolLM2-135M-Instruct", "--config", EXAMPLES / "serve.yaml") as server:
+        command = [sys.executable, EXAMPLES / "openai_client.py", f"{server.url}/v1"]
+        assert "Paris" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
