@@ -23,7 +23,7 @@ class Sequence:
         self.was_admitted = False
         self.unreported_admission: Admission | None = None
         self.finished = False
-        self._hashes = [hash_salt(request.cache_salt)]
+        self._hashes = [hash_salt(request.options.cache_salt)]
 
         # These mean something only while the sequence is running.
         self.req_index = -1

@@ -25,7 +25,7 @@ from ascend_ray.gateway.routing.router import Router
 from ascend_ray.gateway.text.model_text import ModelText
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.outputs import EngineOutputs
-from ascend_ray.protocol.requests import Grammar, Media, Pooling, SequenceRequest
+from ascend_ray.protocol.requests import Grammar, Media, Pooling, RequestOptions, SequenceRequest
 
 _PURPOSES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions, /v1/responses)",
@@ -97,6 +97,7 @@ class Gateway:
         if not is_admitted or self.router.refusal:
             self.router.require_room()
         choices, request_id = [], request_id or secrets.token_hex(16)
+        options = RequestOptions(cache_salt=cache_salt)
         extras = extras or [Extras()] * len(prompts)
         logged_id = request_id if self.model.settings.observability.enable_log_requests else ""
         for prompt_index, (prompt, own, extra) in enumerate(zip(prompts, params, extras, strict=True)):
@@ -115,7 +116,7 @@ class Gateway:
             if (start := extra.second_text) is not None:
                 token_ids[start:] = [token + self.rules.vocab_size for token in token_ids[start:]]
             for number in range(own.n):
-                request = SequenceRequest(next(self._ids), token_ids, sampling, number, cache_salt, logged_id)
+                request = SequenceRequest(next(self._ids), token_ids, sampling, number, options, logged_id)
                 request.grammar, request.audio, request.media = extra.grammar, extra.audio, media
                 choices.append(Choice(request, prompt_index, own, self.text.tokenizer, extra.shown_ids))
         if not choices:

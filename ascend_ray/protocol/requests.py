@@ -57,12 +57,19 @@ class Grammar(Struct, frozen=True):
     is_quick: bool = False  # a rank can compile it within a step
 
 
+class RequestOptions(Struct, frozen=True, omit_defaults=True):
+    """What a request asks of the engine, apart from its sampling. It is carried whole, from the API to the ranks."""
+
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""
+
+
 class SequenceRequest(Struct, omit_defaults=True):
     id: str
     prompt: list[int]
     sampling: Sampling
     choice: int = 0  # tells apart the samples of one seed
-    cache_salt: str = ""
+    options: RequestOptions = RequestOptions()
     request_id: str = ""  # only if requests are logged
     generated: list[int] = []  # this and the next: what another replica has already delivered
     prompt_scores: int = 0

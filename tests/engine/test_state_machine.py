@@ -22,7 +22,7 @@ from ascend_ray.engine.cache.pages import hash_page, hash_salt, prefix_key
 from ascend_ray.protocol.commands import Abort, Handover, Recall, Renew, Submit
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
-from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.requests import RequestOptions, Sampling, SequenceRequest
 from tests.support.fake_engine import FakeEngine, next_token
 
 STOP = 0
@@ -312,7 +312,9 @@ class Pools(RuleBasedStateMachine):
         )
         if may_import is None:
             may_import = rng.random() < self.imports
-        request = SequenceRequest(next(self.ids), prompt, sampling, cache_salt=str(tenant), may_import=may_import)
+        request = SequenceRequest(
+            next(self.ids), prompt, sampling, options=RequestOptions(cache_salt=str(tenant)), may_import=may_import
+        )
         self.routed_requests[request.id] = routed = RoutedRequest(request, expected_reply(request))
         self.texts.append(prompt + routed.reply)
         self.decoder.send(Submit([request]))

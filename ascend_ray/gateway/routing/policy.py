@@ -51,9 +51,9 @@ class Routing:
 
     def _keys(self, request: SequenceRequest, page_size: int) -> list[int]:
         marks = mark_media(request.media, page_size)
-        subject = request.prompt, request.generated, request.cache_salt, page_size, marks
+        subject = request.prompt, request.generated, request.options.cache_salt, page_size, marks
         if subject != self._latest[0]:
-            tokens, hashes = request.prompt + request.generated, [hash_salt(request.cache_salt)]
+            tokens, hashes = request.prompt + request.generated, [hash_salt(request.options.cache_salt)]
             for page, end in enumerate(range(page_size, len(tokens), page_size)):
                 hashes.append(hash_page(hashes[-1] + marks.get(page, b""), tokens[end - page_size : end]))
             self._latest = subject, list(map(prefix_key, hashes[1:]))

@@ -10,7 +10,7 @@ from ascend_ray.engine.cache.pages import prefix_key
 from ascend_ray.engine.scheduling.scheduler import Scheduler
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.outputs import TokenLogprobs
-from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.requests import RequestOptions, Sampling, SequenceRequest
 from ascend_ray.protocol.steps import StepResult
 
 STOP = 0
@@ -167,7 +167,7 @@ def scheduler():
 
 
 def request(name, prompt, salt=""):
-    return SequenceRequest(name, prompt, Sampling(max_tokens=9), cache_salt=salt)
+    return SequenceRequest(name, prompt, Sampling(max_tokens=9), options=RequestOptions(cache_salt=salt))
 
 
 def test_the_next_step_is_planned_before_a_result_and_mixes_decodes_with_prefill(scheduler):
