@@ -1,19 +1,23 @@
 """Builds command-line flags from the declared settings, and reads `--config` files."""
 
 import argparse
-import contextlib
-import json
 import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 from msgspec import inspect
 
+from ascend_ray.cli.dotted import Given, merge_given
 from ascend_ray.config import options
-from ascend_ray.config.vllm_options import SHORT_FLAGS
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.vllm_options import ARITY, SHORT_FLAGS, Arity
+from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
 CONFIG_HELP = "A YAML file of these options, without their dashes in front. Flags win over it."
+
+_OWN_ARITY: dict[type, Arity] = {inspect.BoolType: "switch", inspect.DictType: "object"}
+_NARGS: dict[Arity, int | str] = {"switch": 0, "value": "?", "object": "?", "list": "*"}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -21,18 +25,32 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(message)
 
 
+class _Collect(argparse.Action):
+    """For the flags that --help does not list. `const` is what the flag gives when no value follows."""
+
+    def __call__(self, parser: object, namespace: argparse.Namespace, values: Any, flag: str | None = None) -> None:
+        is_bare = values is self.const or values == []
+        namespace.unlisted.append(self.const if is_bare else self.const._replace(value=values))
+
+
 def parse_settings(settings_type: type[options.Resolved], argv: list[str], prog: str, summary: str) -> options.Resolved:
+    return options.resolve(settings_type, read_options(settings_type, argv, prog, summary), as_flags=True)
+
+
+def read_options(settings_type: type[EngineSettings], argv: list[str], prog: str, summary: str) -> dict[str, Any]:
+    """All that was given, ours or not, and unchecked. A flag replaces the file's value; dotted flags merge into it."""
     parser = _Parser(prog=prog, usage="%(prog)s MODEL [options]", description=summary, allow_abbrev=False)
     parser.epilog = "vLLM's other options are accepted with a notice, or refused with the reason."
     parser.add_argument("--config", metavar="FILE.yaml", help=CONFIG_HELP)
+    arities = dict(ARITY)
     for option in options.describe(settings_type):
         _add_flag(parser, option)
+        arities[option.name] = _OWN_ARITY.get(type(option.type), "value")
 
-    rest, dotted = _split_dotted(_normalise(argv), options.describe(settings_type))
-    own, foreign = _split_foreign(rest, parser)
-    namespace, extra = parser.parse_known_args(own)
+    words = _declare_unlisted(parser, _normalise(argv), arities)
+    namespace, extra = parser.parse_known_args(words, argparse.Namespace(unlisted=[]))
     given = vars(namespace)
-    positional = given.pop("MODEL")
+    positional, unlisted = given.pop("MODEL"), given.pop("unlisted")
     if extra:  # not quoted, because a stray word may be part of an API key
         raise UserError(f"{len(extra)} unexpected argument(s); the only one without a flag is MODEL")
     if positional and given["model"]:
@@ -40,17 +58,7 @@ def parse_settings(settings_type: type[options.Resolved], argv: list[str], prog:
     given["model"] = positional or given["model"]
     from_file = read_config_file(Path(path)) if (path := given.pop("config")) else {}
     flags = {name: value for name, value in given.items() if value is not None}
-    merged = from_file | flags | foreign
-    for name, keys in dotted.items():
-        merged[name] = _as_object(name, merged.get(name)) | keys
-    return options.resolve(settings_type, merged, as_flags=True)
-
-
-def _as_object(name: str, given: Any) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(given) if isinstance(given, str) else given or {}, dict):
-            return value
-    raise UserError(f"{options.spell(name)} must be a JSON object")
+    return merge_given(from_file | flags, unlisted)
 
 
 def describe_value(option: options.Option) -> str:
@@ -74,7 +82,8 @@ def read_config_file(path: Path) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, node in root.value:
             name = options.name_of(key.value)
-            value = _yaml_value(node)
+            is_nested = "." in name and not isinstance(node, yaml.ScalarNode)
+            value = yaml.SafeLoader("").construct_document(node) if is_nested else _yaml_value(node)
             if name.startswith("no_") and isinstance(value, bool):
                 name, value = name.removeprefix("no_"), not value
             if name in values:
@@ -88,7 +97,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line} is not valid YAML: {problem}") from None
     except (yaml.YAMLError, RecursionError):
         raise UserError(f"{path} is not YAML in UTF-8 or UTF-16") from None
-    return values
+    return merge_given({}, [Given(*name.partition(".")[::2], value) for name, value in values.items()])
 
 
 def _yaml_value(node: Any) -> Any:
@@ -119,48 +128,46 @@ def _normalise(argv: list[str]) -> list[str]:
     return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
 
 
-def _split_dotted(argv: list[str], known: list[options.Option]) -> tuple[list[str], dict[str, dict[str, Any]]]:
-    """Take out vLLM's way to give one key of a JSON option: `--limit-mm-per-prompt.image 2`."""
-    objects = {options.spell(each.name): each.name for each in known if isinstance(each.type, inspect.DictType)}
-    rest: list[str] = []
-    dotted: dict[str, dict[str, Any]] = {}
-    words = iter(argv)
-    for word in words:
+def _declare_unlisted(parser: argparse.ArgumentParser, argv: list[str], arities: dict[str, Arity]) -> list[str]:
+    """Declare the other flags in `argv`, whose spellings are too many to list. Returns the words to parse."""
+    listed = set(parser._option_string_actions)
+    words, rest = [], argv[::-1]
+    while rest:
+        word = rest.pop()
         flag, has_value, text = word.partition("=")
-        option, _, path = flag.partition(".")
-        if not path or option not in objects:
-            rest.append(word)
-            continue
-        *outer, key = path.replace("-", "_").split(".")
-        place = dotted.setdefault(objects[option], {})
-        for step in outer:
-            if not isinstance(place := place.setdefault(step, {}), dict):
-                raise UserError(f"{flag} contradicts an earlier flag")
-        place[key] = text if has_value else next(words, "")
-        with contextlib.suppress(ValueError):
-            place[key] = json.loads(place[key])
-    return rest, dotted
+        if re.match(r"--?[A-Za-z]", flag) and flag not in listed:
+            given = _read_flag(flag)
+            arity = arities.get(given.name, "list")  # `options.resolve` refuses an unknown one by name
+            if given.path and arity != "object" and given.name in arities:
+                log.warning("%s has no keys, so .%s is ignored", options.spell(given.name), given.path)
+                given = given._replace(path="")
+            if given.value is True and has_value:
+                given = given._replace(value=text)
+            elif given.value is True and _is_value(rest[-1] if rest else "", given, arity):
+                given = given._replace(value=rest.pop() if rest else "")
+                word = f"{flag}={given.value}"
+            if word not in parser._option_string_actions:  # with its `=value`, which argparse refuses on a switch
+                nargs = _NARGS[arity] if given.value is True else 0
+                parser.add_argument(
+                    word, action=_Collect, nargs=nargs, const=given, dest="unlisted", help=argparse.SUPPRESS
+                )
+        words.append(word)
+    return words
 
 
-def _split_foreign(argv: list[str], parser: argparse.ArgumentParser) -> tuple[list[str], dict[str, Any]]:
-    """Take out the flags that are not ours, with their values, for `options.resolve` to judge."""
-    own: list[str] = []
-    foreign: dict[str, Any] = {}
-    words = list(reversed(argv))
-    while words:
-        word = words.pop()
-        flag, has_value, value = word.partition("=")
-        if not re.match(r"--?[A-Za-z]", flag) or flag in parser._option_string_actions:
-            own.append(word)
-            continue
-        name = options.name_of(flag.partition(".")[0])  # `--compilation-config.level 3`
-        name = SHORT_FLAGS.get(re.sub(r"^O\d$", "O", name), name)
-        if name.startswith("no_"):
-            foreign[name.removeprefix("no_")] = False
-        elif has_value:
-            foreign[name] = value
-        elif words and not words[-1].startswith("-") and not name.startswith(("enable_", "disable_", "async_")):
-            foreign[name] = words.pop()
-        else:
-            foreign[name] = True
-    return own, foreign
+def _read_flag(flag: str) -> Given:
+    """Its value is True, unless the flag itself holds one, as `--no-headless` and `-O3` do."""
+    head, _, path = flag.partition(".")
+    name = options.name_of(head)
+    if name.startswith("no_"):
+        return Given(name.removeprefix("no_"), "", False)
+    if re.fullmatch(r"O\d", name):
+        return Given(SHORT_FLAGS["O"], "", name[1])
+    return Given(SHORT_FLAGS.get(name, name), path, True)
+
+
+def _is_value(word: str, given: Given, arity: Arity) -> bool:
+    """Whether it is one that argparse would miss: `true` after a switch, or `-inf` after a key."""
+    if arity == "switch":
+        return word.lower() in ("true", "false")
+    return bool(given.path) and (given.name not in ARITY or not re.match(r"--?[A-Za-z]", word))

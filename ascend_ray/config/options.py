@@ -133,7 +133,7 @@ def _ignore_or_refuse(name: str, value: Any, known: list[str], as_flags: bool) -
         log.warning("%s is ignored: %s", label, IGNORED[name])
     elif name in UNSUPPORTED:
         reason, harmless = UNSUPPORTED[name]
-        if value is not None and str(value) not in map(str, harmless):
+        if value is not None and str(value).lower() not in [str(each).lower() for each in harmless]:
             raise UserError(f"{label} is not supported: {reason}")
     elif name in declarations(ServerSettings):
         raise UserError(f"{label} applies only to `ascend-ray serve`")

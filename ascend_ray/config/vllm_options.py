@@ -1,6 +1,6 @@
 """vLLM's options that are not ours: those ignored with a notice, and those refused with the reason."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _GRAPHS = "nothing is compiled, and decode steps are captured by default"
 _PLACEMENT = "ranks and addresses follow from Ray's placement"
@@ -13,6 +13,8 @@ IGNORED = {
     "all2all_backend": "see --expert-exchange",
     "async_scheduling": "scheduling always overlaps execution",
     "compilation_config": _GRAPHS,
+    "cuda_graph_sizes": _GRAPHS,
+    "cudagraph_capture_sizes": _GRAPHS,
     "data_parallel_address": _PLACEMENT,
     "data_parallel_backend": _PLACEMENT,
     "data_parallel_rpc_port": _PLACEMENT,
@@ -49,7 +51,9 @@ UNSUPPORTED = {
     "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
     "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
     "kv_transfer_config": Unsupported("one command runs both pools; use --prefill-replicas and --decode-replicas"),
-    "lora_modules": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
+    "lora_modules": Unsupported(
+        "LoRA adapters are not supported; merge the adapter into the model", (False, ["False"])
+    ),
     "rope_scaling": Unsupported('give it as hf_overrides: {"rope_scaling": {...}}'),
     "tokenizer_mode": Unsupported("the tokenizer is always the one transformers chooses", ("auto",)),
 }
@@ -65,4 +69,33 @@ IGNORED_SPECULATION = {
 SHORT_FLAGS = {
     "O": "compilation_config",
     "cc": "compilation_config",
+    "dpa": "data_parallel_address",
+    "dpb": "data_parallel_backend",
+    "dpl": "data_parallel_size_local",
+    "dpp": "data_parallel_rpc_port",
+    "n": "nnodes",
+}
+
+Arity = Literal["switch", "value", "list", "object"]
+
+# What follows each of those flags in vLLM's own parser.
+ARITY: dict[str, Arity] = {
+    **dict.fromkeys([*IGNORED, *UNSUPPORTED], "value"),
+    "additional_config": "object",
+    "async_scheduling": "switch",
+    "compilation_config": "object",
+    "cuda_graph_sizes": "list",
+    "cudagraph_capture_sizes": "list",
+    "disable_custom_all_reduce": "switch",
+    "disable_log_requests": "switch",
+    "disable_uvicorn_access_log": "switch",
+    "enable_chunked_prefill": "switch",
+    "enable_elastic_ep": "switch",
+    "enable_lora": "switch",
+    "enable_prompt_tokens_details": "switch",
+    "headless": "switch",
+    "kv_transfer_config": "object",
+    "lora_modules": "list",
+    "rope_scaling": "object",
+    "structured_outputs_config": "object",
 }

@@ -1,3 +1,5 @@
+import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -5,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from ascend_ray.cli import reference
-from ascend_ray.cli.flags import parse_settings
+from ascend_ray.cli.flags import parse_settings, read_options
 from ascend_ray.config import options
 from ascend_ray.config.engine import Speculation
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.vllm_options import ARITY, IGNORED, SHORT_FLAGS, UNSUPPORTED
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -45,11 +48,131 @@ def test_a_vllm_command_line(notices):
     ignored = [
         "disable-log-requests",
         "swap-space",
-        "compilation-config",
         "enable-chunked-prefill",
         "additional-config",
+        "compilation-config",
     ]
     assert [notice.split()[0] for notice in notices] == [f"--{name}" for name in [*ignored, "enforce-eager"]]
+
+
+YARN = '{"rope_scaling": {"rope_type": "yarn", "factor": 2}, "eos": [1]}'
+LONGER = {"rope_scaling": {"rope_type": "yarn", "factor": 4}, "eos": [1]}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--hf-overrides", YARN, "--hf-overrides.rope_scaling.factor", 4],
+        ["--hf_overrides.rope-scaling.factor=4", f"--hf-overrides={YARN}"],
+        ["--hf-overrides", YARN, "--hf-overrides.rope_scaling", '{"factor": 4}'],
+        [
+            "--hf-overrides.rope_scaling.factor",
+            4,
+            "--hf-overrides.eos",
+            "[1]",
+            "--hf-overrides.rope_scaling",
+            '{"rope_type": "yarn"}',
+        ],
+    ],
+)
+def test_a_dotted_flag_keeps_its_siblings(words):
+    assert parse("m", *words).model.hf_overrides == LONGER
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"hf-overrides: {YARN}",
+        f"hf-overrides: '{YARN}'",
+        "hf-overrides.rope_scaling.rope_type: yarn\nhf-overrides.eos: [1]\nhf-overrides: {rope_scaling: {factor: 3}}",
+    ],
+)
+def test_a_dotted_flag_merges_with_the_config_file(tmp_path, text):
+    (tmp_path / "c.yaml").write_text(text)
+    words = ["m", "--config", tmp_path / "c.yaml"]
+    assert parse(*words, "--hf-overrides.rope_scaling.factor", 4).model.hf_overrides == LONGER
+    assert parse(*words, "--hf-overrides", '{"a": 1}').model.hf_overrides == {"a": 1}
+
+
+def test_a_dotted_flag_changes_one_extra_model(tmp_path):
+    (tmp_path / "c.yaml").write_text("extra-models:\n  a-1: &same {model: x, max-model-len: 8}\n  b: *same")
+    assert parse("m", "--config", tmp_path / "c.yaml", "--extra-models.a-1.max-model-len", 9).extra_models == {
+        "a-1": {"model": "x", "max-model-len": 9},
+        "b": {"model": "x", "max-model-len": 8},
+    }
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_keys_of_an_object_can_be_given_as_dotted_flags(seed):
+    rng, dotted = random.Random(seed), []
+
+    def build(flag, depth):
+        whole, stale = {}, {}
+        for key in rng.sample("abcd", rng.randint(1, 3)):
+            if depth and rng.random() < 0.6:
+                whole[key], stale[key] = build(f"{flag}.{key}", depth - 1)
+                continue
+            whole[key] = stale[key] = rng.choice([-1, -1e-9, "text", None, True, [1, 2]])
+            if rng.random() < 0.5:
+                stale[key] = [0]
+                dotted.append([f"{flag}.{key}", json.dumps(whole[key])])
+        return whole, stale
+
+    whole, stale = build("--hf-overrides", 3)
+    flags = [["m"], ["--hf-overrides", json.dumps(stale)], *dotted]
+    rng.shuffle(flags)
+    assert parse(*(word for flag in flags for word in flag)).model.hf_overrides == whole
+
+
+def test_the_dotted_keys_of_vllms_flags_are_kept():
+    words = ["m", "--additional-config", '{"a": {"b": 1}}', "--additional-config.a.c", "-1", "-O3", "-cc.ops+", "x,y"]
+    words += ["-O.ops+=z", "--kv-transfer-config.kv_role", "kv_both"]
+    assert read_options(ServerSettings, words, "serve", "") == {
+        "model": "m",
+        "additional_config": {"a": {"b": 1, "c": -1}},
+        "compilation_config": {"ops": ["x", "y", "z"]},
+        "kv_transfer_config": {"kv_role": "kv_both"},
+    }
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--cudagraph-capture-sizes 1 2 4 --seed 0",
+        "--max-num-queued-reqs -1",
+        "--compilation-config.level -1",
+        "--async-scheduling",
+        "--enable-chunked-prefill True",
+        "--enable-chunked-prefill=false",
+        "--no-swap-space",
+        "--swap-space --seed 0",
+        "-swap_space 4",
+        "-dpl 2",
+        "-O3",
+        "-O 3",
+    ],
+)
+def test_an_ignored_flag_takes_its_own_values_and_no_more(notices, flag):
+    for words in (["m", *flag.split()], ["--served-model-name", "m", *flag.split(), "m"]):
+        notices.clear()
+        settings = parse(*words)
+        assert (settings.model.name, settings.model_names) == ("m", ["m"])
+        assert ["is ignored" in notice for notice in notices] == [True]
+
+
+@pytest.mark.parametrize("flag", ["--headless False", "--enable-lora=false", "--nnodes 1", "--cpu-offload-gb=0"])
+def test_a_missing_feature_may_be_turned_off(flag):
+    assert parse(*flag.split(), "m") == parse("m")
+
+
+def test_loose_spellings_of_our_own_flags(notices):
+    assert parse("m", "-max-model-len", 9, "--port.http", 1) == parse("m", "--max-model-len", 9, "--port", 1)
+    assert notices == ["--port has no keys, so .http is ignored"]
+
+
+def test_vllms_flags_are_not_ours():
+    assert ARITY.keys() == IGNORED.keys() | UNSUPPORTED.keys() >= set(SHORT_FLAGS.values())
+    assert not ARITY.keys() & {option.name for option in options.describe(ServerSettings)}
 
 
 def test_vllms_spellings_of_speculation(notices):
@@ -67,7 +190,13 @@ def test_vllms_spellings_of_speculation(notices):
         (["--kv-cache-dtype", "fp8"], "--kv-cache-dtype is not supported"),
         (["--max-model-length", 5], "did you mean --max-model-len"),
         (["--api-kye=secret"], "did you mean --api-key"),
-        (["--api-kye", "secret", "secret"], "unexpected"),
+        (["--api-kye", "secret", "secret"], "did you mean --api-key"),
+        (["--swap-space", 4, "secret"], "unexpected"),
+        (["--lora-modules", "a=x", "b=y"], "--lora-modules is not supported"),
+        (["--kv-transfer-config.use", "False"], "--kv-transfer-config is not supported"),
+        (["--hf-overrides.a", 1, "--hf-overrides.a.b", 2], "contradicts"),
+        (["--hf-overrides", "[]", "--hf-overrides.a", 2], "must be a JSON object"),
+        (["--hf-overrides" + ".a" * 2000, 1], "nested too deeply"),
         (["-tp", 2, "--enable-dbo"], "--enable-dbo needs --enable-expert-parallel"),
         (["--headless"], "run one command with --ray-address"),
         (["--port", "http"], "--port: Expected `int`"),

@@ -1,0 +1,62 @@
+"""Merges vLLM's dotted flags into the JSON options whose keys they name."""
+
+import contextlib
+import json
+from typing import Any, NamedTuple
+
+from ascend_ray.config import options
+from ascend_ray.config.vllm_options import ARITY
+from ascend_ray.errors import UserError
+
+
+class Given(NamedTuple):
+    """A value for an option or, as in `--limit-mm-per-prompt.image 2`, for one key of it."""
+
+    name: str
+    path: str
+    value: Any
+
+
+def merge_given(values: dict[str, Any], changes: list[Given]) -> dict[str, Any]:
+    """Whole values come first, so that a key wins wherever it stands. `KEY+` appends to a list."""
+    values = values | {name: value for name, path, value in changes if not path}
+    earlier: dict[tuple[str, ...], Any] = {}
+    for name, path, value in (each for each in changes if each.path):
+        if path.endswith("+") and isinstance(value, str):
+            value = value.split(",")
+        keys = path.removesuffix("+").replace("-", "_").split(".")
+        outer = [earlier.get((name, *keys[:end]), {}) for end in range(len(keys))]
+        if name not in ARITY and not all(isinstance(each, dict) for each in outer):
+            raise UserError(f"{options.spell(name)}.{path} contradicts an earlier flag")
+        try:
+            earlier[name, *keys] = value = _decode(value)
+            values[name] = _merge(_as_object(name, values.get(name)), keys, value, appends=path.endswith("+"))
+        except RecursionError:
+            raise UserError(f"{options.spell(name)} is nested too deeply") from None
+    return values
+
+
+def _merge(old: Any, keys: list[str], new: Any, *, appends: bool = False) -> Any:
+    """`old` with `new` at the end of `keys`. It is copied, since YAML's aliases share their objects."""
+    if keys:
+        old = old if isinstance(old, dict) else {}
+        key = keys[0] if keys[0] in old else next((k for k in old if str(k).replace("-", "_") == keys[0]), keys[0])
+        return old | {key: _merge(old.get(key), keys[1:], new, appends=appends)}
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merge(old.get(key), [], value) for key, value in new.items()}
+    return old + new if appends and isinstance(old, list) and isinstance(new, list) else new
+
+
+def _decode(value: Any) -> Any:
+    """Text that is not JSON stays text."""
+    with contextlib.suppress(ValueError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
+
+
+def _as_object(name: str, given: Any) -> dict[str, Any]:
+    if isinstance(value := _decode(given or {}), dict):
+        return value
+    if name in ARITY:  # as in `-O3 -O.use_inductor=false`
+        return {}
+    raise UserError(f"{options.spell(name)} must be a JSON object")
