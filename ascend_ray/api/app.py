@@ -8,17 +8,17 @@ from fastapi import FastAPI, Response
 
 from ascend_ray import __version__
 from ascend_ray.api import schemas
-from ascend_ray.api.bodies import BoundedRoute
-from ascend_ray.api.errors import install_handlers, json_response, parse_body
-from ascend_ray.api.guards import RequireApiKey
+from ascend_ray.api.common.readers import Readers
+from ascend_ray.api.common.reply import ChatReply, CompletionReply
+from ascend_ray.api.http.bodies import BoundedRoute
+from ascend_ray.api.http.errors import install_handlers, json_response, parse_body
+from ascend_ray.api.http.guards import RequireApiKey
+from ascend_ray.api.http.request_ids import RequestIds
+from ascend_ray.api.http.streaming import deliver
 from ascend_ray.api.operator_routes import add_operator_routes
-from ascend_ray.api.pooling_routes import QUERY_NAMES, PoolingRequest, PoolingRoutes, RerankRequest, ScoreRequest
-from ascend_ray.api.replies import ChatReply, CompletionReply
-from ascend_ray.api.request_ids import RequestIds
-from ascend_ray.api.requests import Readers
+from ascend_ray.api.pooling.routes import QUERY_NAMES, PoolingRequest, PoolingRoutes, RerankRequest, ScoreRequest
 from ascend_ray.api.responses.routes import add_response_routes
-from ascend_ray.api.speech_routes import add_speech_routes
-from ascend_ray.api.streaming import deliver
+from ascend_ray.api.speech.routes import add_speech_routes
 from ascend_ray.errors import ContextLengthError, RequestError
 from ascend_ray.gateway.media.sources import split_media
 from ascend_ray.gateway.requests.params import TokenAllowance

@@ -5,8 +5,8 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from ascend_ray import __version__
 from ascend_ray.api import schemas
-from ascend_ray.api.errors import json_response
-from ascend_ray.api.requests import Readers
+from ascend_ray.api.common.readers import Readers
+from ascend_ray.api.http.errors import json_response
 from ascend_ray.gateway.service import Service
 
 

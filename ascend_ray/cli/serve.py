@@ -42,7 +42,7 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
         import uvloop
 
         from ascend_ray.api.app import build_app
-        from ascend_ray.api.guards import digest_key
+        from ascend_ray.api.http.guards import digest_key
         from ascend_ray.api.server import Server, reserve_port
         from ascend_ray.gateway.service import Service
         from ascend_ray.gateway.text.tokenizer import keep_transformers_off_torch

@@ -7,7 +7,7 @@ import msgspec
 import ray
 from ray import serve
 
-from ascend_ray.api.guards import digest_key
+from ascend_ray.api.http.guards import digest_key
 from ascend_ray.cluster.autoscaling import scaling_options
 from ascend_ray.cluster.directory import Directory
 from ascend_ray.cluster.engine_replica import EngineLaunch, EngineReplica

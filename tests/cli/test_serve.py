@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.api.test_known_failures import APPLES, COMPLETIONS, KETTLE
+from tests.api.completions.test_known_failures import APPLES, COMPLETIONS, KETTLE
 from tests.gateway.text.test_model_text import TEMPLATE
 from tests.support.checkpoints import copy_with
 from tests.support.server import COMMAND, Server, is_alive, parse_events, self_signed, wait_until

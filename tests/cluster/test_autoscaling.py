@@ -6,7 +6,7 @@ import pytest
 
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.outputs import EngineStats
-from tests.api.test_known_failures import COMPLETIONS
+from tests.api.completions.test_known_failures import COMPLETIONS
 from tests.support.server import Server, wait_until
 
 pytestmark = pytest.mark.slow  # even to import Serve

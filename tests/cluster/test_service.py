@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import psutil
 import pytest
 
-from tests.api.test_known_failures import COMPLETIONS
-from tests.api.test_media import assert_answers_as_transformers, part
-from tests.api.test_pooling_routes import EMBEDDER, assert_embeds
-from tests.api.test_speech import WHISPER, assert_transcribes, needs_a_voice
+from tests.api.chat.test_media import assert_answers_as_transformers, part
+from tests.api.completions.test_known_failures import COMPLETIONS
+from tests.api.pooling.test_pooling_routes import EMBEDDER, assert_embeds
+from tests.api.speech.test_speech import WHISPER, assert_transcribes, needs_a_voice
 from tests.cluster.test_embedded import is_loopback
 from tests.parallel.test_layouts import STREAM
 from tests.support.harness import assert_parity

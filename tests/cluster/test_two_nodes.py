@@ -12,7 +12,7 @@ import pytest
 from ascend_ray import LLM, SamplingParams
 from ascend_ray.errors import UserError
 from ascend_ray.protocol.outputs import TokenLogprobs
-from tests.api.test_known_failures import COMPLETIONS
+from tests.api.completions.test_known_failures import COMPLETIONS
 from tests.parallel.test_layouts import DP_GROUP, PROMPTS, SCORED, STREAM
 from tests.support import two_nodes
 from tests.support.group import spell_out

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as a chat completion in other clothes."""
+"""OpenAI's Responses API."""

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ascend_ray.api.replies import Json, new_call_id
+from ascend_ray.api.common.reply import Json, new_call_id
 from ascend_ray.api.responses.request import ResponsesRequest
 from ascend_ray.gateway.parsing import Piece
 from ascend_ray.gateway.requests.generation import Choice

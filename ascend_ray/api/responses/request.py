@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from ascend_ray.api import schemas
-from ascend_ray.api.errors import parse_body
-from ascend_ray.api.replies import Json
+from ascend_ray.api.common.reply import Json
+from ascend_ray.api.http.errors import parse_body
 from ascend_ray.errors import RequestError
 
 _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text")

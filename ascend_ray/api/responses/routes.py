@@ -7,13 +7,13 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Query, Response
 
-from ascend_ray.api.chat_form import ChatForm, ChoiceParser
-from ascend_ray.api.errors import NotFoundError, json_response
-from ascend_ray.api.replies import Json
-from ascend_ray.api.requests import Readers, RequestReader
+from ascend_ray.api.chat.chat_form import ChatForm, ChoiceParser
+from ascend_ray.api.common.readers import Readers, RequestReader
+from ascend_ray.api.common.reply import Json
+from ascend_ray.api.http.errors import NotFoundError, json_response
+from ascend_ray.api.http.streaming import Attended, Events
 from ascend_ray.api.responses.builder import ResponseBuilder
 from ascend_ray.api.responses.request import ResponsesRequest, as_messages
-from ascend_ray.api.streaming import Attended, Events
 from ascend_ray.errors import ContextLengthError, EngineError, GenerationError, RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.parsing import Piece

@@ -7,7 +7,7 @@ from collections import defaultdict
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.chat_form import ChatForm
+from ascend_ray.api.chat.chat_form import ChatForm
 from ascend_ray.gateway.requests.generation import Choice, ChoiceDelta, Generation
 from ascend_ray.gateway.text.chat_template import text_of
 from ascend_ray.gateway.text.text_stream import Characters

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from benchmarks.schemas import schema
-from tests.api.test_known_failures import COMPLETIONS
+from tests.api.completions.test_known_failures import COMPLETIONS
 
 CHAT = "/v1/chat/completions"
 ASK = {"model": "smol", "messages": [{"role": "user", "content": "What is the weather in Paris?"}], "max_tokens": 200}

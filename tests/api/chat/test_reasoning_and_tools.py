@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from tests.api.test_responses import checked_events
-from tests.api.test_structured_output import CHAT
+from tests.api.chat.test_structured_output import CHAT
+from tests.api.responses.test_responses import checked_events
 from tests.support import checkpoints
 from tests.support.server import Server
 

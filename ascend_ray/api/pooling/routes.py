@@ -9,11 +9,11 @@ from fastapi import FastAPI, Response
 from pydantic import AliasChoices, Field, StrictInt
 
 from ascend_ray.api import schemas
-from ascend_ray.api.errors import json_response
-from ascend_ray.api.replies import Json
-from ascend_ray.api.request_ids import current_request_id
-from ascend_ray.api.requests import Readers
-from ascend_ray.api.streaming import Attended
+from ascend_ray.api.common.readers import Readers
+from ascend_ray.api.common.reply import Json
+from ascend_ray.api.http.errors import json_response
+from ascend_ray.api.http.request_ids import current_request_id
+from ascend_ray.api.http.streaming import Attended
 from ascend_ray.checkpoint.task import Kind
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway

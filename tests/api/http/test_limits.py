@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from pydantic import ValidationError
 
 from ascend_ray.api import schemas
-from ascend_ray.api.bodies import WEIGHT, JsonShape
+from ascend_ray.api.http.bodies import WEIGHT, JsonShape
 from ascend_ray.gateway.text.tokenizer import Tokenizer
-from tests.api.test_known_failures import CHAT, COMPLETIONS, HELLO
+from tests.api.completions.test_known_failures import CHAT, COMPLETIONS, HELLO
 from tests.support.server import Server
 
 FLAGS = {"body-size": "400k", "body-nesting": 5, "body-values": 300, "prompts": 6, "n": 3, "logprobs": 2}

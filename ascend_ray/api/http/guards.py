@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ascend_ray.api.errors import error_response
+from ascend_ray.api.http.errors import error_response
 
 OPEN_PATHS = frozenset({"/health", "/ping", "/metrics"})
 

@@ -9,8 +9,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ascend_ray.api.errors import error_body, json_response
-from ascend_ray.api.replies import Reply
+from ascend_ray.api.common.reply import Reply
+from ascend_ray.api.http.errors import error_body, json_response
 from ascend_ray.errors import EngineError
 from ascend_ray.gateway.gateway import Gateway
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.chat_form import ChatForm
-from ascend_ray.api.errors import NotFoundError
-from ascend_ray.api.grammar_fields import read_grammar_spec
-from ascend_ray.api.request_ids import current_request_id
+from ascend_ray.api.chat.chat_form import ChatForm
+from ascend_ray.api.common.grammar_fields import read_grammar_spec
+from ascend_ray.api.http.errors import NotFoundError
+from ascend_ray.api.http.request_ids import current_request_id
 from ascend_ray.console import log
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascend_ray.api import schemas
-from ascend_ray.api.grammar_fields import read_grammar_spec
+from ascend_ray.api.common.grammar_fields import read_grammar_spec
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Extras, Gateway
 from ascend_ray.gateway.grammars.builder import arguments_spec, calls_spec

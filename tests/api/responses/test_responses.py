@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from ascend_ray.gateway.response_store import ResponseStore, Snapshot
-from tests.api.test_structured_output import Weather
+from tests.api.chat.test_structured_output import Weather
 from tests.support.server import wait_until
 
 RESPONSES = "/v1/responses"

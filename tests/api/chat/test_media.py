@@ -16,7 +16,7 @@ from PIL import Image
 
 from ascend_ray import LLM, SamplingParams
 from ascend_ray.gateway.media.decoding import read_image, read_video
-from tests.api.test_structured_output import CHAT
+from tests.api.chat.test_structured_output import CHAT
 from tests.support import multimodal
 from tests.support.harness import TOLERANCE
 from tests.support.multimodal import FRAMES, HEARD, IDS, MARKS, SOUND, TWO_IMAGES, data_url, picture

@@ -12,11 +12,11 @@ from fastapi.responses import PlainTextResponse
 from pydantic import Field
 
 from ascend_ray.api import schemas
-from ascend_ray.api.errors import json_response
-from ascend_ray.api.replies import Json
-from ascend_ray.api.request_ids import current_request_id
-from ascend_ray.api.requests import Readers
-from ascend_ray.api.streaming import DONE, Attended, Events, encode_events
+from ascend_ray.api.common.readers import Readers
+from ascend_ray.api.common.reply import Json
+from ascend_ray.api.http.errors import json_response
+from ascend_ray.api.http.request_ids import current_request_id
+from ascend_ray.api.http.streaming import DONE, Attended, Events, encode_events
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.media.audio import stated_seconds
 from ascend_ray.gateway.requests.params import SamplingParams

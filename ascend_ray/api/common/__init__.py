@@ -1,0 +1,1 @@
+"""What the dialects share: fields, and their translation for the gateway."""
