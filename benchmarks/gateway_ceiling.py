@@ -24,8 +24,9 @@ from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.routing.replicas import Replica
 from ascend_ray.gateway.service import Service
 from ascend_ray.gateway.text.model_text import ModelText, fetch_model
+from ascend_ray.launch.connection import ReplicaConnection
 from ascend_ray.protocol.commands import EngineCommand, Submit
-from ascend_ray.protocol.events import EngineEvent, EngineInfo
+from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.outputs import Admission, EngineOutputs, EngineStats, SequenceOutput
 from ascend_ray.transport import wire
@@ -59,12 +60,7 @@ def run_engine(connection: socket.socket) -> None:
 def run_gateway(engine: socket.socket, listener: socket.socket) -> None:
     async def serve() -> None:
         gateway = Gateway(served_models(SETTINGS)[0], ModelText(SETTINGS, fetch_model(SETTINGS)), INFO)
-        replica = Replica("fake", "both", 0, lambda command: receiver.transport.write(wire.pack(command)))
-        receiver = wire.MessageProtocol(
-            EngineEvent, lambda event: gateway.router.on_event(replica, event), lambda: None
-        )
-        gateway.router.replicas.append(replica)
-        await asyncio.get_running_loop().create_unix_connection(lambda: receiver, sock=engine)
+        await ReplicaConnection(gateway.router, Replica("fake", "both", 0)).open(engine)
         service = Service([gateway])
         gc.freeze()
         await Server(build_app(service, []), service, SETTINGS, lambda: None).serve([listener])

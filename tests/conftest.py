@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 from tests.support import checkpoints, drafts, multimodal, quantised
+from tests.support.logs import records  # noqa: F401 (a fixture)
 
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

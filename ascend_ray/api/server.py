@@ -12,12 +12,12 @@ from starlette.types import ASGIApp
 
 from ascend_ray.api.protocol import HttpProtocol
 from ascend_ray.config.server import ServerSettings
-from ascend_ray.console import log
 from ascend_ray.errors import UserError
+from ascend_ray.gateway.drain import SHUTTING_DOWN, drain
 from ascend_ray.gateway.service import Service
 
 _KEEP_ALIVE_S = 75  # longer than clients and load balancers keep a connection, so that they close it first
-_LAST_WORDS_S = 2  # for error replies to reach their clients after the drain has run out
+_LAST_REPLIES_S = 2  # for error replies to reach their clients after the drain has run out
 
 
 def reserve_port(settings: ServerSettings) -> socket.socket:
@@ -56,11 +56,11 @@ class Server(uvicorn.Server):
         self._drain_seconds = settings.shutdown_timeout
         self._on_ready = on_ready
         self._stopping = asyncio.Event()
+        self._is_urgent = False
 
     def stop(self) -> None:
         """The first call drains; a second one ends the remaining requests at once."""
-        if self._stopping.is_set():
-            self._end_requests()
+        self._is_urgent = self._stopping.is_set()
         self._stopping.set()
 
     @contextlib.contextmanager
@@ -72,13 +72,18 @@ class Server(uvicorn.Server):
     async def main_loop(self) -> None:
         self._on_ready()
         await self._stopping.wait()
-        if load := self._service.load:
-            log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, self._drain_seconds)
-        asyncio.get_running_loop().call_later(self._drain_seconds, self._end_requests)
+        # Meanwhile uvicorn closes the port, and waits for the open connections.
+        self._draining = asyncio.create_task(
+            drain(self._count_running, self._fail_running, self._drain_seconds, lambda: self._is_urgent)
+        )
 
-    def _end_requests(self) -> None:
-        self._service.fail("the server is shutting down")
-        asyncio.get_running_loop().call_later(_LAST_WORDS_S, self._close_connections)
+    async def _count_running(self) -> int:
+        """Those that are still being read count too."""
+        return len(self.server_state.tasks)
+
+    async def _fail_running(self) -> None:
+        self._service.fail(SHUTTING_DOWN)
+        asyncio.get_running_loop().call_later(_LAST_REPLIES_S, self._close_connections)
 
     def _close_connections(self) -> None:
         for connection in list(self.server_state.connections):

@@ -24,7 +24,7 @@ def run(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
     models = served_models(settings)
     if needs_serve(settings, models):
-        from ascend_ray.cluster.launcher import serve_on_ray
+        from ascend_ray.cluster.serve.launcher import serve_on_ray
 
         serve_on_ray(settings, models, stopwatch, on_ready=lambda kind: _announce(settings, kind))
     else:

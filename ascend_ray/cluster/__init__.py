@@ -1,1 +1,1 @@
-"""The Ray Serve application and the embedded Ray that runs it."""
+"""Everything that uses Ray. `deploy` and `drain_node` are public."""

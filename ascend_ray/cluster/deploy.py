@@ -4,8 +4,8 @@ from typing import Any
 
 from ray import serve
 
-from ascend_ray.cluster.application import Assembly
-from ascend_ray.cluster.placement import ResourceRequest, resources_now
+from ascend_ray.cluster.ranks.placement import ResourceRequest, resources_now
+from ascend_ray.cluster.serve.application import ApplicationBuilder
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.server import ServerSettings
@@ -40,7 +40,7 @@ def build(args: dict[str, Any]) -> serve.Application:
     return (_OnDedicatedNodes if dedicated else _Anywhere)(settings, models, folders).build()
 
 
-class _Anywhere(Assembly):
+class _Anywhere(ApplicationBuilder):
     """Nodes may still be on their way, so a replica waits for its devices instead of being refused."""
 
     has_launcher = False

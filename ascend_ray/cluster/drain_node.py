@@ -6,10 +6,8 @@ import time
 
 import psutil
 import ray
-from ray._private import state
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-_PREEMPTION = 2  # the one DrainNodeReason that a busy node cannot refuse
+from ascend_ray.cluster.runtime import compat
 
 
 def drain_this_node(seconds: float) -> None:
@@ -18,11 +16,8 @@ def drain_this_node(seconds: float) -> None:
     ours = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
     node = next(each["NodeID"] for each in ray.nodes() if each["Alive"] and each["NodeManagerAddress"] in ours)
     deadline = time.time() + seconds
-    internal_kv_get_gcs_client().drain_node(node, _PREEMPTION, "the node is being removed", int(deadline * 1000))
-    while time.time() < deadline and any(
-        actor["Address"]["NodeID"] == node and actor["ActorClassName"].startswith("ServeReplica")
-        for actor in state.actors(actor_state_name="ALIVE").values()
-    ):
+    compat.drain_node(node, "the node is being removed", deadline)
+    while time.time() < deadline and compat.has_serve_replicas(node):
         time.sleep(0.5)
 
 

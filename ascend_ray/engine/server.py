@@ -16,9 +16,9 @@ _DRAIN_PERIOD_S = 0.1
 
 
 class EngineServer:
-    def __init__(self, *, rebuilds: bool = False, resizes: bool = False) -> None:
-        """Whoever owns it takes the `events`, and acts on them as these two say."""
-        self._rebuilds, self._resizes = rebuilds, resizes
+    def __init__(self, *, rebuilds: bool = False) -> None:
+        """Its supervisor takes the `events`, and `rebuilds` says whether a new engine follows a failed one."""
+        self.rebuilds = rebuilds
         self.events: queue.SimpleQueue[Resize | Failure] = queue.SimpleQueue()
         self.engine: EngineLoop | None = None
         self._info: EngineInfo | None = None
@@ -64,8 +64,8 @@ class EngineServer:
         for gateway in self._gateways[:1]:
             gateway.send(line)
 
-    def attend(self, connection: socket.socket, on_joined: Callable[[], None] = lambda: None) -> None:
-        """To one gateway, until it leaves."""
+    def serve_gateway(self, connection: socket.socket, on_joined: Callable[[], None] = lambda: None) -> None:
+        """Until it leaves."""
         outbox = wire.Outbox(connection)
         subscriber: Subscriber = outbox.send
         with self._lock:
@@ -76,7 +76,7 @@ class EngineServer:
         on_joined()
         engine = None
         try:
-            for command in wire.receive(connection, EngineCommand | Resize):
+            for command in wire.Inbox(connection, EngineCommand | Resize, "a gateway"):
                 if isinstance(command, Resize):
                     self._begin_resize(command, outbox)
                     continue
@@ -85,6 +85,8 @@ class EngineServer:
                         engine = self.engine if self._info and self._info.id == command.engine else None
                 if engine and not engine.stopped.is_set():
                     engine.handle(command, subscriber)
+        except wire.ProtocolError:
+            pass  # it has been logged
         finally:
             with self._lock:
                 self._gateways.remove(outbox)
@@ -93,11 +95,11 @@ class EngineServer:
 
     def _begin_resize(self, command: Resize, asker: wire.Outbox) -> None:
         with self._lock:
-            if self._resizes and self._notice.state == "ready":
+            if self._notice.state == "ready":
                 self.announce(Notice("resizing"))
                 self.events.put(command)
             else:
-                why = f"it is {self._notice.state}" if self._resizes else "it was started on a single device"
+                why = f"it is {self._notice.state}"
                 asker.send(Notice(self._notice.state, Failure(f"the group cannot be resized: {why}", user_error=True)))
 
     def _watch(self, engine: EngineLoop) -> None:
@@ -105,5 +107,6 @@ class EngineServer:
         with self._lock:
             if self.engine is engine:
                 self.engine = self._info = None
-                self.announce(failure := Failure(str(engine.failure), restarting=self._rebuilds))
+                restarting = self.rebuilds or self._notice.state == "resizing"
+                self.announce(failure := Failure(str(engine.failure), restarting=restarting))
                 self.events.put(failure)

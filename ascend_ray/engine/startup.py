@@ -4,6 +4,7 @@ import gc
 import socket
 from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 from ascend_ray.console import log
 from ascend_ray.engine.execution.executors import Group, InProcess
@@ -14,6 +15,32 @@ from ascend_ray.errors import EngineError, UserError
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.events import EngineInfo, Failure
 from ascend_ray.protocol.launch import Launch
+
+
+class RankLauncher(Protocol):
+    """A way to come by ranks. One whose ranks are other processes hands their sockets to `start_group_engine`."""
+
+    def start(self, launch: Launch) -> tuple[EngineLoop, EngineInfo]:
+        """An engine with new ranks, beside any that are there. If it fails, it leaves none behind."""
+
+    def stop(self, engine: EngineLoop) -> None:
+        """End that engine's ranks, and free their devices."""
+
+    def check_resize(self, old: Launch, info: EngineInfo, new: Launch) -> bool:
+        """Refuses what cannot fit, while the old group still serves. Returns whether both fit at once."""
+
+
+class InProcessLauncher:
+    """One rank, on a thread of the engine's own process."""
+
+    def start(self, launch: Launch) -> tuple[EngineLoop, EngineInfo]:
+        return start_engine(launch)
+
+    def stop(self, engine: EngineLoop) -> None:
+        """The rank ends with the process."""
+
+    def check_resize(self, old: Launch, info: EngineInfo, new: Launch) -> bool:
+        raise UserError("the group cannot be resized: it was started on a single device")
 
 
 def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:

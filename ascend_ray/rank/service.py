@@ -34,7 +34,7 @@ _ROUTING_COLUMNS = 1024  # room beside a hidden state for its experts' ids and w
 class RankService:
     def __init__(self, connection: socket.socket, place: Place) -> None:
         self._connection, self._place = connection, place
-        self._commands = wire.Inbox(connection, rank_messages.ToRank)
+        self._commands = wire.Inbox(connection, rank_messages.ToRank, "the engine")
         self._sending = threading.Lock()
         self._percent_loaded = 0
 

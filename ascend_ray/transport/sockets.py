@@ -1,4 +1,4 @@
-"""TCP connections that begin with a secret."""
+"""TCP connections that begin with a secret and a greeting."""
 
 import contextlib
 import hmac
@@ -10,7 +10,11 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-SECRET_BYTES = 32
+from ascend_ray.console import log
+from ascend_ray.transport import greeting, wire
+from ascend_ray.transport.greeting import VersionMismatchError
+
+_SECRET_BYTES = 32
 CONNECT_TIMEOUT_S = 10.0
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}  # a vanished node is noticed in 30 s
 
@@ -28,14 +32,28 @@ def open_port(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
 
 
-def dial(endpoint: Endpoint, timeout: float = CONNECT_TIMEOUT_S) -> socket.socket:
+_mismatches: dict[Endpoint, VersionMismatchError] = {}
+
+
+def dial(endpoint: Endpoint, timeout: float = CONNECT_TIMEOUT_S, peer: str = "the peer") -> socket.socket:
+    """An endpoint belongs to one process, so one that speaks another protocol is never dialled again."""
+    if known := _mismatches.get(endpoint):
+        raise known.with_traceback(None)
     connection = socket.create_connection((endpoint.host, endpoint.port), timeout)
-    connection.sendall(endpoint.secret)
-    tune(connection)
+    try:
+        connection.sendall(endpoint.secret)
+        greeting.exchange(connection, f"{peer} at {endpoint}")
+        _tune(connection)
+    except Exception as error:
+        connection.close()
+        if isinstance(error, VersionMismatchError):
+            _mismatches[endpoint] = error
+            log.error("Cannot connect: %s", error)
+        raise
     return connection
 
 
-def tune(connection: socket.socket) -> None:
+def _tune(connection: socket.socket) -> None:
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -44,31 +62,57 @@ def tune(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
-def read_secret(connection: socket.socket, timeout: float) -> bytes:
-    connection.settimeout(timeout)
-    offered = b""
-    while len(offered) < SECRET_BYTES and (piece := connection.recv(SECRET_BYTES - len(offered))):
-        offered += piece
-    return offered
+class Listener:
+    """Admits callers who know one of its secrets and speak our protocol.
 
+    `on_caller` gets each connection on a new thread, with the number of the endpoint that was dialled, and owns it.
+    """
 
-def listen(host: str, serve: Callable[[socket.socket], None]) -> Endpoint:
-    """For as long as the process lives, call `serve` on a new thread for each caller who knows the secret."""
-    listener = open_port(host)
-    endpoint = Endpoint(host, listener.getsockname()[1], secrets.token_bytes(SECRET_BYTES))
+    def __init__(self, host: str, on_caller: Callable[[socket.socket, int], None], peer: str, count: int = 1) -> None:
+        self._socket, self._on_caller, self._peer = open_port(host), on_caller, peer
+        port = self._socket.getsockname()[1]
+        self.endpoints = [Endpoint(host, port, secrets.token_bytes(_SECRET_BYTES)) for _ in range(count)]
+        self.mismatch: VersionMismatchError | None = None  # the latest
+        self._is_open = True
+        threading.Thread(target=self._accept, name="listener", daemon=True).start()
 
-    def greet(connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError):
-            if hmac.compare_digest(read_secret(connection, CONNECT_TIMEOUT_S), endpoint.secret):
-                tune(connection)
-                serve(connection)
+    def close(self) -> None:
+        self._is_open = False
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # which ends a waiting accept
+        self._socket.close()
 
-    def accept() -> None:
-        while True:
+    def _accept(self) -> None:
+        while self._is_open:
             try:
-                threading.Thread(target=greet, args=(listener.accept()[0],), name="caller", daemon=True).start()
+                connection, (host, *_) = self._socket.accept()
+                threading.Thread(target=self._admit, args=(connection, host), name="caller", daemon=True).start()
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(1)
 
-    threading.Thread(target=accept, name="listener", daemon=True).start()
-    return endpoint
+    def _admit(self, connection: socket.socket, host: str) -> None:
+        try:
+            connection.settimeout(CONNECT_TIMEOUT_S)
+            wire.read_into(connection, offered := bytearray(_SECRET_BYTES))
+            matches = [hmac.compare_digest(offered, each.secret) for each in self.endpoints]
+            if not any(matches):
+                raise ConnectionRefusedError
+            greeting.exchange(connection, f"{self._peer} on {host}")
+            _tune(connection)
+        except (OSError, VersionMismatchError) as error:
+            if isinstance(error, VersionMismatchError):
+                log.error("Refused a connection: %s", error)
+                self.mismatch = error
+            connection.close()
+        else:
+            self._on_caller(connection, matches.index(True))
+
+
+def listen(host: str, serve: Callable[[socket.socket], None], peer: str = "a peer") -> Endpoint:
+    """For as long as the process lives, call `serve` on a new thread for each caller, and then hang up."""
+
+    def on_caller(connection: socket.socket, number: int) -> None:
+        with connection, contextlib.suppress(OSError):
+            serve(connection)
+
+    return Listener(host, on_caller, peer).endpoints[0]

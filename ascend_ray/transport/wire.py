@@ -13,9 +13,17 @@ from typing import Any
 
 import msgspec
 
+from ascend_ray.console import log
+from ascend_ray.errors import EngineError
+
 _LENGTH = struct.Struct("<I")
 _MOST_UNSENT_BYTES = 256 << 20
 _PIECE_BYTES = 1 << 20
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError)
+
+
+class ProtocolError(EngineError):
+    """The other end cannot be understood."""
 
 
 def pack(message: object) -> bytes:
@@ -26,40 +34,42 @@ def pack(message: object) -> bytes:
 class Unpacker:
     """Cuts a stream of bytes into messages of the expected types."""
 
-    def __init__(self, expected: Any) -> None:
-        self._decoder = msgspec.msgpack.Decoder(expected)
+    def __init__(self, expected: Any, peer: str) -> None:
+        self._decoder, self._peer = msgspec.msgpack.Decoder(expected), peer
         self._pending = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Any]:
-        pending = self._pending
+    def feed(self, data: bytes) -> list[Any]:
+        pending, messages = self._pending, []
         pending += data
-        while len(pending) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(pending)[0]
-            if len(pending) < end:
-                return
-            body = pending[_LENGTH.size : end]
+        while len(pending) >= _LENGTH.size and len(pending) >= (end := _LENGTH.size + _LENGTH.unpack_from(pending)[0]):
+            try:
+                messages.append(self._decoder.decode(pending[_LENGTH.size : end]))
+            except _UNREADABLE as error:
+                raise _unreadable(self._peer, error) from None
             del pending[:end]
-            yield self._decoder.decode(body)
+        return messages
 
 
-def receive(connection: socket.socket, expected: Any) -> Iterator[Any]:
-    """Yield messages from a blocking socket until its other end closes."""
-    unpacker = Unpacker(expected)
+def _unreadable(peer: str, error: Exception) -> ProtocolError:
+    log.error("A message from %s cannot be read, so the connection is closed: %s", peer, error)
+    return ProtocolError(f"{peer} sent a message that cannot be read: {error}")
+
+
+def read_message(connection: socket.socket, expected: Any, peer: str = "a peer") -> Any:
+    """Exactly one, so that raw bytes or another reader can follow it."""
     try:
-        while data := connection.recv(1 << 16):
-            yield from unpacker.feed(data)
-    except (ConnectionError, TimeoutError):
-        return
+        return msgspec.msgpack.decode(read_body(connection), type=expected)
+    except _UNREADABLE as error:
+        raise _unreadable(peer, error) from None
 
 
-def read_message(connection: socket.socket, expected: Any) -> Any:
-    """Exactly one, so that raw bytes can follow it."""
+def read_body(connection: socket.socket) -> bytearray:
     read_into(connection, header := bytearray(_LENGTH.size))
     body, (size,) = bytearray(), _LENGTH.unpack(header)
     while len(body) < size:  # in pieces, since a damaged length may claim 4 GiB
         read_into(connection, piece := bytearray(min(size - len(body), _PIECE_BYTES)))
         body += piece
-    return msgspec.msgpack.decode(body, type=expected)
+    return body
 
 
 def read_into(connection: socket.socket, buffer: Any) -> None:
@@ -106,25 +116,34 @@ class Outbox:
 
 
 class Inbox:
-    """Messages from a blocking socket, one at a time."""
+    """Messages from a blocking socket. Reading raises EOFError once the other end has closed."""
 
-    def __init__(self, connection: socket.socket, expected: Any) -> None:
-        self._connection, self._unpacker = connection, Unpacker(expected)
+    def __init__(self, connection: socket.socket, expected: Any, peer: str = "a peer") -> None:
+        self._connection, self._unpacker = connection, Unpacker(expected, peer)
         self._messages: deque[Any] = deque()
 
+    def read(self) -> list[Any]:
+        """Waits for bytes, and returns the messages that they complete. For a caller that polls many sockets."""
+        try:
+            data = self._connection.recv(1 << 16)
+        except OSError:
+            data = b""
+        if not data:
+            raise EOFError
+        return self._unpacker.feed(data)
+
     def take(self, timeout: float | None = None) -> Any:
-        """None if none comes in time. Raises EOFError once the other end has closed."""
+        """The next message, or None if none comes in time."""
         while not self._messages:
             if timeout is not None and not _is_readable(self._connection, timeout):
                 return None
-            try:
-                data = self._connection.recv(1 << 16)
-            except OSError:
-                data = b""
-            if not data:
-                raise EOFError
-            self._messages.extend(self._unpacker.feed(data))
+            self._messages += self.read()
         return self._messages.popleft()
+
+    def __iter__(self) -> Iterator[Any]:
+        with contextlib.suppress(EOFError):
+            while True:
+                yield self.take()
 
 
 def _is_readable(connection: socket.socket, timeout: float) -> bool:
@@ -137,19 +156,32 @@ def _is_readable(connection: socket.socket, timeout: float) -> bool:
 
 
 class MessageProtocol(asyncio.Protocol):
-    """Hands each message to `on_message`, on the event loop."""
+    """Hands each message to `on_message`, on the event loop. `on_close` gets the error if one could not be read."""
 
-    def __init__(self, expected: Any, on_message: Callable[[Any], None], on_close: Callable[[], None]) -> None:
-        self._unpacker = Unpacker(expected)
-        self._on_message = on_message
-        self._on_close = on_close
+    def __init__(
+        self,
+        expected: Any,
+        on_message: Callable[[Any], None],
+        on_close: Callable[[ProtocolError | None], None],
+        peer: str = "a peer",
+    ) -> None:
+        self._unpacker, self._on_message, self._on_close = Unpacker(expected, peer), on_message, on_close
+        self._error: ProtocolError | None = None
+        self.on_open: Callable[[], None] = lambda: None  # before any message
 
     def connection_made(self, transport: Any) -> None:
         self.transport: asyncio.Transport = transport
+        self.on_open()
 
     def data_received(self, data: bytes) -> None:
-        for message in self._unpacker.feed(data):
+        try:
+            messages = self._unpacker.feed(data)
+        except ProtocolError as error:
+            self._error = error
+            self.transport.abort()
+            return
+        for message in messages:
             self._on_message(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._on_close()
+        self._on_close(self._error)

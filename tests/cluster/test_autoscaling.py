@@ -25,7 +25,7 @@ pytestmark = pytest.mark.slow  # even to import Serve
     ],
 )
 def test_the_policy_follows_each_pools_own_signal(role, stats, wanted):
-    from ascend_ray.cluster.autoscaling import policy, pressure
+    from ascend_ray.cluster.serve.autoscaling import policy, pressure
 
     pressures = {number: pressure(role, [each], Limits(99, 4, 100, 1000, 16)) for number, each in enumerate(stats)}
     context = SimpleNamespace(aggregated_metrics={"pressure": pressures}, running_replicas=list(pressures))

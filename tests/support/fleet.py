@@ -13,15 +13,43 @@ from ascend_ray.gateway.metrics.registry import Metrics
 from ascend_ray.gateway.routing.replicas import Replica
 from ascend_ray.gateway.routing.routed_request import RoutedRequest
 from ascend_ray.gateway.routing.router import Router
-from ascend_ray.protocol.events import EngineEvent, EngineInfo
+from ascend_ray.launch.connection import ReplicaConnection
+from ascend_ray.launch.registry import ReplicaEntry
+from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.requests import Sampling, SequenceRequest
-from ascend_ray.transport import wire
+from ascend_ray.transport import sockets
 from tests.support.group import ThreadGroup
 from tests.support.harness import Result
 from tests.support.server import wait_until
 
 ANY_ENGINE = EngineInfo(Limits(2**20, 1, 1, 1, 16), 1, "", "", "", [], 0, 0, 0, {}, [])
+
+
+class ListedRegistry:
+    """The replicas that a test lists."""
+
+    poll_period = 0.02
+
+    def __init__(self):
+        self.entries, self.polls, self.dials = [], 0, 0
+
+    def add(self, endpoint):
+        self.entries.append(ReplicaEntry(str(endpoint), len(self.entries), endpoint))
+
+    async def replicas(self):
+        self.polls += 1
+        return list(self.entries)
+
+    async def dial(self, entry):
+        self.dials += 1
+        return await asyncio.to_thread(sockets.dial, entry.endpoint), None
+
+    def explain_loss(self, entry):
+        return "its socket has closed"
+
+    def on_loss(self, reason):
+        pass
 
 
 class Listener:
@@ -88,13 +116,9 @@ class Fleet(Listener):
         group = self._stack.enter_context(ThreadGroup(folder, transfer=pool.transfer, **layout))
         group.server, (ours, theirs) = EngineServer(), socket.socketpair()
         group.server.serve(group.engine, group.info)
-        threading.Thread(target=group.server.attend, args=(theirs,), daemon=True).start()
+        threading.Thread(target=group.server.serve_gateway, args=(theirs,), daemon=True).start()
         replica = Replica(group.info.id, role, sum(each.role == role for each in self.router.replicas))
-        receiver = wire.MessageProtocol(EngineEvent, lambda event: self.router.on_event(replica, event), lambda: None)
-        replica.send = lambda command: receiver.transport.write(wire.pack(command))
-        self.router.replicas.append(replica)
-        connecting = self._loop.create_unix_connection(lambda: receiver, sock=ours)
-        asyncio.run_coroutine_threadsafe(connecting, self._loop).result()
+        asyncio.run_coroutine_threadsafe(ReplicaConnection(self.router, replica).open(ours), self._loop).result()
         wait_until(lambda: replica.info)
         return group
 

@@ -33,12 +33,21 @@ def test_a_long_message_leaves_the_bytes_that_follow_it():
     assert rest == b"raw"
 
 
+@pytest.mark.parametrize("read", [wire.read_message, lambda *arguments: wire.Inbox(*arguments).take()])
+def test_an_unreadable_message_is_logged(records, read):
+    near, far = socket.socketpair()
+    with near, far, pytest.raises(wire.ProtocolError, match="rank 3 sent"):
+        far.sendall(wire.pack(Notice("ready")))
+        read(near, Failure, "rank 3")
+    assert "rank 3 cannot be read" in records[0].getMessage()
+
+
 def test_where_the_bytes_are_cut_changes_nothing():
     messages = [Failure("é" * 200), Notice("ready"), Failure("")]
     data = b"".join(map(wire.pack, messages))
     for size in range(1, len(data) + 1):
         received = []
-        receiver = wire.MessageProtocol(EngineEvent, received.append, lambda: None)
+        receiver = wire.MessageProtocol(EngineEvent, received.append, lambda error: None)
         for start in range(0, len(data), size):
             receiver.data_received(data[start : start + size])
         assert received == messages

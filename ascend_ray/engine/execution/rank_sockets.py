@@ -22,7 +22,8 @@ class RankSockets:
         self._connections, self._stall_timeout = connections, stall_timeout
         self._selector = selectors.DefaultSelector()
         for rank, connection in enumerate(connections):
-            self._selector.register(connection, selectors.EVENT_READ, (rank, wire.Unpacker(rank_messages.FromRank)))
+            inbox = wire.Inbox(connection, rank_messages.FromRank, f"rank {rank}")
+            self._selector.register(connection, selectors.EVENT_READ, (rank, inbox))
         self.stuck: dict[int, str] = {}
 
     def __len__(self) -> int:
@@ -35,13 +36,12 @@ class RankSockets:
     def receive(self, timeout: float) -> Iterator[tuple[int, Any]]:
         """What arrives first. Raises if a rank has died or failed, notes those that are stuck, and logs their lines."""
         for key, _ in self._selector.select(timeout):
-            rank, unpacker = key.data
-            data = b""
-            with contextlib.suppress(OSError):
-                data = self._connections[rank].recv(1 << 20)
-            if not data:
-                raise EngineError(f"{self.name(rank)} has died")
-            for message in unpacker.feed(data):
+            rank, inbox = key.data
+            try:
+                messages = inbox.read()
+            except EOFError:
+                raise EngineError(f"{self.name(rank)} has died") from None
+            for message in messages:
                 if isinstance(message, Failure):
                     raise (UserError if message.user_error else EngineError)(f"{self.name(rank)}: {message.message}")
                 if isinstance(message, rank_messages.Stuck):

@@ -97,7 +97,7 @@ class Router:
 
     def on_event(self, replica: Replica, event: EngineEvent) -> None:
         if isinstance(event, EngineOutputs):
-            self._on_outputs(replica, event)
+            self.on_outputs(replica, event)
         elif isinstance(event, EngineInfo):
             replica.info, replica.targets = event, [DPRank(replica, event, dp_rank) for dp_rank in range(event.dp_size)]
             has_choice = event.dp_size > 1 or any(
@@ -115,13 +115,13 @@ class Router:
             for target in replica.targets if replica.is_draining else []:
                 replica.send(Recall(target.dp_rank, _ALL))
 
-    def remove(self, replica: Replica, reason: str) -> None:
+    def remove(self, replica: Replica, reason: str, *, planned: bool = False) -> None:
         """Nothing more may come from it, or a token could be delivered twice."""
         if replica in self.replicas:
             self.replicas.remove(replica)
-            self._evacuate(replica, Failure(reason))
+            self._evacuate(replica, Failure(reason, planned=planned))
 
-    def _on_outputs(self, replica: Replica, outputs: EngineOutputs) -> None:
+    def on_outputs(self, replica: Replica, outputs: EngineOutputs) -> None:
         target, routed_requests, now = replica.targets[outputs.dp_rank], self._routed, time.monotonic()
         target.record(outputs)
         replica.silent_since = now if any(each.load for each in replica.targets) else None

@@ -18,7 +18,7 @@ class KVReceiver(KVConnector):
 
     def __init__(self, caches: Caches, rules: TransferRules, address: str) -> None:
         super().__init__(caches, rules)
-        self.kv_endpoint = sockets.listen(address, self._serve)
+        self.kv_endpoint = sockets.listen(address, self._serve, "a prefill rank")
 
     def open(self, transfer: Transfer, new_request: NewRequest, pages: list[int]) -> TransferState:
         transfer_state = super().open(transfer, new_request, pages)

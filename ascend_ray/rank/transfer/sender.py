@@ -129,7 +129,9 @@ class _Peer:
         transfer_state.count(numbers.nbytes, self._channel.transport, began)
 
     def _meet(self, try_hccl: bool) -> None:
-        connection = sockets.dial(self._kv_endpoint, min(self._rules.timeout, sockets.CONNECT_TIMEOUT_S))
+        connection = sockets.dial(
+            self._kv_endpoint, min(self._rules.timeout, sockets.CONNECT_TIMEOUT_S), "the decode rank"
+        )
         self._channel = channel = Channel(connection, self._caches.backend, self._rules.timeout)
         welcome: Welcome = channel.hear(Welcome)
         for name, ours in self._caches.terms.items():

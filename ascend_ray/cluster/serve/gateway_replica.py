@@ -11,27 +11,28 @@ from ray.serve.handle import DeploymentHandle
 
 from ascend_ray.api import protocol
 from ascend_ray.api.app import build_app
-from ascend_ray.cluster.directory import Directory
-from ascend_ray.cluster.discovery import Discovery
-from ascend_ray.cluster.replica_log import start_log
+from ascend_ray.cluster.serve.registry import RayRegistry
+from ascend_ray.cluster.serve.store import PoolStore
 from ascend_ray.config.topology import ServedModel
+from ascend_ray.gateway.drain import SHUTTING_DOWN
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.response_store import Action
 from ascend_ray.gateway.service import Service
 from ascend_ray.gateway.text.model_text import ModelFolders, ModelText, on_this_node
 from ascend_ray.gateway.text.tokenizer import keep_transformers_off_torch
+from ascend_ray.launch.discovery import connect_pools
+from ascend_ray.launch.log_relay import start_log
 from ascend_ray.protocol.events import LogLine
 
 _POLL_S = 0.1
 _LOG_LINES = 10_000  # kept until the launcher asks
 _PEER_TIMEOUT_S = 3.0
-_SHUTTING_DOWN = "the server is shutting down"
 
 
 class ModelLaunch(msgspec.Struct):
     model: ServedModel
     folders: ModelFolders
-    directories: list[Directory]  # one for each pool
+    stores: list[PoolStore]  # one for each pool
 
 
 class GatewayLaunch(msgspec.Struct):
@@ -43,7 +44,7 @@ class GatewayLaunch(msgspec.Struct):
 
 class GatewayReplica:
     async def __init__(self, message: bytes, pools: dict[str, DeploymentHandle[Any]]) -> None:  # type: ignore[misc]
-        """`pools` is by the name of each one's directory."""
+        """`pools` is by the name of each one's store."""
         launch = msgspec.msgpack.decode(message, type=GatewayLaunch)
         self._unprinted: deque[LogLine] = deque(maxlen=_LOG_LINES)
         start_log(
@@ -70,17 +71,15 @@ class GatewayReplica:
 
     async def _open(self, launch: ModelLaunch, text: ModelText, pools: dict[str, DeploymentHandle[Any]]) -> Gateway:
         """Waits until each pool has had a replica, and until those that are there have introduced themselves."""
-        for directory in launch.directories:
-            while not (info := await asyncio.to_thread(directory.description)):
+        for store in launch.stores:
+            while not (info := await asyncio.to_thread(store.description)):
                 await asyncio.sleep(_POLL_S)
         assert info
         gateway = Gateway(launch.model, text, info)
-        by_role = {
-            pool.role: Discovery(gateway.router, pool.role, directory, pools[directory.name])
-            for pool, directory in zip(launch.model.pools, launch.directories, strict=True)
-        }
-        gateway.router.wake = lambda role: by_role[role].wake()
-        await asyncio.gather(*(discovery.start() for discovery in by_role.values()))
+        stores = zip(launch.model.pools, launch.stores, strict=True)
+        await connect_pools(
+            gateway.router, {pool.role: RayRegistry(store, pools[store.name]) for pool, store in stores}
+        )
         return gateway
 
     # For other gateways
@@ -106,7 +105,7 @@ class GatewayReplica:
 
     async def drain(self, give_up: bool) -> int:
         """Refuse new requests, and return how many are still running."""
-        self._service.refuse(_SHUTTING_DOWN)
+        self._service.refuse(SHUTTING_DOWN)
         if give_up:
-            self._service.fail(_SHUTTING_DOWN)
+            self._service.fail(SHUTTING_DOWN)
         return self._service.load

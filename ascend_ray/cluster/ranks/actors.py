@@ -1,9 +1,8 @@
 """A group's ranks as Ray actors. Ray only places them: each is called once, and then takes its steps from a socket."""
 
 import contextlib
-import hmac
 import os
-import secrets
+import queue
 import socket
 import time
 from typing import Any
@@ -13,11 +12,11 @@ import ray
 from ray.util.placement_group import remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from ascend_ray.cluster.placement import Bundle, ResourceRequest, reserve_tensor_group
-from ascend_ray.cluster.replica_log import relay_log
+from ascend_ray.cluster.ranks.placement import Bundle, ResourceRequest, reserve_tensor_group
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.startup import start_group_engine
 from ascend_ray.errors import EngineError
+from ascend_ray.launch.log_relay import relay_log
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.events import EngineInfo, Place
 from ascend_ray.protocol.launch import Launch
@@ -25,7 +24,7 @@ from ascend_ray.transport import sockets
 from ascend_ray.transport.sockets import Endpoint
 
 _START_TIMEOUT_S = 300.0
-_GREETING_TIMEOUT_S = 2.0
+_POLL_S = 0.2
 
 
 class Rank:
@@ -39,7 +38,7 @@ class Rank:
         device = f"NPU {npus[0]}" if npus else "CPU"
         npu = int(npus[0]) if npus and npus[0].isdigit() else None
         place = Place(context.get_node_id(), ray.util.get_node_ip_address(), device, os.getpid(), npu)
-        with sockets.dial(msgspec.msgpack.decode(message, type=Endpoint)) as connection:
+        with sockets.dial(msgspec.msgpack.decode(message, type=Endpoint), peer="the engine") as connection:
             service = RankService(connection, place)
             relay_log(service.relay)
             service.run()
@@ -94,23 +93,22 @@ class RankActors:
 
     def _connect(self) -> list[socket.socket]:
         """Each rank dials us, and its secret tells which one it is."""
-        host, keys = ray.util.get_node_ip_address(), [secrets.token_bytes(sockets.SECRET_BYTES) for _ in self._actors]
         connections: dict[int, socket.socket] = {}
-        with sockets.open_port(host) as listener:
-            listener.settimeout(0.2)
-            addresses = (Endpoint(host, listener.getsockname()[1], key) for key in keys)
-            calls = [
-                each.run.remote(msgspec.msgpack.encode(to)) for each, to in zip(self._actors, addresses, strict=True)
-            ]
+        arrivals: queue.SimpleQueue[tuple[socket.socket, int]] = queue.SimpleQueue()
+        host, ranks = ray.util.get_node_ip_address(), range(len(self._actors))
+        with contextlib.closing(
+            sockets.Listener(host, lambda *arrival: arrivals.put(arrival), "a rank", len(ranks))
+        ) as listener:
+            calls = [self._actors[rank].run.remote(msgspec.msgpack.encode(listener.endpoints[rank])) for rank in ranks]
             deadline = time.monotonic() + _START_TIMEOUT_S
-            while missing := [rank for rank in range(len(keys)) if rank not in connections]:
+            while missing := [rank for rank in ranks if rank not in connections]:
+                if listener.mismatch:
+                    raise listener.mismatch
                 self._check_starting(calls, missing[0], deadline)
-                with contextlib.suppress(OSError):
-                    connection = listener.accept()[0]
-                    offered = sockets.read_secret(connection, _GREETING_TIMEOUT_S)
-                    sockets.tune(connection)
-                    connections |= {rank: connection for rank in missing if hmac.compare_digest(offered, keys[rank])}
-        return [connections[rank] for rank in range(len(keys))]
+                with contextlib.suppress(queue.Empty):
+                    connection, rank = arrivals.get(timeout=_POLL_S)
+                    connections[rank] = connection
+        return [connections[rank] for rank in ranks]
 
     def _check_starting(self, calls: list[Any], awaited: int, deadline: float) -> None:
         def name(rank: int) -> str:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 
+from ascend_ray.cluster.runtime import compat
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
 
@@ -69,7 +69,7 @@ def resources_now(settings: EngineSettings, ranks: int) -> ResourceRequest:
 
 
 def has_room(resource_request: ResourceRequest, ranks: int) -> bool:
-    return sum(map(resource_request.fits, available_resources_per_node().values())) >= ranks
+    return sum(map(resource_request.fits, compat.free_resources_by_node().values())) >= ranks
 
 
 def await_room(resource_request: ResourceRequest, ranks: int) -> None:
@@ -88,13 +88,13 @@ def reserve_tensor_group(resource_request: ResourceRequest, ranks: int) -> list[
     """On one node if any has room, since these ranks talk twice in every layer. Neighbours in the list share nodes."""
     attempts = [("PACK", _TIMEOUT_S)]
     if (ranks > 1 or resource_request.nodes) and max(
-        map(resource_request.fits, available_resources_per_node().values())
+        map(resource_request.fits, compat.free_resources_by_node().values())
     ) >= ranks:
         attempts.insert(0, ("STRICT_PACK", _ONE_NODE_TIMEOUT_S))
     for strategy, timeout in attempts:
         # Beside the engine, so that removing the replica empties a node.
         here = ray.get_runtime_context().get_node_id() if strategy == "STRICT_PACK" and resource_request.nodes else None
-        group = placement_group([resource_request.bundle] * ranks, strategy, _soft_target_node_id=here)
+        group = compat.placement_group_near(here, [resource_request.bundle] * ranks, strategy)
         if group.wait(timeout):
             nodes = {node["NodeID"]: node for node in ray.nodes()}
             placed = sorted(placement_group_table(group)["bundles_to_node_id"].items(), key=lambda item: item[::-1])
@@ -104,7 +104,7 @@ def reserve_tensor_group(resource_request: ResourceRequest, ranks: int) -> list[
 
 
 def shortage(resource_request: ResourceRequest, ranks: int) -> UserError:
-    name, free = resource_request.resource, available_resources_per_node()
+    name, free = resource_request.resource, compat.free_resources_by_node()
     nodes = [
         (node["NodeManagerAddress"], free.get(node["NodeID"], {}).get(name, 0), node["Resources"].get(name, 0))
         for node in ray.nodes()

@@ -1,5 +1,6 @@
 """Runs the Serve application until a signal arrives."""
 
+import asyncio
 import contextlib
 import logging
 import re
@@ -15,18 +16,19 @@ import msgspec
 from ascend_ray.api.server import reserve_port
 from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.task import Kind, read_task
-from ascend_ray.cluster.connection import use_ray
-from ascend_ray.cluster.replica_log import repeat
+from ascend_ray.cluster.runtime.connection import use_ray
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import Stopwatch, log
 from ascend_ray.errors import EngineError, UserError
+from ascend_ray.gateway.drain import drain
 from ascend_ray.gateway.text.model_text import fetch_model
+from ascend_ray.launch.log_relay import repeat
 from ascend_ray.launch.summary import log_engine, log_times
 from ascend_ray.protocol.events import LogLine
 
 if TYPE_CHECKING:
-    from ascend_ray.cluster.application import Assembly
+    from ascend_ray.cluster.serve.application import ApplicationBuilder
 
 _LOG_PERIOD_S = 1.0
 _POLL_S = 0.1
@@ -51,12 +53,12 @@ def serve_on_ray(
             if settings.parallel.ray_address:
                 _require_python_proxy()
             log.warning("Serve's HAProxy has no TLS, so its slower Python proxy is used")
-        from ascend_ray.cluster.application import Assembly
+        from ascend_ray.cluster.serve.application import ApplicationBuilder
 
-        assembly = Assembly(settings, models, folders)
+        builder = ApplicationBuilder(settings, models, folders)
         with stopwatch.phase("replicas"):
-            gateways = _deploy(settings, assembly)
-        _log_pools(assembly, stopwatch)
+            gateways = _deploy(settings, builder)
+        _log_pools(builder, stopwatch)
         signals = _record_signals()
         on_ready(kind)
         while not signals:
@@ -65,21 +67,15 @@ def serve_on_ray(
             while not signals and time.monotonic() < due:
                 time.sleep(_POLL_S)
         _drain(gateways, settings.shutdown_timeout, is_urgent=lambda: len(signals) > 1)
-        for directory in (each for model in assembly.models for each in model.directories):
-            directory.erase()
+        for store in (each for model in builder.models for each in model.stores):
+            store.erase()
 
 
 def _require_python_proxy() -> None:
-    """HAProxy would ignore the certificate and speak plain HTTP. A cluster's own environment decides on it."""
-    import ray
+    """HAProxy would ignore the certificate and speak plain HTTP."""
+    from ascend_ray.cluster.runtime import compat
 
-    def uses_haproxy() -> bool:
-        from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
-
-        return RAY_SERVE_ENABLE_HA_PROXY
-
-    on_head = ray.remote(uses_haproxy).options(num_cpus=0, resources={"node:__internal_head__": 0.001})
-    if ray.get(on_head.remote()):
+    if compat.head_uses_haproxy():
         raise UserError(
             "--ssl-certfile cannot be used on this cluster, since Serve's HAProxy has no TLS; "
             "end TLS in front, or start Ray without RAY_SERVE_ENABLE_HA_PROXY"
@@ -113,14 +109,14 @@ def _own_serve(settings: ServerSettings) -> Iterator[None]:
             serve.shutdown()
 
 
-def _deploy(settings: ServerSettings, assembly: "Assembly") -> Any:
+def _deploy(settings: ServerSettings, builder: "ApplicationBuilder") -> Any:
     from ray import serve
 
     logging.getLogger("ray.serve").disabled = True
     http = {name: getattr(settings, name) for name in ("host", "port", "ssl_keyfile", "ssl_certfile")}
     serve.start(proxy_location="EveryNode", http_options=http, logging_config={"enable_access_log": False})
     try:
-        return serve.run(assembly.build(), name="ascend-ray")
+        return serve.run(builder.build(), name="ascend-ray")
     except RuntimeError as error:
         # Serve passes on only the text of a replica's traceback.
         applications = serve.status().applications.values()
@@ -131,10 +127,10 @@ def _deploy(settings: ServerSettings, assembly: "Assembly") -> Any:
         raise
 
 
-def _log_pools(assembly: "Assembly", stopwatch: Stopwatch) -> None:
-    for launch in assembly.models:
-        for pool, directory in zip(launch.model.pools, launch.directories, strict=True):
-            info = directory.description()
+def _log_pools(builder: "ApplicationBuilder", stopwatch: Stopwatch) -> None:
+    for launch in builder.models:
+        for pool, store in zip(launch.model.pools, launch.stores, strict=True):
+            info = store.description()
             assert info
             kind = launch.model.names[0] + ("" if pool.role == "both" else f", {pool.role}")
             log.info("Pool:     %s%s", kind, f", {pool.least} to {pool.most} replicas" * (pool.least < pool.most))
@@ -155,12 +151,10 @@ def _relay_log(gateways: Any) -> None:
 
 
 def _drain(gateways: Any, timeout: float, is_urgent: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + timeout
-    if load := sum(_ask(gateways, "drain", False)):
-        log.info("Draining %d requests for up to %g s; Ctrl-C ends them now", load, timeout)
-    while not is_urgent() and any(_ask(gateways, "drain", False)) and time.monotonic() < deadline:
-        time.sleep(_POLL_S)
-    _ask(gateways, "drain", True)
+    async def refuse_and_count(give_up: bool = False) -> int:
+        return sum(await asyncio.to_thread(_ask, gateways, "drain", give_up))
+
+    asyncio.run(drain(refuse_and_count, lambda: refuse_and_count(give_up=True), timeout, is_urgent))
     time.sleep(0.3)  # for the last replies to pass the proxy
 
 

@@ -1,7 +1,6 @@
 """A private Ray that keeps to this machine. Ray reads its settings on import, so it is imported only in here."""
 
 import contextlib
-import functools
 import logging
 import os
 import secrets
@@ -13,8 +12,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 import psutil
 
@@ -56,23 +53,21 @@ def embedded_ray(proxy: str | None) -> Iterator[None]:
     os.environ.pop("VLLM_API_KEY", None)
     before = set(psutil.Process().children(recursive=True))
     import ray
-    from ray._private.node import Node
+
+    from ascend_ray.cluster.runtime import compat
 
     try:
-        # The API server asks cloud metadata addresses where it is running, and has no switch for that.
-        with mock.patch.multiple(Node, start_api_server=_skip, start_monitor=_skip, start_log_monitor=_skip):
-            ray.init(
-                address="local",
-                num_cpus=system.usable_cores(),
-                num_gpus=0,
-                object_store_memory=_OBJECT_STORE_BYTES,
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-                runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"} if proxy else None,
-                _temp_dir=folder,
-                _system_config=_SYSTEM_CONFIG,
-            )
+        compat.init_private(
+            folder,
+            _SYSTEM_CONFIG,
+            num_cpus=system.usable_cores(),
+            num_gpus=0,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+            runtime_env={"worker_process_setup_hook": f"{__name__}.prepare_worker"} if proxy else None,
+        )
         os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"  # for this process only, which has no event loop
         reaper = _start_reaper(folder, set(psutil.Process().children(recursive=True)) - before)
         try:
@@ -104,12 +99,10 @@ def _start_reaper(folder: str, processes: set[psutil.Process]) -> subprocess.Pop
 
 def prepare_worker() -> None:
     """Runs in every worker, to change two things that Serve has no setting for."""
-    from ray._private.authentication import http_token_authentication as module
-
     from ascend_ray.api import protocol
+    from ascend_ray.cluster.runtime import compat
 
-    # HAProxy's metrics would be offered on all interfaces.
-    module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
+    compat.keep_haproxy_metrics_on_loopback()
     protocol.use_everywhere()
 
 
@@ -146,7 +139,3 @@ def _reserve_port() -> socket.socket:
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1", 0))
     return reservation
-
-
-def _skip(*args: Any, **kwargs: Any) -> None:
-    pass

@@ -6,7 +6,7 @@ import socket
 from collections.abc import Iterator
 from urllib.parse import urlsplit
 
-from ascend_ray.cluster.embedded import embedded_ray
+from ascend_ray.cluster.runtime.embedded import embedded_ray
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
 

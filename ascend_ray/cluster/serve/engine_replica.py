@@ -9,26 +9,27 @@ import msgspec
 import ray
 from ray import serve
 
-from ascend_ray.cluster import autoscaling
-from ascend_ray.cluster.directory import Directory
-from ascend_ray.cluster.group_keeper import GroupKeeper, with_dp_size
-from ascend_ray.cluster.placement import ResourceRequest, await_room
-from ascend_ray.cluster.replica_log import start_log
+from ascend_ray.cluster.ranks.launcher import ActorLauncher
+from ascend_ray.cluster.ranks.placement import ResourceRequest, await_room
+from ascend_ray.cluster.serve import autoscaling
+from ascend_ray.cluster.serve.store import PoolStore
 from ascend_ray.console import log
 from ascend_ray.engine.server import EngineServer
-from ascend_ray.engine.startup import start_engine
+from ascend_ray.engine.startup import InProcessLauncher, RankLauncher
+from ascend_ray.engine.supervisor import Supervisor, with_dp_size
+from ascend_ray.launch.log_relay import start_log
 from ascend_ray.launch.summary import log_engine
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.transport import sockets
 
-_LAST_WORDS_S = 0.2  # for the gateways to hear why
+_LAST_MESSAGES_S = 0.2  # for the gateways to hear why
 
 
 class EngineLaunch(msgspec.Struct):
     launch: Launch
     resource_request: ResourceRequest | None  # without one, the single rank runs in the replica's own process
-    directory: Directory
+    store: PoolStore
     drain_timeout: float
     has_launcher: bool
 
@@ -39,25 +40,21 @@ class EngineReplica:
     def __init__(self, message: bytes) -> None:
         self._own = own = msgspec.msgpack.decode(message, type=EngineLaunch)
         launch, address = own.launch, ray.util.get_node_ip_address()
-        self._server = EngineServer(resizes=own.resource_request is not None)
+        self._server = EngineServer()
         start_log(launch.settings.observability.log_format, self._server.relay if own.has_launcher else None)
-        own.directory.enter(
-            serve.get_replica_context().replica_id.unique_id, sockets.listen(address, self._server.attend)
-        )
-        self._keeper = None
+        endpoint = sockets.listen(address, self._server.serve_gateway, "a gateway")
+        own.store.register(serve.get_replica_context().replica_id.unique_id, endpoint)
+        launcher: RankLauncher = InProcessLauncher()
         if own.resource_request:
-            if sibling := own.directory.description():  # the pool may have been resized
+            if sibling := own.store.description():  # the pool may have been resized
                 launch = with_dp_size(launch, sibling.dp_size)
             await_room(own.resource_request, launch.settings.total_ranks)
-            self._keeper = GroupKeeper(self._server, launch, own.resource_request)
-            self._keeper.on_change, info = self._describe, self._keeper.info
-        else:
-            engine, info = start_engine(msgspec.structs.replace(launch, address=address))
-            self._server.serve(engine, info)
-        self._describe(info)
+            launcher = ActorLauncher(own.resource_request)
+        self._supervisor = Supervisor(self._server, launcher, on_ready=self._describe)
+        self._supervisor.start(msgspec.structs.replace(launch, address=address))
         if not own.has_launcher:
-            log_engine(info)
-        threading.Thread(target=self._exit_after_failure, name="keeper", daemon=True).start()
+            log_engine(self._supervisor.info)
+        threading.Thread(target=self._exit_after_failure, name="supervisor", daemon=True).start()
 
     async def wake(self) -> None:
         """Serve starts a replica for a call that finds none."""
@@ -79,17 +76,17 @@ class EngineReplica:
         """Serve awaits this before it removes the replica."""
         if hasattr(self, "_limits"):
             await asyncio.to_thread(self._server.drain, self._own.drain_timeout)
-            await asyncio.sleep(_LAST_WORDS_S)
+            await asyncio.sleep(_LAST_MESSAGES_S)
 
     def _describe(self, info: EngineInfo) -> None:
         self._limits = info.limits
-        self._own.directory.describe(info)
+        self._own.store.describe(info)
 
     def _exit_after_failure(self) -> None:
         """Serve replaces a dead replica at once, but a sick one only after three checks."""
         try:
-            self._keeper.run() if self._keeper else self._server.events.get()
+            self._supervisor.run()
         except Exception:
             log.exception("The group could not be rebuilt")
-        time.sleep(_LAST_WORDS_S)
+        time.sleep(_LAST_MESSAGES_S)
         os._exit(1)

@@ -1,6 +1,5 @@
 """The Serve application: gateways in front, and a deployment for each pool of each model."""
 
-import secrets
 from typing import Any
 
 import msgspec
@@ -8,16 +7,16 @@ import ray
 from ray import serve
 
 from ascend_ray.api.http.guards import digest_key
-from ascend_ray.cluster.autoscaling import scaling_options
-from ascend_ray.cluster.directory import Directory
-from ascend_ray.cluster.engine_replica import EngineLaunch, EngineReplica
-from ascend_ray.cluster.gateway_replica import GatewayLaunch, GatewayReplica, ModelLaunch
-from ascend_ray.cluster.placement import ResourceRequest, choose_resources, wants_npus
+from ascend_ray.cluster.ranks.placement import ResourceRequest, choose_resources, wants_npus
+from ascend_ray.cluster.serve.autoscaling import scaling_options
+from ascend_ray.cluster.serve.engine_replica import EngineLaunch, EngineReplica
+from ascend_ray.cluster.serve.gateway_replica import GatewayLaunch, GatewayReplica, ModelLaunch
+from ascend_ray.cluster.serve.store import PoolStore
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import Pool, ServedModel, count_ranks
 from ascend_ray.gateway.text.model_text import ModelFolders
-from ascend_ray.host import system
+from ascend_ray.launch.launches import make_launches
 from ascend_ray.protocol.launch import Launch
 
 # Serve's default is 5. Queueing is the scheduler's job, so Serve must not hold requests back.
@@ -26,25 +25,26 @@ _FAILED_CHECKS = 3  # after which Serve gives a replica up
 _SHORTEST_CHECK_S = 2.0
 
 
-class Assembly:
+class ApplicationBuilder:
     """For `ascend-ray serve`, which stays to print the log and to drain."""
 
     has_launcher = True
 
     def __init__(self, settings: ServerSettings, models: list[ServedModel], folders: list[ModelFolders]) -> None:
-        self._settings, self._name, self._free_bytes = settings, secrets.token_hex(8), system.free_memory_bytes()
+        self._settings, self._launches = settings, make_launches(models, folders)
         self._initial_ranks, self._most_ranks = count_ranks(models, at_most=False), count_ranks(models, at_most=True)
+        name = self._launches[0][0].name
         self.models = [
-            ModelLaunch(model, own, [Directory(f"{self._name}/{number}/{pool.role}") for pool in model.pools])
+            ModelLaunch(model, own, [PoolStore(f"{name}/{number}/{pool.role}") for pool in model.pools])
             for number, (model, own) in enumerate(zip(models, folders, strict=True))
         ]
 
     def build(self) -> serve.Application:
         settings, pools = self._settings, {}
-        for number, launch in enumerate(self.models):
-            for pool, directory in zip(launch.model.pools, launch.directories, strict=True):
+        for number, (model, launches) in enumerate(zip(self.models, self._launches, strict=True)):
+            for pool, launch, store in zip(model.model.pools, launches, model.stores, strict=True):
                 name = ("engine" if pool.role == "both" else pool.role) + (f"-{number}" if number else "")
-                pools[directory.name] = self._bind_pool(name, pool, launch.folders, directory)
+                pools[store.name] = self._bind_pool(name, pool, launch, store)
         digests = [digest_key(key) for key in settings.api_key or []]
         own = GatewayLaunch(self.models, digests, settings.api_server_count > 1, self.has_launcher)
         gateway = serve.deployment(
@@ -57,18 +57,8 @@ class Assembly:
         application: serve.Application = gateway.bind(msgspec.msgpack.encode(own), pools)
         return application
 
-    def _bind_pool(self, name: str, pool: Pool, folders: ModelFolders, directory: Directory) -> serve.Application:
+    def _bind_pool(self, name: str, pool: Pool, launch: Launch, store: PoolStore) -> serve.Application:
         settings, drain_timeout = pool.settings, self._settings.shutdown_timeout
-        launch = Launch(
-            settings,
-            folders.model,
-            settings.parallel.data_parallel_size,
-            self._most_ranks,
-            self._free_bytes,
-            self._name,
-            folders.revision,
-            transfer=pool.transfer,
-        )
         deployment = serve.deployment(
             EngineReplica,
             name=name,
@@ -80,9 +70,7 @@ class Assembly:
         )
         bound: serve.Application = deployment.bind(
             msgspec.msgpack.encode(
-                EngineLaunch(
-                    launch, self._resource_request(name, settings), directory, drain_timeout, self.has_launcher
-                )
+                EngineLaunch(launch, self._resource_request(name, settings), store, drain_timeout, self.has_launcher)
             )
         )
         return bound

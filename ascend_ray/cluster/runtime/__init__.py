@@ -1,0 +1,1 @@
+"""The Ray to run on, and what we use of its insides."""

@@ -1,0 +1,91 @@
+"""All that we use of Ray's private interfaces. A new release of Ray is checked against this file and its test.
+
+Importing it imports Ray, so an embedded Ray's variables must be set first.
+"""
+
+import functools
+from typing import Any
+
+import ray
+from ray._private import state
+from ray._private.node import Node
+from ray.experimental import internal_kv
+from ray.util.placement_group import PlacementGroup, placement_group
+
+_NAMESPACE = b"ascend-ray"
+_PREEMPTION = 2  # the one DrainNodeReason that a busy node cannot refuse
+# The API server asks cloud metadata addresses where it is running, and has no switch for that.
+UNWANTED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+
+
+def init_private(folder: str, system_config: dict[str, Any], **options: Any) -> None:
+    """`ray.init` for a new cluster that keeps its files in `folder`."""
+    originals = {name: getattr(Node, name) for name in UNWANTED_SERVICES}
+    try:
+        for name in originals:
+            setattr(Node, name, lambda *args, **kwargs: None)
+        ray.init(address="local", _temp_dir=folder, _system_config=system_config, **options)
+    finally:
+        for name, method in originals.items():
+            setattr(Node, name, method)
+
+
+def keep_haproxy_metrics_on_loopback() -> None:
+    """In this process. They would be offered on all interfaces."""
+    from ray._private.authentication import http_token_authentication as module
+
+    module.start_metrics_wsgi_server = functools.partial(module.start_metrics_wsgi_server, addr="127.0.0.1")
+
+
+def uses_haproxy() -> bool:
+    from ray.serve._private.constants import RAY_SERVE_ENABLE_HA_PROXY
+
+    return RAY_SERVE_ENABLE_HA_PROXY
+
+
+def head_uses_haproxy() -> bool:
+    """A cluster's own environment decides on it."""
+    on_head = ray.remote(uses_haproxy).options(num_cpus=0, resources={"node:__internal_head__": 0.001})
+    return bool(ray.get(on_head.remote()))
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    return dict(state.available_resources_per_node())
+
+
+def placement_group_near(node: str | None, bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:
+    """On that node if it has room."""
+    group: PlacementGroup = placement_group(bundles, strategy, _soft_target_node_id=node)
+    return group
+
+
+def is_dead(actor: str) -> bool:
+    return bool(state.actors(actor).get("State", "DEAD") == "DEAD")
+
+
+def has_serve_replicas(node: str) -> bool:
+    return any(
+        actor["Address"]["NodeID"] == node and actor["ActorClassName"].startswith("ServeReplica")
+        for actor in state.actors(actor_state_name="ALIVE").values()
+    )
+
+
+def drain_node(node: str, reason: str, deadline: float) -> None:
+    internal_kv.internal_kv_get_gcs_client().drain_node(node, _PREEMPTION, reason, int(deadline * 1000))
+
+
+def store_put(key: str, value: bytes, *, overwrite: bool = True) -> bool:
+    """Whether the key was new."""
+    return not internal_kv._internal_kv_put(key, value, overwrite, namespace=_NAMESPACE)
+
+
+def store_get(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+
+
+def store_keys(prefix: str) -> list[str]:
+    return [key.decode() for key in internal_kv._internal_kv_list(prefix, namespace=_NAMESPACE)]
+
+
+def store_erase(prefix: str) -> None:
+    internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)

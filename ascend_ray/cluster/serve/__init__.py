@@ -1,0 +1,1 @@
+"""Gateways and engines as a Ray Serve application."""

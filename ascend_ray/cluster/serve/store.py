@@ -1,0 +1,81 @@
+"""What a pool keeps in Ray's own store, which outlives any process of ours and any release."""
+
+import functools
+import itertools
+from typing import Any
+
+import msgspec
+import ray
+
+from ascend_ray.cluster.runtime import compat
+from ascend_ray.console import log
+from ascend_ray.protocol.events import EngineInfo
+from ascend_ray.transport import greeting
+from ascend_ray.transport.greeting import Version, VersionMismatchError
+from ascend_ray.transport.sockets import Endpoint
+
+
+class StoredReplica(msgspec.Struct, frozen=True):
+    """Other releases read this too, so it may only gain fields with defaults."""
+
+    id: str
+    actor: str
+    number: int
+    endpoint: Endpoint
+    version: Version = greeting.UNVERSIONED
+
+
+class PoolStore(msgspec.Struct, frozen=True):
+    name: str
+
+    def register(self, replica_id: str, endpoint: Endpoint) -> None:
+        """Under the lowest number that no living replica has, so that metrics keep their labels."""
+        actor = ray.get_runtime_context().get_actor_id() or ""
+        for number in itertools.count():
+            key, entry = f"replica/{number}", StoredReplica(replica_id, actor, number, endpoint, greeting.own_version())
+            if self._put(key, entry, overwrite=False):
+                return
+            holder = self._get(key, StoredReplica)
+            if holder and compat.is_dead(holder.actor) and self._put(f"heir/{holder.actor}", actor, overwrite=False):
+                self._put(key, entry)
+                return
+
+    def replicas(self) -> list[StoredReplica]:
+        """Dead replicas stay listed until their numbers are taken."""
+        return [entry for key in self._keys("replica/") if (entry := self._get(key, StoredReplica))]
+
+    def describe(self, info: EngineInfo) -> None:
+        self._put(f"info/{greeting.PROTOCOL_VERSION}", info)
+
+    def description(self) -> EngineInfo | None:
+        """Of the latest replica that speaks our protocol, even if the pool has since scaled to zero."""
+        info: EngineInfo | None = self._get(f"info/{greeting.PROTOCOL_VERSION}", EngineInfo)
+        for entry in [] if info else self.replicas():
+            if entry.version.protocol != greeting.PROTOCOL_VERSION:
+                _log_once(f"Waiting for another replica: {VersionMismatchError(f'replica {entry.id}', entry.version)}")
+        return info
+
+    def erase(self) -> None:
+        compat.store_erase(f"{self.name}/")
+
+    def _keys(self, prefix: str) -> list[str]:
+        return sorted(key.removeprefix(f"{self.name}/") for key in compat.store_keys(f"{self.name}/{prefix}"))
+
+    def _put(self, key: str, value: object, *, overwrite: bool = True) -> bool:
+        """Whether the key was new."""
+        return compat.store_put(f"{self.name}/{key}", msgspec.msgpack.encode(value), overwrite=overwrite)
+
+    def _get(self, key: str, expected: Any) -> Any:
+        """None if it is absent or cannot be read."""
+        data = compat.store_get(f"{self.name}/{key}")
+        try:
+            return msgspec.msgpack.decode(data, type=expected) if data else None
+        except msgspec.DecodeError as error:
+            _log_once(f"Ray's store has an entry {self.name}/{key} that {greeting.own_version()} cannot read: {error}")
+            return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _log_once(message: str) -> None:
+    """The store is polled."""
+    log.error("%s", message)

@@ -1,0 +1,34 @@
+"""How a gateway finds the replicas of a pool."""
+
+import socket
+from typing import Protocol
+
+from msgspec import Struct
+
+from ascend_ray.protocol.events import EngineInfo
+from ascend_ray.transport.sockets import Endpoint
+
+
+class ReplicaEntry(Struct, frozen=True):
+    id: str
+    number: int  # in its pool; a replacement takes it over
+    endpoint: Endpoint | None = None  # unless the registry already has a socket to it
+
+
+class Registry(Protocol):
+    poll_period: float | None  # seconds between two looks at `replicas`; None if no other ever comes
+
+    async def replicas(self) -> list[ReplicaEntry]:
+        """Those that are alive now, ready or not."""
+
+    async def dial(self, entry: ReplicaEntry) -> tuple[socket.socket, EngineInfo | None]:
+        """A socket on which greetings have been exchanged, and the engine's introduction if that has been read too."""
+
+    def explain_loss(self, entry: ReplicaEntry) -> str:
+        """Why its socket has closed."""
+
+    def on_loss(self, reason: str) -> None:
+        """A replica has gone, and the router is about to hear of it."""
+
+    async def wake(self) -> None:
+        """A request waits for a pool that may have scaled to zero."""
