@@ -20,7 +20,7 @@ class CompletionOutput:
     token_ids: list[int]
     cumulative_logprob: float | None
     logprobs: list[dict[int, Logprob]] | None
-    finish_reason: str | None
+    finish_reason: str | None  # "stop", "length", or "error" if it failed beside other prompts
     stop_reason: str | int | None
 
 
@@ -55,4 +55,4 @@ class PoolingRequestOutput(Generic[Output]):
     request_id: str
     prompt_token_ids: list[int]
     outputs: Output
-    finished: bool = True
+    finished: bool = True  # false if it failed beside other prompts; its numbers are then NaN

@@ -1,12 +1,12 @@
-"""Turns one model's requests into sequences, and hands each frame's tokens to the requests they belong to."""
+"""Turns one model's requests into sequences, and hands each step's tokens to the requests they belong to."""
 
+import asyncio
 import itertools
 import random
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from msgspec import structs
 
@@ -18,14 +18,17 @@ from ascend_ray.gateway.grammars.builder import GrammarBuilder
 from ascend_ray.gateway.media.limits import extra_positions, require_memory
 from ascend_ray.gateway.metrics.registry import Metrics
 from ascend_ray.gateway.metrics.statistics import ChoiceClock, ThroughputLog
+from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
 from ascend_ray.gateway.requests.generation import Choice, Generation
-from ascend_ray.gateway.requests.params import ModelRules, SamplingParams
+from ascend_ray.gateway.requests.input_processor import InputProcessor
+from ascend_ray.gateway.requests.params import ModelRules
+from ascend_ray.gateway.requests.request import GenerateRequest
 from ascend_ray.gateway.routing.routed_request import RoutedRequest
 from ascend_ray.gateway.routing.router import Router
 from ascend_ray.gateway.text.model_text import ModelText
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.outputs import EngineOutputs
-from ascend_ray.protocol.requests import Grammar, Media, Pooling, RequestOptions, SequenceRequest
+from ascend_ray.protocol.requests import SequenceRequest
 
 _PURPOSES = {
     "generate": "generates text (/v1/chat/completions, /v1/completions, /v1/responses)",
@@ -35,40 +38,28 @@ _PURPOSES = {
 }
 
 
-class Extras(NamedTuple):
-    """What some prompts bring along."""
-
-    grammar: Grammar | None = None
-    shown_ids: frozenset[int] = frozenset()  # special tokens that a parser must see in the text
-    audio: bytes = b""
-    media: Sequence[Media] = ()
-    pooling: Pooling | None = None
-    second_text: int | None = None  # where it begins, for a model that tells a pair's texts apart
-
-
 @dataclass(slots=True)
 class _Live:
     generation: Generation
-    index: int
+    choice: Choice
     clock: ChoiceClock
-
-    @property
-    def media(self) -> list[Media]:
-        return self.generation.choices[self.index].request.media
 
 
 class Gateway:
     """Lives on one event loop."""
 
-    def __init__(self, model: ServedModel, text: ModelText, info: EngineInfo) -> None:
+    def __init__(self, model: ServedModel, text: ModelText, info: EngineInfo, *, number: int = 0) -> None:
+        """Each gateway of a server has its own `number`, and so its own seeds."""
         self.model, self.text, settings = model, text, model.settings
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
         self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.frontend, eos_ids)
         self.metrics = Metrics(model.names[0], info, prefix_caching=settings.cache.enable_prefix_caching)
         self.grammars = GrammarBuilder(text.tokenizer, info.vocab_size, eos_ids)
+        self.inputs = InputProcessor(model, text, self.rules, self.grammars)
         self.router = Router(model, self)
         self._live: dict[str, _Live] = {}
-        self._seeds = random.Random(settings.frontend.seed)
+        seed = settings.frontend.seed
+        self._seeds = random.Random(f"{seed}/{number}" if number and seed is not None else seed)
         self._ids = map(f"{secrets.token_hex(4)}-{{}}".format, itertools.count())
         self._throughput = None if settings.observability.disable_log_stats else ThroughputLog(self.metrics)
 
@@ -83,82 +74,76 @@ class Gateway:
             raise RequestError(f"the model {self.model.names[0]} cannot do this: it only {_PURPOSES[own]}", "model")
         self.router.require_room()
 
+    async def generate(
+        self, *requests: GenerateRequest, request_id: str = "", isolates_failures: bool = False
+    ) -> Generation:
+        """Prepare the requests, then `start` them as one."""
+        self.require("generate")
+        prompts: list[EnginePrompt] = []
+        for request in requests:
+            if prompts:
+                await asyncio.sleep(0)  # thousands of them must not hold up the running streams
+            prompts += await self.inputs.prepare(request)
+        return self.start(prompts, request_id=request_id, isolates_failures=isolates_failures)
+
     def start(
         self,
-        prompts: Sequence[list[int]],
-        params: Sequence[SamplingParams],
-        extras: Sequence[Extras] | None = None,
+        prompts: Sequence[EnginePrompt],
         *,
-        cache_salt: str = "",
         request_id: str = "",
+        isolates_failures: bool = False,
         is_admitted: bool = False,  # it continues a request, which a full queue must not cut short
     ) -> Generation:
         """Check every prompt, then start them all. The caller must `cancel` the result unless it finishes."""
         if not is_admitted or self.router.refusal:
             self.router.require_room()
-        choices, request_id = [], request_id or secrets.token_hex(16)
-        options = RequestOptions(cache_salt=cache_salt)
-        extras = extras or [Extras()] * len(prompts)
-        logged_id = request_id if self.model.settings.observability.enable_log_requests else ""
-        for prompt_index, (prompt, own, extra) in enumerate(zip(prompts, params, extras, strict=True)):
-            media, length = list(extra.media), len(prompt)
-            if media:
-                require_memory(media, own.n, (item for live in self._live.values() for item in live.media))
-                length += extra_positions(media)
-            self.rules.check_length(length, max(own.min_tokens, int(own.max_tokens != 0)))
-            token_ids = self.rules.check_token_ids(prompt, "prompt")
-            sampling = self.rules.to_sampling(own, length, self._seeds.getrandbits(63))
-            if extra.grammar and (own.min_tokens or own.ignore_eos):
-                param = "ignore_eos" if own.ignore_eos else "min_tokens"
-                raise RequestError(f"{param} cannot be used with a grammar, which decides where the reply ends", param)
-            if extra.pooling:
-                sampling = structs.replace(sampling, pooling=extra.pooling, label_tokens=self.text.label_ids)
-            if (start := extra.second_text) is not None:
-                token_ids[start:] = [token + self.rules.vocab_size for token in token_ids[start:]]
-            for number in range(own.n):
-                request = SequenceRequest(next(self._ids), token_ids, sampling, number, options, logged_id)
-                request.grammar, request.audio, request.media = extra.grammar, extra.audio, media
-                choices.append(Choice(request, prompt_index, own, self.text.tokenizer, extra.shown_ids))
-        if not choices:
+        if not prompts:
             raise RequestError("there is no prompt", "prompt")
+        request_id = request_id or secrets.token_hex(16)
+        logged_id = request_id if self.model.settings.observability.enable_log_requests else ""
+        choices: list[Choice] = []
+        routed = []
+        for prompt in prompts:
+            failed_engines: set[str] = set()
+            for request in self._sequences(prompt, logged_id):
+                choices.append(choice := Choice(len(choices), request, prompt, self.text.tokenizer))
+                routed.append(RoutedRequest(request, choice.token_ids, choice.prompt_scores, failed_engines))
 
-        generation, now = Generation(choices, request_id), time.monotonic()
+        generation, now = Generation(choices, request_id, isolates_failures), time.monotonic()
         if logged_id:
-            tokens, own_id = sum(map(len, prompts)), {"request_id": logged_id}
+            tokens, own_id = sum(len(prompt.token_ids) for prompt in prompts), {"request_id": logged_id}
             log.info("Received %d prompt tokens for %s, n=%d", tokens, self.model.names[0], len(choices), extra=own_id)
-        for index, choice in enumerate(choices):
-            self._live[choice.request.id] = _Live(generation, index, ChoiceClock(self.metrics.engine("0"), choice, now))
-        failures = [set[str]() for _ in prompts]
-        self.router.submit(
-            [
-                RoutedRequest(each.request, each.token_ids, each.prompt_scores, failures[each.prompt_index])
-                for each in choices
-            ]
-        )
+        for choice in choices:
+            self._live[choice.request.id] = _Live(
+                generation, choice, ChoiceClock(self.metrics.engine("0"), choice, now)
+            )
+        self.router.submit(routed)
         if self._throughput:
             self._throughput.wake()
         return generation
 
-    async def finish(self, generation: Generation) -> list[Choice]:
+    async def finish(self, generation: Generation, advance: Callable[[int], None] | None = None) -> list[Choice]:
         try:
-            await generation.finish()
+            await generation.finish(advance)
         finally:
             self.cancel(generation)
         return generation.choices
 
     def cancel(self, generation: Generation, reason: str = "abort") -> None:
-        ids = [choice.request.id for choice in generation.choices if choice.request.id in self._live]
-        for sequence_id in ids:
-            self._live.pop(sequence_id).clock.abandon(reason)
-        if ids:
-            self.router.abort(ids)
+        self._abort([choice.request.id for choice in generation.choices if choice.request.id in self._live], reason)
 
     def fail(self, message: str, ids: list[str] | None = None) -> None:
-        """End the requests that own these sequences, or all requests, with an error."""
+        """End these sequences with an error, and with them their requests unless they isolate failures; or end all."""
         for sequence_id in list(self._live) if ids is None else ids:
-            if live := self._live.get(sequence_id):
-                if not self.router.refusal:
-                    log.warning("A request has failed: %s", message, extra={"request_id": live.generation.request_id})
+            if not (live := self._live.get(sequence_id)):
+                continue
+            if not self.router.refusal:
+                log.warning("A request has failed: %s", message, extra={"request_id": live.generation.request_id})
+            if live.generation.isolates_failures and ids is not None:
+                live.choice.fail(message)
+                live.generation.announce(live.choice)
+                self._abort([sequence_id], "error")
+            else:
                 live.generation.fail(GenerationError(message))
                 self.cancel(live.generation, "error")
 
@@ -174,7 +159,7 @@ class Gateway:
         for output in outputs.sequences:
             if (live := self._live.get(output.id)) is None:
                 continue  # the engine may run a step or two past a stop string or a cancellation
-            choice = live.generation.choices[live.index]
+            choice = live.choice
             if output.finish_reason == "error":
                 cause = "the model produced logits that are not finite; with float16, try bfloat16"
                 stuck = "the grammar allows no token here, or is too complex to tell in one step; or else "
@@ -185,10 +170,48 @@ class Gateway:
                 live.clock.admit(metrics, output.admission)
             if output.token_ids or output.finish_reason:
                 live.clock.tick(now)
-                live.generation.announce(live.index)
+                live.generation.announce(choice)
             if choice.finish_reason:
                 del self._live[output.id]
                 if not output.finish_reason:
                     stopped.append(output.id)
         if stopped:
             self.router.abort(stopped)
+
+    def _sequences(self, prompt: EnginePrompt, logged_id: str) -> list[SequenceRequest]:
+        params, media, length = prompt.params, list(prompt.media), len(prompt.token_ids)
+        if media:
+            require_memory(
+                media, params.n, (item for live in self._live.values() for item in live.choice.request.media)
+            )
+            length += extra_positions(media)
+        self.rules.check_length(length, max(params.min_tokens, int(params.max_tokens != 0)))
+        token_ids = self.rules.check_token_ids(prompt.token_ids, "prompt")
+        sampling = self.rules.to_sampling(params, length, self._seeds.getrandbits(63))
+        if prompt.grammar and (params.min_tokens or params.ignore_eos):
+            param = "ignore_eos" if params.ignore_eos else "min_tokens"
+            raise RequestError(f"{param} cannot be used with a grammar, which decides where the reply ends", param)
+        if prompt.pooling:
+            sampling = structs.replace(sampling, pooling=prompt.pooling, label_tokens=self.text.label_ids)
+        if (start := prompt.second_text) is not None:
+            token_ids[start:] = [token + self.rules.vocab_size for token in token_ids[start:]]
+        return [
+            SequenceRequest(
+                next(self._ids),
+                token_ids,
+                sampling,
+                choice=number,
+                options=prompt.options,
+                request_id=logged_id,
+                grammar=prompt.grammar,
+                audio=prompt.audio,
+                media=media,
+            )
+            for number in range(params.n)
+        ]
+
+    def _abort(self, ids: list[str], reason: str) -> None:
+        for sequence_id in ids:
+            self._live.pop(sequence_id).clock.abandon(reason)
+        if ids:
+            self.router.abort(ids)

@@ -1,10 +1,11 @@
 """The offline interface, shaped like vLLM's."""
 
 import asyncio
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,14 +14,15 @@ from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.topology import offline_model
 from ascend_ray.console import Stopwatch, configure_logging, log, progress
 from ascend_ray.errors import RequestError
-from ascend_ray.gateway.gateway import Extras
 from ascend_ray.gateway.grammars.builder import grammar_spec_of
-from ascend_ray.gateway.media.sources import Source, list_media, split_media
+from ascend_ray.gateway.media.sources import Source, list_media
 from ascend_ray.gateway.requests.generation import Choice
 from ascend_ray.gateway.requests.params import SamplingParams, StructuredOutputsParams
+from ascend_ray.gateway.requests.request import Conversation, GenerateRequest
 from ascend_ray.gateway.tasks.pooling import Input, Pooled, PoolingHandler, PoolingOptions, Vector
 from ascend_ray.launch.local_engine import LocalEngine
 from ascend_ray.launch.summary import log_summary
+from ascend_ray.offline.results import report_failures, request_output
 from ascend_ray.outputs import (
     ClassificationOutput,
     CompletionOutput,
@@ -30,7 +32,6 @@ from ascend_ray.outputs import (
     RequestOutput,
     ScoringOutput,
 )
-from ascend_ray.protocol.outputs import TokenLogprobs
 
 __all__ = [
     "LLM",
@@ -53,11 +54,11 @@ class PoolingParams:
     use_activation: bool | None = None  # false gives embeddings that are not normalised, or logits
 
 
-class _Read(NamedTuple):
-    text: str | None
-    token_ids: list[int]
-    sources: Sequence[Source] = ()
-    resizing: dict[str, Any] | None = None
+class _Input(NamedTuple):
+    content: Conversation | list[str] | list[list[int]]  # a list has one prompt
+    media: Sequence[Source] = ()
+    mm_processor_kwargs: dict[str, Any] | None = None
+    text: str | None = None  # that came with token ids
 
 
 class LLM:
@@ -91,13 +92,19 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
+        priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continue each prompt: a string, `{"prompt": text}` or `{"prompt_token_ids": ids}`.
 
-        A dict may also have `multi_modal_data` and `mm_processor_kwargs`.
+        A dict may also have `multi_modal_data` and `mm_processor_kwargs`. `priority` has a number for each prompt, and
+        under `scheduling_policy="priority"` the lower go first.
+
+        Of several prompts, one that fails while running gets the `finish_reason` "error", and the others finish. The
+        call raises if there is only one prompt, if all fail, or if the engine stops.
         """
         self._gateway.require("generate")
-        return self._run([self._read_prompt(prompt) for prompt in _listed(prompts)], sampling_params, use_tqdm)
+        inputs = [self._read_prompt(prompt) for prompt in _listed(prompts)]
+        return self._run(inputs, sampling_params, use_tqdm, priority=priority)
 
     def chat(
         self,
@@ -112,26 +119,19 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
         mm_processor_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Reply to one conversation, or to each in a list."""
-        conversations: list[Any] = list(messages) if messages and isinstance(messages[0], list) else [messages]
+        """Reply to one conversation, or to each in a list. Failures are as in `generate`."""
+        conversations: list[Any] = list(messages) if messages and isinstance(messages[0], list) else [messages or []]
         self._gateway.require("generate")
-        model_text, prompts = self._gateway.text, []
-        if mm_processor_kwargs and not model_text.media:
-            log.warning("mm_processor_kwargs is ignored: the model takes only text")
-        for given in conversations:
-            conversation, sources = split_media(given) if model_text.media else (given, [])
-            text = model_text.template.render(
-                conversation,
-                tools=tools,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                variables=chat_template_kwargs,
-                template=chat_template,
-                with_media=bool(sources),
-            )
-            token_ids = model_text.tokenizer.encode(text, add_special_tokens=False)
-            prompts.append(_Read(text, token_ids, sources, mm_processor_kwargs))
-        return self._run(prompts, sampling_params, use_tqdm, is_chat=True)
+        conversation = functools.partial(
+            Conversation,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            chat_template=chat_template,
+        )
+        inputs = [_Input(conversation(each), mm_processor_kwargs=mm_processor_kwargs) for each in conversations]
+        return self._run(inputs, sampling_params, use_tqdm)
 
     def embed(
         self,
@@ -141,7 +141,10 @@ class LLM:
         pooling_params: PoolingParams | None = None,
         use_tqdm: bool = True,
     ) -> list[PoolingRequestOutput[EmbeddingOutput]]:
-        """A vector for each prompt. One that is too long is refused, unless `truncate_prompt_tokens` is given."""
+        """A vector for each prompt. One that is too long is refused, unless `truncate_prompt_tokens` is given.
+
+        Of several prompts, one that fails while running is not `finished`, and its numbers are NaN.
+        """
         self._gateway.require("embed")
         pooled = self._pool_each(prompts, truncate_prompt_tokens, pooling_params, use_tqdm)
         return self._pooled_outputs(pooled, lambda values: EmbeddingOutput(values.tolist()))
@@ -188,30 +191,27 @@ class LLM:
         """What is used when none are given: the model's generation_config.json."""
         return SamplingParams(**self._gateway.text.sampling_defaults)
 
-    def _read_prompt(self, prompt: Prompt) -> _Read:
+    def _read_prompt(self, prompt: Prompt) -> _Input:
         if isinstance(prompt, str):
-            return _Read(prompt, self._gateway.text.tokenizer.encode(prompt, add_special_tokens=True))
+            return _Input([prompt])
         if isinstance(prompt, list):
-            return _Read(None, prompt)
+            return _Input([prompt])
         if isinstance(prompt, dict) and "multi_modal_data" in prompt and self._gateway.text.media:
             rest = dict(prompt)
             sources, resizing = list_media(rest.pop("multi_modal_data") or {}), rest.pop("mm_processor_kwargs", None)
-            return self._read_prompt(rest)._replace(sources=sources, resizing=resizing)
+            return self._read_prompt(rest)._replace(media=sources, mm_processor_kwargs=resizing)
         if isinstance(prompt, dict) and prompt.keys() == {"prompt"}:
             return self._read_prompt(prompt["prompt"])
         if isinstance(prompt, dict) and prompt.keys() - {"prompt"} == {"prompt_token_ids"}:
-            return _Read(prompt.get("prompt"), list(prompt["prompt_token_ids"]))
+            return _Input([list(prompt["prompt_token_ids"])], text=prompt.get("prompt"))
         found = f"the keys {list(prompt)}" if isinstance(prompt, dict) else type(prompt).__name__
         raise RequestError(f'a prompt is a string, {{"prompt": text}} or {{"prompt_token_ids": ids}}, not {found}')
 
     def _read_input(self, prompt: Prompt) -> Input:
-        if isinstance(prompt, dict) and prompt.keys() == {"prompt"}:
-            prompt = prompt["prompt"]
-        if isinstance(prompt, str):
-            return prompt
-        if (read := self._read_prompt(prompt)).sources:
+        if (read := self._read_prompt(prompt)).media:
             raise RequestError("only text can be embedded or classified", "multi_modal_data")
-        return read.token_ids
+        assert isinstance(read.content, list)
+        return read.content[0]
 
     def _pool_each(
         self, prompts: Prompt | Sequence[Prompt], truncate: int | None, params: PoolingParams | None, show: bool
@@ -227,59 +227,59 @@ class LLM:
         params: PoolingParams | None,
         show_progress: bool,
     ) -> list[Pooled]:
-        chosen = PoolingOptions(truncate=truncate, **vars(params or PoolingParams()))
+        chosen = PoolingOptions(truncate=truncate, isolates_failures=True, **vars(params or PoolingParams()))
         with progress("Reading", count, show=bool(show_progress)) as advance:
             return self._wait(run(PoolingHandler(self._gateway, chosen, advance))) if count else []
 
     def _pooled_outputs(
         self, pooled: list[Pooled], output: Callable[[Vector], Result]
     ) -> list[PoolingRequestOutput[Result]]:
-        return [PoolingRequestOutput(next(self._ids), each.token_ids, output(each.values)) for each in pooled]
+        report_failures([[each.error] for each in pooled])
+        return [
+            PoolingRequestOutput(next(self._ids), each.token_ids, output(each.values), not each.error)
+            for each in pooled
+        ]
 
     def _run(
         self,
-        prompts: Sequence[_Read],
+        inputs: Sequence[_Input],
         given: SamplingParams | Sequence[SamplingParams] | None,
         show_progress: bool,
-        is_chat: bool = False,
+        **option_lists: Sequence[Any] | None,
     ) -> list[RequestOutput]:
+        """Each of `option_lists` is a field of RequestOptions, with a value for each input."""
         given = self.get_default_sampling_params() if given is None else given
-        params = [given] * len(prompts) if isinstance(given, SamplingParams) else list(given)
-        if len(params) != len(prompts):
-            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
-        if not prompts:
+        params = [given] * len(inputs) if isinstance(given, SamplingParams) else list(given)
+        if len(params) != len(inputs):
+            raise RequestError(f"there are {len(inputs)} prompts but {len(params)} sampling_params")
+        requests = [*map(self._request, inputs, params, _by_prompt(option_lists, len(inputs)))]
+        if not requests:
             return []
         with progress("Generating", sum(own.n for own in params), show=bool(show_progress)) as advance:
-            choices = iter(self._wait(self._generate(prompts, params, advance, is_chat)))
+            choices = iter(self._wait(self._generate(requests, advance)))
+        by_prompt = [[next(choices) for _ in range(own.n)] for own in params]
+        report_failures([[choice.error for choice in own] for own in by_prompt])
         return [
-            self._request_output(prompt.text, [next(choices) for _ in range(own.n)])
-            for prompt, own in zip(prompts, params, strict=True)
+            request_output(next(self._ids), each.text, own, self._gateway.text.tokenizer)
+            for each, own in zip(inputs, by_prompt, strict=True)
         ]
 
-    async def _generate(
-        self,
-        prompts: Sequence[_Read],
-        params: list[SamplingParams],
-        advance: Callable[[int], None],
-        is_chat: bool,
-    ) -> list[Choice]:
-        gateway, expanded, extras = self._gateway, [], []
-        reasoning, reader = gateway.text.reasoning if is_chat else None, gateway.text.media
-        for (text, token_ids, sources, resizing), own in zip(prompts, params, strict=True):
-            spec = own.structured_outputs and grammar_spec_of(own.structured_outputs, "structured_outputs")
-            extra = Extras(await gateway.grammars.build(spec, reasoning, text or "") if spec else None)
-            if reader and sources:
-                token_ids, media = await reader.expand(token_ids, list(sources), gateway.rules.max_model_len, resizing)
-                extra = extra._replace(media=media)
-            expanded.append(token_ids)
-            extras.append(extra)
-        generation = gateway.start(expanded, params, extras)
-        try:
-            async for changed in generation.changes():
-                advance(sum(choice.finish_reason is not None for choice in changed.values()))
-        finally:
-            self._gateway.cancel(generation)
-        return generation.choices
+    def _request(self, given: _Input, params: SamplingParams, option_values: dict[str, Any]) -> GenerateRequest:
+        return GenerateRequest(
+            given.content,
+            params,
+            self._gateway.inputs.read_options(option_values),
+            grammar_spec_of(params.structured_outputs, "structured_outputs") if params.structured_outputs else None,
+            add_special_tokens=not isinstance(given.content, Conversation),
+            media=given.media,
+            mm_processor_kwargs=given.mm_processor_kwargs,
+            has_limits=False,
+            parses_reply=False,
+        )
+
+    async def _generate(self, requests: list[GenerateRequest], advance: Callable[[int], None]) -> list[Choice]:
+        generation = await self._gateway.generate(*requests, isolates_failures=len(requests) > 1)
+        return await self._gateway.finish(generation, advance)
 
     def _wait(self, coroutine: Coroutine[Any, Any, Result]) -> Result:
         future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
@@ -289,32 +289,13 @@ class LLM:
             future.cancel()  # after Ctrl-C, this stops the work too
             del future  # or an error and this frame would keep each other, and so the model, alive
 
-    def _request_output(self, text: str | None, choices: list[Choice]) -> RequestOutput:
-        first, outputs = choices[0], []
-        for index, choice in enumerate(choices):
-            scored = choice.params.logprobs is not None
-            outputs.append(
-                CompletionOutput(
-                    index=index,
-                    text=choice.read().text,
-                    token_ids=choice.token_ids,
-                    cumulative_logprob=sum(score.logprob for score in choice.scores) if scored else None,
-                    logprobs=self._logprobs(choice.token_ids, choice.scores) if scored else None,
-                    finish_reason=choice.finish_reason,
-                    stop_reason=choice.stop_reason,
-                )
-            )
-        prompt_ids, prompt_logprobs = first.request.prompt, None
-        if first.params.prompt_logprobs is not None:
-            prompt_logprobs = [None, *self._logprobs(prompt_ids[1:], first.prompt_scores)]
-        return RequestOutput(next(self._ids), text, prompt_ids, prompt_logprobs, outputs, first.cached_tokens)
 
-    def _logprobs(self, token_ids: list[int], scores: list[TokenLogprobs]) -> list[dict[int, Logprob]]:
-        label = self._gateway.text.tokenizer.token_label
-        return [
-            {token: Logprob(logprob, rank, label(token)) for token, logprob, rank in score.ranked(chosen)}
-            for chosen, score in zip(token_ids, scores, strict=True)
-        ]
+def _by_prompt(option_lists: dict[str, Sequence[Any] | None], count: int) -> list[dict[str, Any]]:
+    given = {name: values for name, values in option_lists.items() if values is not None}
+    for name, values in given.items():
+        if not isinstance(values, Sized) or len(values) != count:
+            raise RequestError(f"{name} must be a list with one value for each of the {count} prompts", name)
+    return [{name: values[index] for name, values in given.items()} for index in range(count)]
 
 
 def _listed(prompts: Prompt | Sequence[Prompt]) -> list[Any]:

@@ -1,8 +1,8 @@
 """A sequence, as a gateway submits it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ascend_ray.protocol.transfer import Transfer
 
@@ -58,10 +58,28 @@ class Grammar(Struct, frozen=True):
 
 
 class RequestOptions(Struct, frozen=True, omit_defaults=True):
-    """What a request asks of the engine, apart from its sampling. It is carried whole, from the API to the ranks."""
+    """What a client asks of the engine, apart from its sampling. It is carried whole, from the API to the ranks.
 
-    priority: int = 0  # lower goes first
-    cache_salt: str = ""
+    A field here is a field of every API's body, within the bounds of its `Meta`. One that `needs` a setting to have
+    some value is otherwise ignored, with a warning.
+    """
+
+    priority: Annotated[
+        int,
+        Meta(
+            ge=-(2**63),
+            le=2**63 - 1,
+            description="Lower is served first, under --scheduling-policy priority. It must fit 64 bits.",
+            extra={"needs": ("scheduler.scheduling_policy", "priority")},
+        ),
+    ] = 0
+    cache_salt: Annotated[
+        str,
+        Meta(
+            max_length=1024,
+            description="Only requests with the same salt share the prefix cache. Up to 1,024 characters.",
+        ),
+    ] = ""
 
 
 class SequenceRequest(Struct, omit_defaults=True):

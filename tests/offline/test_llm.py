@@ -3,6 +3,7 @@ import gc
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -18,7 +19,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=8)
 
 @pytest.fixture(scope="module")
 def llm(smol):
-    return LLM(model=smol, max_model_len=128, dtype="float32", swap_space=4)
+    return LLM(model=smol, max_model_len=128, dtype="float32", swap_space=4, scheduling_policy="priority")
 
 
 def test_generate_matches_transformers(llm, smol):
@@ -50,6 +51,17 @@ def test_chat_with_one_conversation_or_several(llm):
     [one] = llm.chat(question, GREEDY)
     assert "Paris" in one.outputs[0].text
     assert [result.outputs for result in llm.chat([question] * 2, GREEDY)] == [one.outputs] * 2
+
+
+def test_each_prompt_has_its_own_priority(llm):
+    router = llm._gateway.router
+    with mock.patch.object(router, "submit", wraps=router.submit) as submit:
+        results = llm.generate(["A", "B", "C"], GREEDY, priority=np.array([2, -1, 0]))
+    assert [routed.request.options.priority for routed in submit.call_args.args[0]] == [2, -1, 0]
+    assert [result.prompt for result in results] == ["A", "B", "C"]
+    for wrong in ([1], 1, [0, 2**63], [0, "high"]):
+        with pytest.raises(ValueError, match="priority"):
+            llm.generate(["A", "B"], priority=wrong)
 
 
 def test_a_reply_stops_at_the_end_of_the_context(llm):

@@ -1,14 +1,50 @@
-"""The grammar that a request demands, in any of the fields that can carry one."""
+"""The fields that can carry a grammar for the reply."""
 
-from typing import Any
+from typing import Any, Literal
 
-from ascend_ray.api import schemas
+from pydantic import Field
+
+from ascend_ray.api.schemas import Body
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.grammars.builder import GrammarSpec, grammar_spec_of
 from ascend_ray.gateway.requests.params import StructuredOutputsParams
 
 
-def read_grammar_spec(body: schemas.GrammarFields) -> GrammarSpec | None:
+class JsonSchemaFormat(Body):
+    """The schema is always enforced, with or without `strict`."""
+
+    json_schema: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+
+class StructuredOutputs(Body):
+    json_schema: str | dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = True
+
+
+class GrammarFields(Body):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+
+
+def read_grammar_spec(body: GrammarFields) -> GrammarSpec | None:
     given: dict[str, dict[str, Any]] = {
         f"guided_{kind}": {kind: value}
         for kind in ("json", "regex", "choice", "grammar")

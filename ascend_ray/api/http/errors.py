@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 
 from ascend_ray.errors import EngineError, GenerationError, OverloadedError, RequestError
 
+Json = dict[str, Any]
 Body = TypeVar("Body", bound=BaseModel)
 
 _RETRY_AFTER_S = 2

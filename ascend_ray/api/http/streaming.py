@@ -9,10 +9,8 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ascend_ray.api.common.reply import Reply
-from ascend_ray.api.http.errors import error_body, json_response
+from ascend_ray.api.http.errors import error_body
 from ascend_ray.errors import EngineError
-from ascend_ray.gateway.gateway import Gateway
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,7 +21,7 @@ DONE = b"data: [DONE]\n\n"
 Events = AsyncGenerator[bytes, None]
 
 
-class Attended(Response):
+class CancellableResponse(Response):
     """Work that gives a response or a stream, and is cancelled when nobody waits for it any more."""
 
     def __init__(
@@ -62,23 +60,8 @@ class Attended(Response):
         return await send({"type": "http.response.body", "body": last, "more_body": False})
 
 
-def deliver(gateway: Gateway, reply: Reply) -> Response:
-    async def events() -> Events:
-        async for changed in reply.generation.changes():
-            yield encode_events(chunk for index, choice in changed.items() for chunk in reply.chunks(index, choice))
-        yield encode_events(reply.closing_chunks()) + DONE
-
-    async def work() -> Response | Events:
-        if reply.body.stream:
-            return events()
-        await reply.generation.finish()
-        return json_response(reply.whole())
-
-    return Attended(work, lambda: gateway.cancel(reply.generation))
-
-
 def encode_events(chunks: Iterable[Any]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks])
 
 
 async def _disconnection(receive: Receive) -> None:

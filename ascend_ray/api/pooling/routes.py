@@ -3,66 +3,21 @@
 import base64
 import time
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any, Literal
+from typing import Any
 
 from fastapi import FastAPI, Response
-from pydantic import AliasChoices, Field, StrictInt
 
-from ascend_ray.api import schemas
-from ascend_ray.api.common.readers import Readers
-from ascend_ray.api.common.reply import Json
-from ascend_ray.api.http.errors import json_response
+from ascend_ray.api.common.readers import Readers, RequestReader
+from ascend_ray.api.http.errors import Json, json_response
 from ascend_ray.api.http.request_ids import current_request_id
-from ascend_ray.api.http.streaming import Attended
+from ascend_ray.api.http.streaming import CancellableResponse
+from ascend_ray.api.pooling.request import PoolingFields, PoolingRequest, RerankRequest, ScoreRequest
 from ascend_ray.checkpoint.task import Kind
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.requests.limits import check_count
 from ascend_ray.gateway.requests.params import TokenAllowance
 from ascend_ray.gateway.tasks.pooling import Input, Pooled, PoolingHandler, PoolingOptions, Vector
-
-QUERY_NAMES = ("text_1", "queries", "data_1")
-_DOCUMENT_NAMES = ("text_2", "documents", "items", "data_2")
-
-
-class PoolingFields(schemas.ModelBody):
-    truncate_prompt_tokens: StrictInt | None = Field(
-        None, description="Keep only this many tokens from each input's start; -1 keeps as many as fit."
-    )
-    use_activation: bool | None = Field(
-        None,
-        validation_alias=AliasChoices("use_activation", "normalize", "activation"),
-        description="False gives embeddings that are not normalised, or logits.",
-    )
-    cache_salt: Annotated[str, Field(max_length=1024)] = ""
-    user: str | None = None
-
-
-class PoolingRequest(schemas.ChatFields, PoolingFields):
-    input: str | list[StrictInt] | list[str] | list[list[StrictInt]] | None = None
-    messages: list[schemas.Message] | None = None
-    add_generation_prompt: bool = False
-    add_special_tokens: bool | None = Field(None, description="By default true for input and false for messages.")
-    dimensions: StrictInt | None = None
-    encoding_format: Literal["float", "base64"] = "float"
-    embed_dtype: Literal["float32", "float16"] = "float32"
-    endianness: Literal["native", "little", "big"] = "native"
-    task: Literal["embed", "classify", "token_embed"] | None = Field(None, description="For /pooling.")
-
-
-class ScoreRequest(PoolingFields):
-    queries: str | list[str] = Field(validation_alias=AliasChoices(*QUERY_NAMES))
-    documents: str | list[str] = Field(validation_alias=AliasChoices(*_DOCUMENT_NAMES))
-
-
-class Document(schemas.Body):
-    text: str
-
-
-class RerankRequest(PoolingFields):
-    query: str
-    documents: str | list[str | Document]
-    top_n: Annotated[StrictInt, Field(ge=0)] = Field(0, description="0 returns all.")
-    return_documents: bool = True
 
 
 class PoolingRoutes:
@@ -130,12 +85,12 @@ class PoolingRoutes:
             raise RequestError(f"the task {body.task} belongs to /pooling", "task")
         given: Any = body.input
         if body.messages is not None:
-            given = await reader.render(schemas.plain_messages(body.messages), body)
+            given = await gateway.inputs.render(body.conversation(body.messages))
         inputs: list[Input] = [given] if isinstance(given, str) or (given and isinstance(given[0], int)) else given
-        reader.check_count(len(inputs), "input")
+        check_count(gateway.model.limits, len(inputs), "input")
         special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
         pooler = _pooler(
-            gateway, body, add_special_tokens=special, dimensions=body.dimensions, each_token=body.task == "token_embed"
+            reader, body, add_special_tokens=special, dimensions=body.dimensions, each_token=body.task == "token_embed"
         )
 
         def describe(pooled: list[Pooled]) -> Json:
@@ -156,16 +111,20 @@ class PoolingRoutes:
     ) -> Response:
         gateway = (reader := self._readers.of(body)).gateway
         gateway.require("embed", "classify")
-        reader.check_count(len(documents), "documents")
-        return _answer(gateway, prefix, lambda: _pooler(gateway, body).score(queries, documents), describe)
+        check_count(gateway.model.limits, len(documents), "documents")
+        return _answer(gateway, prefix, lambda: _pooler(reader, body).score(queries, documents), describe)
 
 
-def _pooler(gateway: Gateway, body: PoolingFields, **more: Any) -> PoolingHandler:
-    common: dict[str, Any] = {"use_activation": body.use_activation, "cache_salt": body.cache_salt} | more
-    common["allowance"] = TokenAllowance(gateway.model.limits.max_request_tokens)
-    return PoolingHandler(
-        gateway, PoolingOptions(truncate=body.truncate_prompt_tokens, request_id=current_request_id.get(), **common)
+def _pooler(reader: RequestReader, body: PoolingFields, **more: Any) -> PoolingHandler:
+    options = PoolingOptions(
+        truncate=body.truncate_prompt_tokens,
+        use_activation=body.use_activation,
+        request_options=reader.options(body),
+        request_id=current_request_id.get(),
+        allowance=TokenAllowance(reader.gateway.model.limits.max_request_tokens),
+        **more,
     )
+    return PoolingHandler(reader.gateway, options)
 
 
 def _answer(
@@ -184,7 +143,7 @@ def _answer(
         }
         return json_response(head | describe(pooled) | {"usage": {"prompt_tokens": tokens, "total_tokens": tokens}})
 
-    return Attended(work)
+    return CancellableResponse(work)
 
 
 def _spell(values: Vector, body: PoolingRequest) -> Any:

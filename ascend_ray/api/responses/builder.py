@@ -1,4 +1,4 @@
-"""Builds a response from the pieces of a reply, and gives the events that tell a client the same."""
+"""Builds a response from the events of a reply, and gives its own events, which tell a client the same."""
 
 import copy
 import secrets
@@ -6,16 +6,16 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from ascend_ray.api.common.reply import Json, new_call_id
+from ascend_ray.api.http.errors import Json
 from ascend_ray.api.responses.request import ResponsesRequest
-from ascend_ray.gateway.parsing import Piece
+from ascend_ray.gateway.requests.events import Arguments, Reasoning, Text, ToolCall
 from ascend_ray.gateway.requests.generation import Choice
 
 _ECHOED = {
     *("instructions", "previous_response_id", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
     *("background", "store", "truncation", "metadata", "user", "reasoning"),
 }
-_ITEM_TYPES = {"reasoning": "reasoning", "content": "message", "call": "function_call", "arguments": "function_call"}
+_ITEM_TYPES = {Reasoning: "reasoning", Text: "message", ToolCall: "function_call", Arguments: "function_call"}
 _TEXT_TYPES = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
 
 
@@ -42,15 +42,15 @@ class ResponseBuilder:
         self.response["status"] = "in_progress"
         yield self._event("in_progress", response=self.response)
 
-    def add(self, piece: Piece) -> Iterator[Json]:
-        kind = _ITEM_TYPES[piece.kind]
-        if piece.kind == "call" or not self._item or self._item["type"] != kind:
+    def add(self, event: Text | Reasoning | ToolCall | Arguments) -> Iterator[Json]:
+        kind, call = _ITEM_TYPES[type(event)], event if isinstance(event, ToolCall) else None
+        if call or not self._item or self._item["type"] != kind:
             yield from self._close("completed")
-            yield from self._open(kind, piece.text)
-        if self._item and piece.kind != "call":
+            yield from self._open(kind, call)
+        if self._item and not isinstance(event, ToolCall):
             holder, key = _text_holder(self._item)
-            holder[key] += piece.text
-            yield self._text_event("delta", delta=piece.text)
+            holder[key] += event.text
+            yield self._text_event("delta", delta=event.text)
 
     def end(self, status: str, problem: str | None = None) -> Iterator[Json]:
         yield from self._close("completed" if status == "completed" else "incomplete")
@@ -69,11 +69,11 @@ class ResponseBuilder:
         }
         yield self._event("incomplete" if status == "cancelled" else status, response=self.response)
 
-    def _open(self, kind: str, name: str) -> Iterator[Json]:
+    def _open(self, kind: str, call: ToolCall | None) -> Iterator[Json]:
         own: dict[str, Json] = {
             "reasoning": {"summary": [], "content": []},
             "message": {"role": "assistant", "content": []},
-            "function_call": {"call_id": new_call_id(), "name": name, "arguments": ""},
+            "function_call": {"call_id": call and call.id, "name": call and call.name, "arguments": ""},
         }
         prefix = {"reasoning": "rs", "message": "msg", "function_call": "fc"}[kind]
         item: Json = {"id": f"{prefix}_{secrets.token_hex(16)}", "type": kind, "status": "in_progress", **own[kind]}
@@ -81,8 +81,8 @@ class ResponseBuilder:
         self.response["output"].append(item)
         yield self._item_event("output_item.added", item=item)
         if kind != "function_call":
-            extra: Json = {"annotations": [], "logprobs": []} if kind == "message" else {}
-            item["content"].append(part := {"type": _TEXT_TYPES[kind], "text": "", **extra})
+            lists: Json = {"annotations": [], "logprobs": []} if kind == "message" else {}
+            item["content"].append(part := {"type": _TEXT_TYPES[kind], "text": "", **lists})
             yield self._item_event("content_part.added", item_id=item["id"], content_index=0, part=part)
 
     def _close(self, status: str) -> Iterator[Json]:

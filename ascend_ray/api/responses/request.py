@@ -1,25 +1,23 @@
-"""From a Responses request, and the items of earlier ones, to a chat request."""
+"""From a Responses request, and the items of earlier ones, to a request for the gateway."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from ascend_ray.api import schemas
-from ascend_ray.api.common.reply import Json
-from ascend_ray.api.http.errors import parse_body
+from ascend_ray.api.common.generation_fields import read_sampling
+from ascend_ray.api.common.grammar_fields import GrammarFields, JsonSchemaFormat, StructuredOutputs, read_grammar_spec
+from ascend_ray.api.common.readers import RequestReader
+from ascend_ray.api.http.errors import Json, parse_body
 from ascend_ray.errors import RequestError
+from ascend_ray.gateway.grammars.builder import GrammarSpec
+from ascend_ray.gateway.requests.request import Conversation, GenerateRequest, NamedTool
 
 _TEXT_KEYS = dict.fromkeys(("input_text", "output_text", "reasoning_text", "summary_text", "text"), "text")
 _TEXT_KEYS["refusal"] = "refusal"
-_PASSED_ON = (
-    *("model", "temperature", "top_p", "top_k", "seed", "stop", "presence_penalty", "frequency_penalty"),
-    *("repetition_penalty", "logit_bias", "ignore_eos", "cache_salt", "chat_template_kwargs", "parallel_tool_calls"),
-    "structured_outputs",
-    "mm_processor_kwargs",
-)
 
 
-class TextFormat(schemas.JsonSchemaFormat):
+class TextFormat(JsonSchemaFormat):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: dict[str, Any] | None = Field(None, alias="schema")  # type: ignore[assignment]
 
@@ -32,7 +30,7 @@ class ReasoningOptions(schemas.Body):
     effort: str | None = None
 
 
-class ResponsesRequest(schemas.ModelBody):
+class ResponsesRequest(schemas.EngineBody):
     input: str | list[dict[str, Any]]
     instructions: str | None = None
     previous_response_id: Annotated[str, Field(max_length=256)] | None = None
@@ -63,27 +61,42 @@ class ResponsesRequest(schemas.ModelBody):
     repetition_penalty: float | None = None
     logit_bias: dict[int, float] | None = None
     ignore_eos: bool | None = None
-    cache_salt: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
-    structured_outputs: schemas.StructuredOutputs | None = None
+    structured_outputs: StructuredOutputs | None = None
 
-    def as_chat(self, history: list[Json]) -> schemas.ChatRequest:
+    def translate(self, reader: RequestReader, history: list[Json]) -> GenerateRequest:
         if odd := [tool.get("type") for tool in self.tools if tool.get("type") != "function"]:
             raise RequestError(f"only tools of type function are supported, not {odd[0]!r:.40}", "tools")
         if "message.output_text.logprobs" in self.include:
             raise RequestError("log-probabilities are given only by /v1/chat/completions", "include")
-        wanted, choice = self.text.format, self.tool_choice
+        conversation = Conversation(
+            [{"role": "system", "content": self.instructions}] * bool(self.instructions) + history,
+            tools=[*map(_nested, self.tools)],
+            reasoning_effort=self.reasoning.effort,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
+        choice = self.tool_choice
+        return GenerateRequest(
+            conversation,
+            read_sampling(reader.gateway, self, max_tokens=self.max_output_tokens),
+            reader.options(self),
+            self._grammar(),
+            reserved_tokens=self.max_output_tokens or 1,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            tool_choice=NamedTool(choice.get("name")) if isinstance(choice, dict) else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
+
+    def _grammar(self) -> GrammarSpec | None:
+        """`text.format` is `response_format` by another name."""
+        wanted = self.text.format
         schema = {"schema": wanted.json_schema} if wanted.type == "json_schema" else None
-        fields = {name: getattr(self, name) for name in _PASSED_ON} | {
-            "messages": [{"role": "system", "content": self.instructions}] * bool(self.instructions) + history,
-            "max_tokens": self.max_output_tokens,
-            "tools": [*map(_nested, self.tools)],
-            "tool_choice": _nested(choice) if isinstance(choice, dict) else choice,
+        fields = {
             "response_format": {"type": wanted.type, "json_schema": schema},
-            "reasoning_effort": self.reasoning.effort,
+            "structured_outputs": self.structured_outputs,
         }
-        return parse_body(schemas.ChatRequest, fields)
+        return read_grammar_spec(parse_body(GrammarFields, fields))
 
 
 def as_messages(items: str | list[Json]) -> list[Json]:

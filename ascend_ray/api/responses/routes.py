@@ -7,16 +7,14 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Query, Response
 
-from ascend_ray.api.chat.chat_form import ChatForm, ChoiceParser
 from ascend_ray.api.common.readers import Readers, RequestReader
-from ascend_ray.api.common.reply import Json
-from ascend_ray.api.http.errors import NotFoundError, json_response
-from ascend_ray.api.http.streaming import Attended, Events
+from ascend_ray.api.http.errors import Json, NotFoundError, json_response
+from ascend_ray.api.http.streaming import CancellableResponse, Events
 from ascend_ray.api.responses.builder import ResponseBuilder
 from ascend_ray.api.responses.request import ResponsesRequest, as_messages
 from ascend_ray.errors import ContextLengthError, EngineError, GenerationError, RequestError
 from ascend_ray.gateway.gateway import Gateway
-from ascend_ray.gateway.parsing import Piece
+from ascend_ray.gateway.requests.events import Event, Finish
 from ascend_ray.gateway.requests.generation import Generation
 from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
 from ascend_ray.gateway.service import Service
@@ -39,20 +37,13 @@ class Run:
         self._builder = ResponseBuilder(body, gateway.model.names[0], generation.choices[0])
         self.snapshot = Snapshot(self._builder.response, history, [] if body.background and body.stream else None)
 
-    async def events(self, parser: ChoiceParser | None) -> AsyncGenerator[list[Json], None]:
-        builder, [choice] = self._builder, self._generation.choices
-        yield self._record(builder.begin())
+    async def events(self) -> AsyncGenerator[list[Json], None]:
+        yield self._record(self._builder.begin())
         try:
-            async for _ in self._generation.changes():
-                delta = choice.read()
-                pieces = (
-                    parser.feed(delta.text, bool(choice.finish_reason)) if parser else [Piece("content", delta.text)]
-                )
-                yield self._record(event for piece in pieces if piece.text for event in builder.add(piece))
+            async for [delta] in self._generation.stream():
+                yield [each for event in delta.events for each in self._translate(event)]
         except EngineError as error:
             yield self.end("failed", str(error))
-        else:
-            yield self.end("completed" if choice.finish_reason == "stop" else "incomplete")
 
     def end(self, status: str = "cancelled", problem: str | None = None) -> list[Json]:
         """Only the first call counts."""
@@ -63,6 +54,11 @@ class Run:
         events = self._record(self._builder.end(status, problem))
         self._store.end(self.snapshot.response["id"])
         return events
+
+    def _translate(self, event: Event) -> list[Json]:
+        if isinstance(event, Finish):
+            return self.end("incomplete" if event.reason == "length" else "completed")
+        return self._record(self._builder.add(event))
 
     def _count_reasoning(self) -> int:
         text, token_ids = self._gateway.text, self._generation.choices[0].token_ids
@@ -110,10 +106,10 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
                 raise RequestError("the previous response has not finished", "previous_response_id")
             history = [*earlier.history, *as_messages(earlier.response["output"]), *history]
         for name in body.include:
-            reader.warn_once(f"Ignoring {name[:64]!r} in include, which is not supported")
-        generation, form = await _start(reader, body, history)
+            reader.gateway.inputs.warn_once(f"Ignoring {name[:64]!r} in include, which is not supported")
+        generation = await _start(reader, body, history)
         run = Run(reader.gateway, body, history, generation, service.responses)
-        response, events = run.snapshot.response, run.events(form.new_parser())
+        response, events = run.snapshot.response, run.events()
 
         async def finish() -> None:
             async for _ in events:
@@ -130,10 +126,10 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
         if not body.background:
             if body.store:
                 service.responses.begin(run.snapshot)
-            return Attended(work, run.end)
+            return CancellableResponse(work, run.end)
         (task := asyncio.create_task(finish())).add_done_callback(lambda _: run.end())
         service.responses.begin(run.snapshot, task)
-        return Attended(work) if body.stream else json_response(response)
+        return CancellableResponse(work) if body.stream else json_response(response)
 
     @app.get("/v1/responses/{response_id}")
     async def get_response(
@@ -148,7 +144,7 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
         async def work() -> Events:
             return replay(response_id, starting_after + 1)
 
-        return Attended(work)
+        return CancellableResponse(work)
 
     @app.post("/v1/responses/{response_id}/cancel")
     async def cancel_response(response_id: str) -> Response:
@@ -163,11 +159,11 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
-async def _start(reader: RequestReader, body: ResponsesRequest, history: list[Json]) -> tuple[Generation, ChatForm]:
+async def _start(reader: RequestReader, body: ResponsesRequest, history: list[Json]) -> Generation:
     """With automatic truncation, the oldest turns go until the rest fits."""
     while True:
         try:
-            return await reader.start_chat(body.as_chat(history))
+            return await reader.generate(body.translate(reader, history))
         except ContextLengthError:
             turns = [place for place, message in enumerate(history) if message["role"] == "user"]
             if body.truncation != "auto" or len(turns) < 2:

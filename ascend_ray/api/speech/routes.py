@@ -13,17 +13,16 @@ from pydantic import Field
 
 from ascend_ray.api import schemas
 from ascend_ray.api.common.readers import Readers
-from ascend_ray.api.common.reply import Json
-from ascend_ray.api.http.errors import json_response
+from ascend_ray.api.http.errors import Json, json_response
 from ascend_ray.api.http.request_ids import current_request_id
-from ascend_ray.api.http.streaming import DONE, Attended, Events, encode_events
+from ascend_ray.api.http.streaming import DONE, CancellableResponse, Events, encode_events
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.media.audio import stated_seconds
 from ascend_ray.gateway.requests.params import SamplingParams
 from ascend_ray.gateway.tasks.transcription import AudioBudget, Segment, Transcription
 
 
-class SpeechRequest(schemas.ModelBody):
+class SpeechRequest(schemas.EngineBody):
     file: UploadFile
     language: str | None = Field(None, description="A code such as `en`. By default it is told from the first 30 s.")
     prompt: str = ""
@@ -47,7 +46,7 @@ def add_speech_routes(app: FastAPI, readers: Readers) -> None:
         return await answer(body, "translate")
 
     async def answer(body: SpeechRequest, task: str) -> Response:
-        gateway = readers.of(body).gateway
+        gateway = (reader := readers.of(body)).gateway
         gateway.require("transcribe")
         if body.stream and body.response_format not in ("json", "text"):
             raise RequestError("only json and text can be streamed", "stream")
@@ -55,7 +54,7 @@ def add_speech_routes(app: FastAPI, readers: Readers) -> None:
         params = SamplingParams(
             temperature=body.temperature, seed=body.seed, max_tokens=None, logprobs=logprobs, detokenize=False
         )
-        job = Transcription(gateway, task, body.language, body.prompt, current_request_id.get())
+        job = Transcription(gateway, task, body.language, body.prompt, reader.options(body), current_request_id.get())
         data, held = await body.file.read(), contextlib.ExitStack()
 
         async def work() -> Response | Events:
@@ -64,7 +63,7 @@ def add_speech_routes(app: FastAPI, readers: Readers) -> None:
             segments = job.segments(params, with_times=body.response_format not in ("json", "text"))
             return _events(segments) if body.stream else _whole([each async for each in segments], body, job, task)
 
-        return Attended(work, held.close)
+        return CancellableResponse(work, held.close)
 
 
 async def _events(segments: AsyncIterator[Segment]) -> Events:

@@ -1,4 +1,4 @@
-"""From what a request demands of its reply to a grammar that ranks can safely run."""
+"""From what a reply must match to a grammar that ranks can safely run."""
 
 import asyncio
 import json
@@ -110,12 +110,10 @@ class GrammarBuilder:
             self._checked.pop(spec, None)
             raise
         self.table = await asyncio.shield(self._reading)
-        meta_backend = {"lark_grammar": self._meta_backend(reasoning, prompt, call_markers)}
-        return Grammar(
-            json.dumps({"grammars": [meta_backend, first | {"name": "answer"}, *others]}), seconds < _QUICK_S
-        )
+        whole_reply = {"lark_grammar": self._whole_reply(reasoning, prompt, call_markers)}
+        return Grammar(json.dumps({"grammars": [whole_reply, first | {"name": "answer"}, *others]}), seconds < _QUICK_S)
 
-    def _meta_backend(self, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str]) -> str:
+    def _whole_reply(self, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str]) -> str:
         rules = ['%llguidance {"no_forcing": true}']  # the model spells forced text with whichever tokens it likes
         thought, call = "", ""
         if reasoning and (state := reasoning.state_after(prompt)) != "closed":

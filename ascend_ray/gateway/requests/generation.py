@@ -1,47 +1,34 @@
-"""A request as the gateway sees it: the engine's tokens, turned into text and trimmed to the stop."""
+"""A request as the gateway sees it: the engine's tokens, trimmed to the stop and turned into events."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from ascend_ray.errors import EngineError
-from ascend_ray.gateway.requests.params import SamplingParams, stop_strings
+from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
+from ascend_ray.gateway.requests.events import ChoiceDelta, Event, Finish, Text
+from ascend_ray.gateway.requests.params import stop_strings
+from ascend_ray.gateway.requests.reply_format import EventParser
 from ascend_ray.gateway.text.text_stream import Characters, StopScanner
 from ascend_ray.gateway.text.tokenizer import Tokenizer
-from ascend_ray.protocol.outputs import SequenceOutput, TokenLogprobs
+from ascend_ray.protocol.outputs import FinishReason, SequenceOutput, TokenLogprobs
 from ascend_ray.protocol.requests import SequenceRequest
 
 
-class ChoiceDelta(NamedTuple):
-    """What a choice has gained since it was last read."""
-
-    text: str
-    token_ids: list[int]
-    scores: list[TokenLogprobs]
-    is_first: bool
-
-
 class Choice:
-    def __init__(
-        self,
-        request: SequenceRequest,
-        prompt_index: int,
-        params: SamplingParams,
-        tokenizer: Tokenizer,
-        shown_ids: frozenset[int] = frozenset(),
-    ) -> None:
-        self.request = request
-        self.prompt_index = prompt_index
+    def __init__(self, index: int, request: SequenceRequest, prompt: EnginePrompt, tokenizer: Tokenizer) -> None:
+        self.index, self.request, self.prompt = index, request, prompt
         self.token_ids: list[int] = []
         self.scores: list[TokenLogprobs] = []
         self.prompt_scores: list[TokenLogprobs] = []
         self.pooled: list[bytes] = []
         self.cached_tokens = 0
-        self.finish_reason: str | None = None
+        self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self.params = params
+        self.error: str | None = None
+        self.params = params = prompt.params
         self._tokenizer = tokenizer
-        self._shown_ids = shown_ids
+        self._parser = EventParser(prompt.reply_format) if prompt.reply_format else None
+        self._marker_ids = prompt.reply_format.marker_ids if prompt.reply_format else frozenset()
         self._characters = Characters()
         stops = stop_strings(params)
         self._scanner = StopScanner(stops, include_stop=params.include_stop_str_in_output) if stops else None
@@ -70,16 +57,25 @@ class Choice:
             if output.finish_reason == "stop" and self.token_ids[-1] in (self.params.stop_token_ids or ()):
                 self.stop_reason = self.token_ids[-1]
 
+    def fail(self, message: str) -> None:
+        self.update(SequenceOutput(self.request.id, [], finish_reason="error"))
+        self.error = message
+
     def read(self) -> ChoiceDelta:
         start, self._read_tokens = self._read_tokens, len(self.token_ids)
         text = "".join(self._unread_text)
         self._unread_text.clear()
-        return ChoiceDelta(text, self.token_ids[start:], self.scores[start:], is_first=start == 0)
+        parser, reason = self._parser, self.finish_reason
+        events: list[Event] = parser.feed(text, reason is not None) if parser else [Text(text)] if text else []
+        if reason:
+            has_called = reason == "stop" and parser and parser.calls
+            events.append(Finish("tool_calls" if has_called else reason, self.stop_reason, self.error))
+        return ChoiceDelta(self.index, events, self.token_ids[start:], self.scores[start:], is_first=start == 0)
 
     def _add_text(self, token: int) -> bool:
         """Return whether the token completes a stop string."""
         params = self.params
-        if params.skip_special_tokens and token in self._tokenizer.special_ids and token not in self._shown_ids:
+        if params.skip_special_tokens and token in self._tokenizer.special_ids and token not in self._marker_ids:
             return False
         if token in self.request.sampling.stop_token_ids and not params.include_stop_str_in_output:
             return False
@@ -91,34 +87,46 @@ class Choice:
 
 
 class Generation:
-    """The choices of one request, prompt by prompt."""
+    """The choices of one request, prompt by prompt. It has one reader."""
 
-    def __init__(self, choices: list[Choice], request_id: str = "") -> None:
-        self.choices, self.request_id = choices, request_id
+    def __init__(self, choices: list[Choice], request_id: str, isolates_failures: bool) -> None:
+        """With `isolates_failures`, a sequence that fails ends its own choice, and otherwise the whole request."""
+        self.choices, self.request_id, self.isolates_failures = choices, request_id, isolates_failures
         self._changed: dict[int, Choice] = {}
+        self._unfinished = len(choices)
         self._error: EngineError | None = None
         self._wake = asyncio.Event()
 
-    async def changes(self) -> AsyncIterator[dict[int, Choice]]:
-        """Yield the choices with something to read, by index. A slow reader gets fewer, larger pieces."""
-        unfinished = len(self.choices)
-        while unfinished:
+    async def stream(self) -> AsyncIterator[list[ChoiceDelta]]:
+        """A slow reader gets fewer, larger deltas. Raises EngineError if the request fails."""
+        while self._unfinished:
             await self._wake.wait()
-            self._wake.clear()
-            if self._error:
-                raise self._error
-            changed, self._changed = self._changed, {}
-            unfinished -= sum(choice.finish_reason is not None for choice in changed.values())
-            yield changed
+            yield [*map(Choice.read, self._take_changed())]
 
-    async def finish(self) -> None:
-        async for _ in self.changes():
-            pass
+    async def finish(self, advance: Callable[[int], None] | None = None) -> None:
+        """Wait, and leave the choices unread. `advance` is told how many more of them have ended."""
+        while unfinished := self._unfinished:
+            await self._wake.wait()
+            self._take_changed()
+            if advance:
+                advance(unfinished - self._unfinished)
 
-    def announce(self, index: int) -> None:
-        self._changed[index] = self.choices[index]
+    def read(self) -> list[ChoiceDelta]:
+        return [choice.read() for choice in self.choices]
+
+    def announce(self, choice: Choice) -> None:
+        self._changed[choice.index] = choice
         self._wake.set()
 
     def fail(self, error: EngineError) -> None:
         self._error = error
         self._wake.set()
+
+    def _take_changed(self) -> Iterable[Choice]:
+        self._wake.clear()
+        if self._error:
+            raise self._error
+        changed, self._changed = self._changed.values(), {}
+        for choice in changed:
+            self._unfinished -= choice.finish_reason is not None
+        return changed

@@ -1,4 +1,4 @@
-"""Sampling options as users give them, and their checked form for the engine."""
+"""Sampling options as users give them, and as the engine takes them, checked."""
 
 import math
 import numbers

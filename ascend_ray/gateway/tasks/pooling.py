@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 
 from ascend_ray.checkpoint.task import Activation
 from ascend_ray.errors import ContextLengthError, RequestError
-from ascend_ray.gateway.gateway import Extras, Gateway
+from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
+from ascend_ray.gateway.requests.generation import Choice
 from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
+from ascend_ray.protocol.requests import RequestOptions
 
 Input = str | list[int] | tuple[str, str]
 Vector = NDArray[np.float32]
@@ -28,14 +31,16 @@ class PoolingOptions:
     dimensions: int | None = None
     use_activation: bool | None = None
     each_token: bool = False
-    cache_salt: str = ""
+    request_options: RequestOptions = field(default_factory=RequestOptions)
     request_id: str = ""
+    isolates_failures: bool = False
     allowance: TokenAllowance = field(default_factory=TokenAllowance)
 
 
 class Pooled(NamedTuple):
     values: Vector
     token_ids: list[int]
+    error: str | None = None  # only where failures are isolated; the values are then NaN
 
 
 class _Prompt(NamedTuple):
@@ -44,9 +49,7 @@ class _Prompt(NamedTuple):
 
 
 class PoolingHandler:
-    def __init__(
-        self, gateway: Gateway, options: PoolingOptions, advance: Callable[[int], None] = lambda done: None
-    ) -> None:
+    def __init__(self, gateway: Gateway, options: PoolingOptions, advance: Callable[[int], None] | None = None) -> None:
         self._gateway, self._options, self._advance = gateway, options, advance
         self._text, self._task, context = gateway.text, gateway.text.task, gateway.rules.max_model_len
         if options.truncate is not None and not (options.truncate == -1 or 0 < options.truncate <= context):
@@ -65,23 +68,18 @@ class PoolingHandler:
         if options.each_token and sum(len(each.token_ids) for each in prompts) * width > _MOST_TOKEN_NUMBERS:
             raise RequestError(f"token_embed can return {_MOST_TOKEN_NUMBERS // width} tokens at most", "input")
         pooling = "all" if options.each_token else self._task.pooling
+        params = SamplingParams(max_tokens=0)
         generation = gateway.start(
-            [each.token_ids for each in prompts],
-            [SamplingParams(max_tokens=0)] * len(prompts),
-            [Extras(pooling=pooling, second_text=each.second_text) for each in prompts],
-            cache_salt=options.cache_salt,
+            [
+                EnginePrompt(
+                    each.token_ids, params, options.request_options, pooling=pooling, second_text=each.second_text
+                )
+                for each in prompts
+            ],
             request_id=options.request_id,
+            isolates_failures=options.isolates_failures,
         )
-        try:
-            async for changed in generation.changes():
-                self._advance(len(changed))
-        finally:
-            gateway.cancel(generation)
-        vectors = (np.frombuffer(b"".join(choice.pooled), np.float32) for choice in generation.choices)
-        return [
-            Pooled(self._finish(each.reshape(-1, width) if options.each_token else each), prompt.token_ids)
-            for each, prompt in zip(vectors, prompts, strict=True)
-        ]
+        return [self._pooled(choice, width) for choice in await gateway.finish(generation, self._advance)]
 
     async def score(self, queries: Sequence[str], documents: Sequence[str]) -> list[Pooled]:
         """One query against each document, or pair by pair. An embedding model gives the cosine."""
@@ -96,10 +94,7 @@ class PoolingHandler:
             return await self.pool([*zip([*queries] * times, documents, strict=True)])
         pooled = await self.pool([*queries, *documents])
         pairs = zip(pooled[: len(queries)] * times, pooled[len(queries) :], strict=True)
-        return [
-            Pooled(_activate(a.values, "normalise")[None] @ _activate(b.values, "normalise"), a.token_ids + b.token_ids)
-            for a, b in pairs
-        ]
+        return [Pooled(_cosine(a.values, b.values), a.token_ids + b.token_ids, a.error or b.error) for a, b in pairs]
 
     def _check_width(self) -> int:
         """The numbers in a vector, before `dimensions`."""
@@ -160,6 +155,15 @@ class PoolingHandler:
         advice = "Shorten it" + ", or set truncate_prompt_tokens to -1" * (self._options.truncate is None)
         return ContextLengthError(self._limit, f"an input has {size}. {advice}.", "input")
 
+    def _pooled(self, choice: Choice, width: int) -> Pooled:
+        if choice.error:
+            size = len(self._task.labels) if self._task.kind == "classify" else self._options.dimensions or width
+            return Pooled(np.full(size, np.nan, np.float32), choice.prompt.token_ids, choice.error)
+        values = np.frombuffer(b"".join(choice.pooled), np.float32)
+        return Pooled(
+            self._finish(values.reshape(-1, width) if self._options.each_token else values), choice.prompt.token_ids
+        )
+
     def _finish(self, values: Vector) -> Vector:
         task, options = self._task, self._options
         if len(task.label_tokens) == 2:
@@ -170,6 +174,10 @@ class PoolingHandler:
 
 def _parts(given: Input) -> Sequence[str | list[int]]:
     return given if isinstance(given, tuple) else [given]
+
+
+def _cosine(first: Vector, second: Vector) -> Vector:
+    return _activate(first, "normalise")[None] @ _activate(second, "normalise")
 
 
 def _activate(values: Vector, activation: Activation) -> Vector:

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ascend_ray.errors import OverloadedError, RequestError
-from ascend_ray.gateway.gateway import Extras, Gateway
+from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.media import audio
+from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
 from ascend_ray.gateway.requests.generation import Choice
 from ascend_ray.gateway.requests.params import SamplingParams
+from ascend_ray.protocol.requests import RequestOptions
 
 _FRAME_S = audio.HOP / audio.RATE
 _FRAMES_PER_TIME = 2  # for each step of the time tokens
@@ -47,9 +49,11 @@ class AudioBudget:
 
 
 class Transcription:
-    def __init__(self, gateway: Gateway, task: str, language: str | None, prompt: str, request_id: str) -> None:
+    def __init__(
+        self, gateway: Gateway, task: str, language: str | None, prompt: str, options: RequestOptions, request_id: str
+    ) -> None:
         assert gateway.text.task.speech
-        self._gateway, self._task, self._request_id = gateway, task, request_id
+        self._gateway, self._task, self._options, self._request_id = gateway, task, options, request_id
         self._tokens = tokens = gateway.text.task.speech
         self.language, self.seconds = language and language.lower(), 0.0
         if self.language and f"<|{self.language}|>" not in (tokens.lang_to_id or ["<|en|>"]):
@@ -89,8 +93,8 @@ class Transcription:
     async def _decode(self, seek: int, prompt: list[int], params: SamplingParams) -> Choice:
         window = self._mel[:, seek : seek + audio.WINDOW_FRAMES]
         features = np.pad(window, ((0, 0), (0, audio.WINDOW_FRAMES - window.shape[1]))).tobytes()
-        gateway, extras = self._gateway, [Extras(audio=features)]
-        generation = gateway.start([prompt], [params], extras, request_id=self._request_id, is_admitted=True)
+        gateway, window_prompt = self._gateway, EnginePrompt(prompt, params, self._options, audio=features)
+        generation = gateway.start([window_prompt], request_id=self._request_id, is_admitted=True)
         return (await gateway.finish(generation))[0]
 
     def _cut(self, choice: Choice, seek: int) -> tuple[list[Segment], int]:

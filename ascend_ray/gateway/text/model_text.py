@@ -1,6 +1,7 @@
 """Fetches a model, and loads the parts of it that the gateway needs."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -128,7 +129,7 @@ class ModelText:
 
     async def encode(
         self,
-        texts: list[str],
+        texts: Sequence[str],
         context: int,
         add_special_tokens: bool,
         allowance: TokenAllowance,

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from ascend_ray.api import schemas
+from ascend_ray.api.completions.request import CompletionRequest
 from ascend_ray.api.http.bodies import WEIGHT, JsonShape
 from ascend_ray.gateway.text.tokenizer import Tokenizer
 from tests.api.completions.test_known_failures import CHAT, COMPLETIONS, HELLO
@@ -94,7 +94,7 @@ def test_the_work_on_ten_megabytes_is_bounded_by_the_context(smol, unit):
 
 def test_wrong_items_cost_one_error_for_each_form():
     with pytest.raises(ValidationError) as caught:
-        schemas.CompletionRequest.model_validate({"prompt": [0.5] * 1000, "stop": [1] * 1000})
+        CompletionRequest.model_validate({"prompt": [0.5] * 1000, "stop": [1] * 1000})
     assert caught.value.error_count() < 10
 
 

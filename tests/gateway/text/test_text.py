@@ -7,12 +7,14 @@ from tokenizers import Tokenizer as RawTokenizer
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
+from ascend_ray.gateway.requests.events import Finish, Text
 from ascend_ray.gateway.requests.generation import Choice
 from ascend_ray.gateway.requests.params import SamplingParams
 from ascend_ray.gateway.text.text_stream import Characters, StopScanner
 from ascend_ray.gateway.text.tokenizer import Tokenizer
 from ascend_ray.protocol.outputs import SequenceOutput, TokenLogprobs
-from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.requests import RequestOptions, Sampling, SequenceRequest
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +83,10 @@ def test_stop_strings_however_the_text_is_cut(pieces, stops, include):
 
 def test_tokens_and_scores_are_trimmed_to_the_stop(byte_level):
     request = SequenceRequest("a", [1], Sampling(max_tokens=9))
-    choice = Choice(request, 0, SamplingParams(stop="e a", min_tokens=2), byte_level)
+    choice = Choice(
+        0, request, EnginePrompt([1], SamplingParams(stop="e a", min_tokens=2), RequestOptions()), byte_level
+    )
     choice.update(SequenceOutput("a", [11977] * 5, [TokenLogprobs(0, 1, [], [])] * 5))
     delta = choice.read()
-    assert (delta.text, len(delta.token_ids), len(delta.scores)) == (" apple appl", 3, 3)
-    assert (choice.finish_reason, choice.stop_reason) == ("stop", "e a")
+    assert (len(delta.token_ids), len(delta.logprobs)) == (3, 3)
+    assert delta.events == [Text(" apple appl"), Finish("stop", "e a")]

@@ -1,0 +1,46 @@
+"""The body of a chat completion, and its translation for the gateway."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from ascend_ray.api.common.chat_fields import ChatFields, Message
+from ascend_ray.api.common.generation_fields import GenerationRequest, read_sampling
+from ascend_ray.api.common.grammar_fields import read_grammar_spec
+from ascend_ray.api.common.readers import RequestReader
+from ascend_ray.errors import RequestError
+from ascend_ray.gateway.requests.reply_format import function_of
+from ascend_ray.gateway.requests.request import GenerateRequest, NamedTool
+
+
+class ChatRequest(ChatFields, GenerationRequest):
+    messages: list[Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0)] = 0
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+    mm_processor_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = Field(None, description="Reaches the chat template; `none` turns thinking off.")
+    add_special_tokens: bool = False
+
+    def translate(self, reader: RequestReader) -> GenerateRequest:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self.check_streaming()
+        max_tokens = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        logprobs, choice = self.top_logprobs if self.logprobs else None, self.tool_choice
+        return GenerateRequest(
+            self.conversation(self.messages, self.reasoning_effort),
+            read_sampling(reader.gateway, self, max_tokens=max_tokens, logprobs=logprobs),
+            reader.options(self),
+            read_grammar_spec(self),
+            add_special_tokens=self.add_special_tokens,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            reserved_tokens=1 if max_tokens is None else max_tokens,
+            mm_processor_kwargs=self.mm_processor_kwargs,
+            tool_choice=NamedTool(function_of(choice).get("name")) if isinstance(choice, dict) else choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            include_reasoning=self.include_reasoning,
+        )

@@ -1,0 +1,82 @@
+"""The fields that chat and completions share: OpenAI's, and the ones that vLLM adds."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, StrictInt
+
+from ascend_ray.api.common.grammar_fields import GrammarFields
+from ascend_ray.api.schemas import Body, EngineBody
+from ascend_ray.errors import RequestError
+from ascend_ray.gateway.gateway import Gateway
+from ascend_ray.gateway.requests.params import SamplingParams
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Body):
+    """Passed to SamplingParams under the same names. What is left out comes from generation_config.json."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[StrictInt] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+
+
+class GenerationRequest(GrammarFields, SamplingFields, EngineBody):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = Field(
+        None, description="Keep only this many tokens from the prompt's end; -1 keeps as many as fit."
+    )
+    user: str | None = Field(None, description="Accepted for OpenAI's clients; it identifies nobody here.")
+
+    # Fields that would change the answer, so they cannot be ignored, with the values that change nothing.
+    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "structural_tag": (),
+        "best_of": (1,),
+        "use_beam_search": (False,),
+        "allowed_token_ids": (),
+        "bad_words": ([],),
+        "logits_processors": ([],),
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "chat_template": (),
+        "functions": ([],),
+        "function_call": ("none",),
+        "modalities": (["text"],),
+        "audio": (),
+    }
+
+    def check_streaming(self) -> None:
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+
+
+def read_sampling(gateway: Gateway, body: Body, default_max_tokens: int | None = None, **own: Any) -> SamplingParams:
+    """From those SamplingFields that the body declares, and from the values that its API has `own` names for."""
+    found = {name: body.__dict__.get(name) for name in SamplingFields.model_fields} | own
+    given = {name: value for name, value in found.items() if value is not None}
+    defaults: dict[str, Any] = {"max_tokens": default_max_tokens} | gateway.text.sampling_defaults
+    if defaults["max_tokens"] is not None:
+        defaults["max_tokens"] = max(defaults["max_tokens"], given.get("min_tokens", 0))
+    return SamplingParams(**defaults | given)
