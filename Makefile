@@ -44,7 +44,7 @@ $(VENV)/lm-eval/installed: $(VENV)/installed
 
 # CONTRIBUTING.md lists the programs that this needs.
 test-deploy: setup
-	$(BIN)/pytest -m deploy tests/deploy --kuberay-crds='$(KUBERAY_CRDS)'
+	$(BIN)/pytest -m deploy tests/deploy tests/released --kuberay-crds='$(KUBERAY_CRDS)'
 
 lint: setup
 	$(BIN)/ruff check .

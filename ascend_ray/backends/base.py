@@ -5,7 +5,7 @@ arguments alone, except for caches. T counts a step's tokens and B its sequences
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -97,6 +97,14 @@ class Backend(ABC):
 
     def choose_page_size(self, op_specs: Iterable[OpSpec]) -> int:
         return self.default_page_size
+
+    def page_layout(self, cache: PagedCache) -> Hashable:
+        """Caches that agree in this can keep their pages in the same tensors."""
+        return (
+            (cache.heads, cache.head_size)
+            if isinstance(cache, KeyValueCache)
+            else ("rows", cache.size, cache.rotary_size)
+        )
 
     @abstractmethod
     def page_bytes(self, caches: Sequence[PagedCache], page_size: int) -> int:

@@ -44,6 +44,7 @@ class KeyValueCache:
     heads: int
     head_size: int
     window: int | None = None  # a token sees only this many of the latest tokens, itself included
+    group: int = 0  # whose page table it uses
     keys: Tensor = field(init=False)
     values: Tensor = field(init=False)
 
@@ -54,6 +55,7 @@ class RowCache:
 
     size: int
     rotary_size: int = 0  # the end of a row, which a back end may keep apart
+    group: int = 0
     rows: Tensor = field(init=False)
     rotary_rows: Tensor | None = field(init=False, default=None)
 
@@ -98,6 +100,12 @@ class Batch:
     # the recurrent state of the row before, and leaves its own in its own slot.
     query_len: int = 1
     media: MediaInputs | None = None
+    further_groups: tuple[tuple[Tensor, Tensor], ...] = ()  # `cache_slots` and `page_table` for cache groups 1, 2, ...
+
+    def of_group(self, group: int) -> "Batch":
+        """As the operators on a cache of that group take it."""
+        cache_slots, page_table = self.further_groups[group - 1]
+        return replace(self, cache_slots=cache_slots, page_table=page_table)
 
     @property
     def is_decode(self) -> bool:

@@ -53,6 +53,7 @@ class EngineLoop:
             Scheduler(
                 limits,
                 prefix_caching=caching,
+                policy=launch.settings.scheduler.scheduling_policy,
                 stages=stages,
                 leases=Leases(launch.transfer, ranks),
                 grammars=GrammarTracker(ranks),

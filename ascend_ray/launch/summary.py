@@ -25,7 +25,7 @@ def log_engine(info: EngineInfo, replicas: int = 1) -> None:
     memory, cache = f"weights {format_bytes(info.weight_bytes)}", "no pages"
     if info.cache_bytes:
         memory += f", cache up to {format_bytes(info.cache_bytes)}"
-        cache = f"{limits.num_pages * limits.page_size:,} tokens in pages of {limits.page_size}"
+        cache = f"{limits.cache_tokens:,} tokens in pages of {limits.page_size}"
     if info.state_bytes:
         memory += f", recurrent state up to {format_bytes(info.state_bytes)} with {limits.num_snapshots} snapshots"
     log.info("Memory:   %s%s", memory, ", on each rank" if len(info.ranks) > 1 else "")

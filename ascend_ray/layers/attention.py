@@ -61,6 +61,7 @@ class Attention:
         query, key, value, *gate = self.qkv(x).view(tokens, -1, self.head_size).split_with_sizes(self.head_counts, 1)
         if self.qk_norms:
             query, key = self.qk_norms[0](query), self.qk_norms[1](key)
+        batch = batch.of_group(self.cache.group) if self.cache.group else batch
         cos_sin = batch.media.cos_sin if batch.media else self.cos_sin
         query = self.backend.rotary_and_cache(query, key, value, cos_sin, self.cache, batch)
         mixed = self.backend.attention(query, self.cache, batch, self.scale).view(tokens, -1)

@@ -48,7 +48,7 @@ class Indexer:
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
         """The published model also scales the scores, which cannot change their order."""
-        backend = self.backend
+        backend, batch = self.backend, batch.of_group(self.cache.group) if self.cache.group else batch
         query = backend.rotary(self.query(query_latent).view(-1, self.heads, self.head_size), self.cos_sin, batch)
         key = backend.layer_norm(self.key(x), *self.key_norm, _EPS)
         backend.cache_rows([backend.rotary(key[:, None], self.cos_sin, batch)[:, 0]], self.cache, batch)
@@ -93,6 +93,7 @@ class LatentAttention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         backend, shape, tokens = self.backend, self.shape, x.shape[0]
+        whole, batch = batch, batch.of_group(self.cache.group) if self.cache.group else batch
         latent, rotary_key = self.latent(x).split_with_sizes([shape.rank, shape.rotary_size], 1)
         rotary_key = backend.rotary(rotary_key[:, None], self.cos_sin, batch)[:, 0]
         backend.cache_rows([self.latent_norm(latent), rotary_key], self.cache, batch)
@@ -106,6 +107,6 @@ class LatentAttention:
             self.cache,
             batch,
             self.scale,
-            self.indexer(x, query_latent, batch) if self.indexer else None,
+            self.indexer(x, query_latent, whole) if self.indexer else None,
         )
         return self.output(backend.head_linear(mixed, self.out_of_latent).view(tokens, -1))

@@ -17,6 +17,7 @@ from ascend_ray.checkpoint.schemes import Quantisation, Scheme
 from ascend_ray.errors import UserError
 from ascend_ray.layers.shares import Rows, Share, TooManyRanksError
 from ascend_ray.parallel.mesh import Mesh, even_part, grouped_part
+from ascend_ray.protocol.cache_specs import PagedSpec
 
 Paged = TypeVar("Paged", bound=PagedCache)
 _SMALLEST_GROUP = 4  # a matrix whose groups would be cut finer is kept as floats
@@ -36,6 +37,7 @@ class Declarations:
 
     weights: list[Weight] = field(default_factory=list)
     paged_caches: list[PagedCache] = field(default_factory=list)
+    paged_groups: tuple[PagedSpec, ...] = ()  # of the whole model
     state_caches: list[StateCache] = field(default_factory=list)
     shards: dict[str, DeclaredCache] = field(default_factory=dict)
     op_specs: dict[OpSpec, None] = field(default_factory=dict)  # as an ordered set
@@ -47,6 +49,9 @@ class Declarations:
     working_size: int = 0  # the most numbers that a layer holds at once for one token
     sequence_size: int = 0  # numbers that the model keeps for each sequence, outside any cache
     encoder_size: int = 0  # for each token of the largest image: its encoder's numbers, and kept features
+
+    def paged_by_name(self) -> dict[str, PagedCache]:
+        return {name: each.cache for name, each in self.shards.items() if not isinstance(each.cache, StateCache)}
 
 
 @dataclass(frozen=True)

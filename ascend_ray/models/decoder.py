@@ -143,7 +143,6 @@ class Decoder(Model, Generic[Config]):
 
     def __init__(self, scope: Scope, config: Config, max_model_len: int) -> None:
         super().__init__(scope, config, max_model_len)
-        self.max_model_len = max_model_len
         self.cos_sin = rotary_table(
             config.rotary_size, config.rope_theta, config.rope_parameters, config.max_position_embeddings, max_model_len
         ).to(scope.backend.device, scope.backend.activation_dtype)
@@ -163,11 +162,6 @@ class Decoder(Model, Generic[Config]):
 
     @abstractmethod
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
-
-    def window(self, layer: int) -> int | None:
-        """A window that holds the whole served context is none."""
-        window = self.config.window(layer)
-        return window if window and window < self.max_model_len else None
 
     def skipped_tensors(self) -> list[str]:
         patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or already applied

@@ -21,7 +21,7 @@ class Qwen2(Decoder[QwenConfig]):
     config_type = QwenConfig
 
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
-        config, window = self.config, self.window(index)
+        config, window = self.config, self.config.window(index)
         attention = Attention(scope / "self_attn", config.attention_shape, self.cos_sin, qkv_bias=True, window=window)
         mlp = GatedMLP(scope / "mlp", config.hidden_size, config.intermediate_size)
         return DecoderLayer(scope, config, attention, mlp)

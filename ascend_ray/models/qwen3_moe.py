@@ -39,7 +39,7 @@ class Qwen3Moe(Decoder[Qwen3MoeConfig]):
 
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
         config = self.config
-        attention = qwen3_attention(scope, config, self.cos_sin, window=self.window(index))
+        attention = qwen3_attention(scope, config, self.cos_sin, window=self.config.window(index))
         mlp: FeedForward
         if rule := config.routing(index):
             mlp = SparseMLP(scope / "mlp", config.hidden_size, config.moe_intermediate_size, rule)

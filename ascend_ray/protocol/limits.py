@@ -1,6 +1,10 @@
 """What the ranks can hold."""
 
+import bisect
+
 from msgspec import Struct
+
+from ascend_ray.protocol.cache_specs import CacheSpec, FullSpec, PagedSpec, RecurrentSpec
 
 
 class Limits(Struct, frozen=True):
@@ -9,12 +13,18 @@ class Limits(Struct, frozen=True):
     max_model_len: int
     max_sequences: int
     max_step_tokens: int
-    num_pages: int  # numbered from 1; padding rows read page 0
+    num_pages: int  # of all groups together, numbered from 1; padding rows read page 0
     page_size: int
-    max_query_len: int = 1  # most tokens that one step can give a sequence
+    max_query_len: int = 1  # a token and its drafts: the most that one step can give a sequence
     num_snapshots: int | None = None  # copies of recurrent state, numbered from 1; None if the model has no state
     draft_rows: int = 0  # the most tokens in a step that verifies drafts
     whole_prompts: bool = False  # a prompt is neither cut into chunks nor shared with others
+    paged_groups: tuple[PagedSpec, ...] = (FullSpec(),)
+
+    @property
+    def cache_groups(self) -> list[CacheSpec]:
+        """The paged ones come first, so a group has the same number in both lists."""
+        return [*self.paged_groups, *([] if self.num_snapshots is None else [RecurrentSpec(self.num_snapshots)])]
 
     @property
     def max_rows(self) -> int:
@@ -27,10 +37,23 @@ class Limits(Struct, frozen=True):
 
     @property
     def draft_lengths(self) -> list[int]:
-        """Recurrent state needs graphs for each depth, and so gets only a few."""
+        """Recurrent state needs graphs for each length, and so gets only a few."""
         most = self.max_query_len - 1
-        return [
-            num_draft_tokens
-            for num_draft_tokens in range(1, most + 1)
-            if self.num_snapshots is None or num_draft_tokens in (1, -(-most // 2), most)
-        ]
+        return [size for size in range(1, most + 1) if self.num_snapshots is None or size in (1, -(-most // 2), most)]
+
+    @property
+    def cache_tokens(self) -> int:
+        """That the cache holds when every group keeps all of them."""
+        return self.num_pages // len(self.paged_groups) * self.page_size
+
+    def most_pages(self, group: PagedSpec, length: int) -> int:
+        """Drafts that are still under way count along with the next step."""
+        return group.most_pages(length, self.page_size, self.max_step_tokens + self.max_query_len - 1)
+
+    def pages_for(self, length: int) -> int:
+        """The most that one sequence of `length` tokens holds at once."""
+        return sum(self.most_pages(group, length) for group in self.paged_groups)
+
+    def longest_sequence(self) -> int:
+        """That fits the cache, up to `max_model_len`."""
+        return bisect.bisect_right(range(1, self.max_model_len + 1), self.num_pages, key=self.pages_for)

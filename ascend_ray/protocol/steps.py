@@ -3,14 +3,23 @@
 from msgspec import Struct
 
 from ascend_ray.protocol.outputs import TokenLogprobs
-from ascend_ray.protocol.requests import Media, Sampling, TokenTable
+from ascend_ray.protocol.requests import Media, RequestOptions, Sampling, TokenTable
 from ascend_ray.protocol.transfer import Transfer, TransferResult
 
 
-class GrammarCommands(Struct):
+class UpdateGrammars(Struct, tag=True):
     table: TokenTable | None = None  # with the first
     compile: dict[str, str] = {}  # by id
     forget: list[str] = []
+
+
+class CloseTransfers(Struct, tag=True):
+    """Their pages and states must not be touched from this step on."""
+
+    transfer_ids: list[str] = []
+
+
+FeatureCommand = UpdateGrammars | CloseTransfers
 
 
 class Compiled(Struct, tag=True):
@@ -22,7 +31,7 @@ class Compiled(Struct, tag=True):
 RankEvent = TransferResult | Compiled  # what a rank says between steps
 
 
-class NewRequest(Struct):
+class NewRequest(Struct, omit_defaults=True):
     """A sequence begins to run. From then on the rank keeps its tokens, its true length and its pages."""
 
     req_index: int
@@ -32,38 +41,37 @@ class NewRequest(Struct):
     scored_len: int  # prompt tokens that need no log-probability, or have had theirs
     sampling: Sampling
     choice: int
+    options: RequestOptions = RequestOptions()
     snapshot: int | None = None  # holds the recurrent state after `cached_len` tokens
     transfer: Transfer | None = None
-    grammar: str = ""  # its id
+    grammar_id: str = ""
     audio: bytes = b""
     media: list[Media] = []
 
 
-class Step(Struct, tag=True):
-    """Row i runs the next `counts[i]` tokens of the sequence in `req_indices[i]`."""
+class Step(Struct, tag=True, omit_defaults=True):
+    """Row i runs the next `counts[i]` tokens of the sequence at `req_indices[i]`. Every dict is by request index."""
 
     req_indices: list[int]
     counts: list[int]
     new_requests: list[NewRequest]
-    new_pages: dict[int, list[int]]  # by request index
-    snapshots: dict[int, int] = {}  # by request index: where to copy its recurrent state after the step, in this order
-    pp_tokens: dict[int, int] = {}  # by request index: its latest token, for pipeline stages that did not sample it
+    new_pages: dict[int, list[list[int]]]  # for each paged group; 0 stands for a page that will not be read
+    finished: list[int] = []  # ended or preempted before this step, which may give their indices to new requests
+    commands: list[FeatureCommand] = []
+    num_draft_tokens: int = 0  # every row is a decode, with pages for this many drafts
+    snapshots: dict[int, int] = {}  # where to copy the recurrent state after the step, in this order
+    due_snapshots: list[tuple[int, int, int]] = []  # index, length and slot: copy the state once it is that long
+    pp_tokens: dict[int, int] = {}  # the latest token, for pipeline stages that did not sample it
     dp_tokens: int = 0  # the most tokens that any DP rank has in this step
     dp_prefills: bool = False
     reads_media: bool = False  # a row is of a prompt with media, so no graph can run the step
-    num_draft_tokens: int = 0  # every row is a decode, with pages for this many drafts
-    due_snapshots: list[
-        tuple[int, int, int]
-    ] = []  # request index, length and slot: copy the state once it is that long
-    closed: list[str] = []  # transfer ids whose pages and state must not be touched from this step on
-    grammars: GrammarCommands | None = None
 
     @classmethod
     def empty(cls) -> "Step":
         return cls([], [], [], {})
 
 
-class StepResult(Struct):
+class StepResult(Struct, omit_defaults=True):
     token_ids: list[list[int]]  # for each row, 0 to max_query_len tokens
     scores: dict[int, list[TokenLogprobs]] = {}  # this and the rest: by row
     prompt_scores: dict[int, list[TokenLogprobs]] = {}

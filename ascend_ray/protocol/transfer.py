@@ -17,7 +17,7 @@ class CacheShard(Struct):
     """A rank's part of one cache. A unit is what ranks divide: a head, or a channel."""
 
     name: str
-    is_paged: bool
+    group: int
     width: int  # numbers in a unit, for each token if it is paged
     units: list[tuple[int, int]]  # ranges of the whole model's, in the order in which the rank keeps them
 
@@ -30,3 +30,4 @@ class TransferResult(Struct, tag=True):
     bytes: int = 0
     seconds: float = 0.0
     transport: str = ""
+    is_not_finite: bool = False  # then the sender's cache is the problem

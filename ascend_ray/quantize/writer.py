@@ -12,7 +12,6 @@ from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.catalogue import Entry, Source, Transposed
 from ascend_ray.checkpoint.integers import quantise
 from ascend_ray.checkpoint.loader import match_tensors
@@ -20,7 +19,6 @@ from ascend_ray.checkpoint.model_config import read_json_object
 from ascend_ray.checkpoint.schemes import OUR_SCHEMES, Scheme, our_quantisation
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
-from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.planning.model_spec import ModelSpec
 
 FORMAT_VERSION = 1
@@ -36,7 +34,7 @@ def write_model(
     if model_spec.task.kind != "generate":
         raise UserError("only models that generate text can be written as integers")
     entries = model_spec.stored_tensors()
-    model, declared = model_spec.build(PortableBackend(model_spec.dtype, "meta"), 1, Mesh())
+    model, declared = model_spec.whole
     match_tensors(declared.weights, entries, model.skipped_tensors(), model_spec.folder)
     kept: list[str] = []
     shards, total = _write_shards(_convert(entries, scheme_name, model_spec.dtype, kept), folder)
@@ -62,8 +60,8 @@ def _convert(
         for declared_name, entry in entries.items():
             assert isinstance(entry, Entry | Transposed)
             source = entry.entry if isinstance(entry, Transposed) else entry
-            is_expert = ".experts." in declared_name
-            name = declared_name if is_expert else source.stored.name
+            is_fused = ".experts." in declared_name and not re.search(r"\.experts\.\d+\.", source.stored.name)
+            name = declared_name if is_fused else source.stored.name
             values = entry.read(range(entry.shape[0]), None).contiguous() if entry.shape else source.stored.read_all()
             module, is_matrix = name.removesuffix(".weight"), values.dim() == 2 and name.endswith(".weight")
             scheme = choice.scheme(declared_name.removesuffix(".weight")) if is_matrix else None

@@ -36,9 +36,8 @@ def run_steps(
 ) -> None:
     """Forever. `take(timeout)` gives the next step. One that comes while the device still works is queued behind."""
     runner.bind_thread()
-    runner.constraints.report = report
-    if runner.connector:
-        runner.connector.report = report
+    for feature in runner.features.all:
+        feature.report = report
     while True:
         step = None
         while step is None and runner.is_busy:

@@ -9,6 +9,7 @@ from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.latent_attention import LatentAttention
 from ascend_ray.models.eagle3 import Eagle3Head
 from ascend_ray.rank.speculation.drafters import NgramDrafter
+from ascend_ray.rank.speculation.verifier import Verifier
 from ascend_ray.rank.step.forward import Forward
 from ascend_ray.rank.step.runner import Runner
 from tests.compatibility.models import PATTERN
@@ -38,8 +39,8 @@ class Witness:
         spy(Forward, "_fill", self._note_micro_batches)
         spy(Runner, "submit", self._note_step)
 
-    def _note_micro_batches(self, shapes, forward, req_indices, counts, size, *_):
-        if len(shapes) > 1 and counts.sum() > -(-size // 2):  # the second half is more than padding
+    def _note_micro_batches(self, shapes, forward, batch, size, *_):
+        if len(shapes) > 1 and batch.counts.sum() > -(-size // 2):  # the second half is more than padding
             self.seen.add("dbo")
 
     def _note_step(self, _, runner, step, deliver):
@@ -47,7 +48,7 @@ class Witness:
             self.runners.add(runner)
         counts, is_full = (
             dict(zip(step.req_indices, step.counts, strict=True)),
-            sum(step.counts) == runner._limits.max_step_tokens,
+            sum(step.counts) == runner.context.limits.max_step_tokens,
         )
         if is_full and any(
             0 < counts.get(each.req_index, 0) < each.prompt_len - each.cached_len for each in step.new_requests
@@ -57,10 +58,12 @@ class Witness:
 
 def active_features(witness, fleet, results, tokenizer, unpenalised):
     """`results` end with the batch of three. `unpenalised` are the replies that it would get without penalties."""
-    models, batch = [runner._model for runner in witness.runners], results[-3:]
+    models, batch = [runner.context.model for runner in witness.runners], results[-3:]
     layers = [layer for model in models for layer in model.layers]
     sparse = [layer.feed_forward for layer in layers if isinstance(layer.feed_forward, SparseMLP)]
-    drafters = [runner.verifier.drafter for runner in witness.runners if runner.verifier]
+    drafters = [
+        each.drafter for runner in witness.runners for each in runner.features.all if isinstance(each, Verifier)
+    ]
     accepted, drafted = (fleet.metric(f"vllm:spec_decode_num_{each}_tokens_total") for each in ("accepted", "draft"))
     methods = {_method(drafter) for drafter in drafters if 0 < accepted < drafted}
     replies = [result.token_ids for result in batch]

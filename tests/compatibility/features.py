@@ -49,7 +49,7 @@ NOT_APPLICABLE = {
     both("images", "latent"): "No supported architecture has both.",
     both("graphs", "portable"): "The portable back end runs every step eagerly.",
     both("graphs", "pooling"): "Only decode steps are captured, and an embedding has none.",
-    both("preemption", "pooling"): "A prompt gets all its pages when it starts, and an embedding needs no more.",
+    both("preemption", "pooling"): "A prompt starts only if all of it fits, and an embedding needs no more.",
 }
 # These are expectations. The matrix tries each, and takes the reason from the error.
 REFUSED_AT_START = [

@@ -99,12 +99,12 @@ def _doom(group, monkeypatch, features):
     run, is_dead = Forward.run, threading.Event()
     length = int("chunks" in features) if "pooling" in features else _FATAL_LENGTH
 
-    def dying(forward, req_indices, *args, **more):
+    def dying(forward, batch):
         is_first_rank = threading.current_thread() is group.threads[0]
-        if is_first_rank and not is_dead.is_set() and (forward._state.cached_len[req_indices] >= length).any():
+        if is_first_rank and not is_dead.is_set() and (forward._requests.cached_len[batch.req_indices] >= length).any():
             is_dead.set()
             group.__exit__()
-        return run(forward, req_indices, *args, **more)
+        return run(forward, batch)
 
     monkeypatch.setattr(Forward, "run", dying)
 

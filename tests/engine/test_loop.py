@@ -11,7 +11,8 @@ from ascend_ray.protocol.commands import Recall, Submit
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.requests import Sampling, SequenceRequest
-from tests.support.fake_engine import FakeEngine, next_token
+from tests.support.fake_engine import FakeEngine
+from tests.support.fake_rank import next_token
 
 PROMPT = [1, 2, 3]
 
@@ -54,7 +55,7 @@ def test_no_cache_is_asked_for_under_the_transfer_id_of_the_earlier_run(engine):
     engine.run_step()
     all_outputs = resume(engine, submit(may_import=True))
     assert [outputs.kv_loads["a"].transfer_id for outputs in all_outputs if outputs.kv_loads] == list(
-        engine.ranks[0].transfer_states
+        engine.ranks[0].transfers
     )
 
 

@@ -1,9 +1,8 @@
 """A decode and a prefill engine in any order of events: nothing leaks, is shared wrongly, or starves.
 
-The machine plays the gateway and the network. Wrong sharing is caught by the ranks, in tests/support/fake_engine.py.
+The machine plays the gateway and the network. Wrong sharing is caught by the ranks, in tests/support/fake_rank.py.
 """
 
-import functools
 import itertools
 import random
 from collections import Counter, deque
@@ -18,12 +17,13 @@ from msgspec import structs
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.roles import TransferRules
 from ascend_ray.engine.cache import leases
-from ascend_ray.engine.cache.pages import hash_page, hash_salt, prefix_key
 from ascend_ray.protocol.commands import Abort, Handover, Recall, Renew, Submit
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.requests import RequestOptions, Sampling, SequenceRequest
-from tests.support.fake_engine import FakeEngine, next_token
+from tests.support.cache_books import assert_books_balance, assert_names_are_true, random_groups, with_spare_pages
+from tests.support.fake_engine import FakeEngine
+from tests.support.fake_rank import next_token
 
 STOP = 0
 LEASE_ROUNDS = 10
@@ -47,6 +47,10 @@ MUST_BE_REACHED = {
     "import failed: its sender was lost",
     f"import failed: its lease of {LEASE_ROUNDS} s ran out (--kv-transfer-timeout)",
     "served in a flood",
+    "hit beyond a window",
+    "transfer of a window",
+    "not finite",
+    "reset while running",
 }
 
 # One number for all of a rule's details. Drawing each from hypothesis would cost more than the engine's own work.
@@ -77,44 +81,6 @@ def scored_positions(output):
     return [score.rank for score in output.prompt_scores or []]
 
 
-def assert_books_balance(engine):
-    """Every page, request index and snapshot is in exactly one place, and only running sequences hold any."""
-    scheduler, limits = engine.scheduler, engine.limits
-    pool, snapshots, running = scheduler._pages, scheduler._snapshots, scheduler._running
-    assert pool._users == Counter(page for sequence in running.values() for page in sequence.pages)
-    assert sorted([*pool._users, *pool._idle, *pool._blank]) == list(range(1, pool._touched + 1))
-    assert pool._hash_by_page == {page: name for name, page in pool._page_by_hash.items()}
-    req_indices = [*scheduler._free_indices, *(sequence.req_index for sequence in running.values())]
-    assert sorted(req_indices) == list(range(limits.max_sequences))
-    assert scheduler.leases._transfer_ids.keys() <= running.keys()
-    assert scheduler.prefixes.held == set(map(prefix_key, snapshots._slots if snapshots else pool._page_by_hash))
-    if snapshots:
-        assert snapshots._progress.keys() == running.keys()
-        unnamed = [copy.slot for progress in snapshots._progress.values() for copy in progress.unnamed]
-        assert sorted([*snapshots._free, *snapshots._slots.values(), *unnamed]) == list(
-            range(1, limits.num_snapshots + 1)
-        )
-        assert snapshots._slots.keys() <= pool._page_by_hash.keys(), "a snapshot has outlived its page"
-
-
-@functools.lru_cache(4096)
-def name_of(context, page_size):
-    if len(context) <= page_size:
-        return hash_salt(str(context[0]))
-    return hash_page(name_of(context[:-page_size], page_size), list(context[-page_size:]))
-
-
-def assert_names_are_true(engine):
-    """What can be found holds what its name says, whether or not anyone comes to read it."""
-    scheduler, rank = engine.scheduler, engine.ranks[0]
-    named = [(name, rank.pages[page][-1]) for name, page in scheduler._pages._page_by_hash.items()]
-    if scheduler._snapshots:
-        named += [(name, rank.snapshots[slot]) for name, slot in scheduler._snapshots._slots.items()]
-    for name, context in named:
-        assert isinstance(context, bytes), "named, but never written"
-        assert name_of(context, engine.limits.page_size) == name, "named after other tokens"
-
-
 class Pools(RuleBasedStateMachine):
     def __init__(self, clock, reached):
         super().__init__()
@@ -130,15 +96,22 @@ class Pools(RuleBasedStateMachine):
         has_state, self.imports = rng.random() < 0.6, rng.choice([0, 0.5, 1])
         self.stages = rng.choice([1, 1, 3]) if max_query_len == 1 else 1
 
+        groups, policy = random_groups(rng), rng.choice(["fcfs", "fcfs", "priority"])
+
         def make_engine(role):
-            req_indices = rng.randint(1, 6)
-            tokens = rng.randint(max(req_indices, max_query_len), 24)
-            pages = -(-self.length // page_size) + rng.choice([0, 2, 6, 60])
+            sequences = rng.randint(1, 6)
+            tokens = rng.randint(max(sequences, max_query_len), 24)
             snapshots = rng.choice([0, 1, 2, 4, 30, 30]) if has_state else None
             draft_rows = min(tokens, 12) * (max_query_len > 1)
-            limits = Limits(self.length, req_indices, tokens, pages, page_size, max_query_len, snapshots, draft_rows)
+            limits = Limits(
+                self.length, sequences, tokens, 0, page_size, max_query_len, snapshots, draft_rows, False, groups
+            )
+            limits = with_spare_pages(limits, rng.choice([0, 2, 6, 60]))
             own = EngineSettings.from_flat(
-                model="", pipeline_parallel_size=self.stages, enable_prefix_caching=rng.random() < 0.9
+                model="",
+                pipeline_parallel_size=self.stages,
+                scheduling_policy=policy,
+                enable_prefix_caching=rng.random() < 0.9,
             )
             launch = Launch(own, "", transfer=TransferRules(role, 2, LEASE_ROUNDS))
             return FakeEngine(limits, launch, rng, self.reached)
@@ -192,6 +165,19 @@ class Pools(RuleBasedStateMachine):
             self.work(rng, rng.randrange(10))
             leave()
 
+    @rule(rng=chances)
+    def fail(self, rng):
+        self.arrive(rng, 2, rng.randrange(30))
+        self.decoder.run_step(fails=True)
+
+    @rule(rng=chances)
+    def reset_prefix_cache(self, rng):
+        self.arrive(rng, 2, rng.randrange(40))
+        for engine in (self.decoder, self.prefiller):
+            self.reached["reset while running"] += bool(engine.scheduler.running)
+            engine.scheduler.reset_prefix_cache()
+            assert not engine.scheduler.prefixes.held
+
     @rule(count=st.integers(1, 3))
     def recall(self, count):
         self.decoder.send(Recall(0, count))
@@ -233,7 +219,7 @@ class Pools(RuleBasedStateMachine):
             if not present & self.routed_requests.keys():
                 break
             while len(self.routed_requests.keys() - present) < self.decoder.limits.max_sequences + 2:
-                self.submit_new(rng)
+                self.submit_new(rng, priority=2)
             self.fair_round()
         assert not present & self.routed_requests.keys(), "a sequence starves"
         self.reached["served in a flood"] += len(present)
@@ -251,18 +237,18 @@ class Pools(RuleBasedStateMachine):
         for engine in engines:
             stats = engine.scheduler.take_outputs().stats
             assert (stats.running, stats.waiting, stats.cache_usage, stats.queued_tokens) == (0, 0, 0, 0)
-            assert not any(rank.transfer_states for rank in engine.ranks)
+            assert not any(rank.transfers or rank.requests for rank in engine.ranks)
 
     @invariant()
     def books_balance(self):
-        assert_books_balance(self.decoder)
-        assert_books_balance(self.prefiller)
+        assert_books_balance(self.decoder.scheduler)
+        assert_books_balance(self.prefiller.scheduler)
 
     @invariant()
     def names_are_true(self):
         for engine in (self.decoder, self.prefiller):
             if not engine.steps:  # a name is given when the step is planned
-                assert_names_are_true(engine)
+                assert_names_are_true(engine.scheduler, engine.ranks[0], engine.limits.page_size)
 
     def patience(self):
         """Rounds enough to serve those who are here one at a time, a token a step, after a lost lease."""
@@ -288,7 +274,7 @@ class Pools(RuleBasedStateMachine):
                 move()
             self.work(rng, rng.randrange(4))
             if begun := [
-                transfer_id for transfer_id in self.prefills if transfer_id in self.prefiller.ranks[0].transfer_states
+                transfer_id for transfer_id in self.prefills if transfer_id in self.prefiller.ranks[0].transfers
             ]:
                 return rng.choice(begun)
         return None
@@ -298,7 +284,7 @@ class Pools(RuleBasedStateMachine):
         self.cancel_prefill(routed)
         self.decoder.send(Abort([routed.request.id]))
 
-    def submit_new(self, rng, stem=None, may_import=None):
+    def submit_new(self, rng, stem=None, may_import=None, priority=None):
         """Most prompts begin like an earlier conversation, some of them under another salt."""
         if stem is None:
             stem = rng.choice(self.texts[-6:])[: rng.randint(0, self.length)]
@@ -313,7 +299,11 @@ class Pools(RuleBasedStateMachine):
         if may_import is None:
             may_import = rng.random() < self.imports
         request = SequenceRequest(
-            next(self.ids), prompt, sampling, options=RequestOptions(cache_salt=str(tenant)), may_import=may_import
+            next(self.ids),
+            prompt,
+            sampling,
+            options=RequestOptions(rng.randrange(3) if priority is None else priority, str(tenant)),
+            may_import=may_import,
         )
         self.routed_requests[request.id] = routed = RoutedRequest(request, expected_reply(request))
         self.texts.append(prompt + routed.reply)
@@ -355,7 +345,10 @@ class Pools(RuleBasedStateMachine):
         routed.tokens += output.token_ids
         routed.scored += scored_positions(output)
         assert routed.tokens == routed.reply[: len(routed.tokens)]
-        if output.finish_reason:
+        if output.finish_reason == "error":
+            self.reached["not finite"] += 1
+            del self.routed_requests[request.id]
+        elif output.finish_reason:
             del self.routed_requests[request.id]
             assert routed.tokens == routed.reply
             assert output.finish_reason == ("stop" if STOP in routed.reply else "length")
@@ -384,7 +377,7 @@ class Pools(RuleBasedStateMachine):
 
     def send_pieces(self):
         for sender, receiver in zip(self.prefiller.ranks, self.decoder.ranks, strict=True):
-            for transfer_id in sender.transfer_states:
+            for transfer_id in sender.transfers:
                 while piece := sender.read_piece(transfer_id):
                     self.wire.append((receiver, transfer_id, piece))
 

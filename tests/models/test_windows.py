@@ -3,13 +3,10 @@
 from functools import partial
 
 import pytest
-import torch
 
-from ascend_ray.backends.portable import PortableBackend
-from ascend_ray.checkpoint.model_config import parse_config, read_config
-from ascend_ray.layers.scope import Scope
-from ascend_ray.models.qwen2 import Qwen2
-from tests.support import multimodal
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.rank.planning.model_spec import ModelSpec
+from tests.support import drafts, multimodal
 from tests.support.checkpoints import ALTERNATING, copy_with
 from tests.support.fleet import Fleet, finished
 from tests.support.harness import TOLERANCE, Harness, assert_parity, logprob_gaps
@@ -54,6 +51,27 @@ def test_models_that_see(seeing, tmp_path, model_type):
 
 @pytest.mark.parametrize(("context", "windows"), [(21, [None, None, None]), (22, [None, 21, 21])])
 def test_a_window_that_holds_the_served_context_is_none(tiny, context, windows):
-    scope = Scope(PortableBackend(torch.float32, "meta"))
-    Qwen2(scope, parse_config(read_config(tiny("qwen2-window")), Qwen2.config_type), context)
-    assert [cache.window for cache in scope.declared.paged_caches] == windows
+    settings = EngineSettings.from_flat(model="", max_model_len=context)
+    assert [cache.window for cache in ModelSpec.read(tiny("qwen2-window"), settings).whole[1].paged_caches] == windows
+
+
+@pytest.mark.parametrize(("name", "pages"), [("mistral", 6), ("qwen2-window", 32 + 2 * 6), ("mixtral", 7)])
+@pytest.mark.parametrize("device", ["cpu", "portable"])
+def test_a_cache_far_smaller_than_the_context_serves_all_of_it(tiny, name, pages, device):
+    engine = Harness(tiny(name), num_gpu_blocks_override=pages, max_num_batched_tokens=45, device=device)
+    assert engine.info.limits.max_model_len == 512
+    prompts = [[number * step % 1000 for number in range(330)] for step in (1, 7)]
+    results = engine.generate(prompts, **SCORED | {"max_tokens": 170})
+    [turn] = engine.generate([prompts[1] + results[1].token_ids], max_tokens=5, logprobs=1)
+    assert turn.cached_tokens == 496
+    assert_parity(tiny(name), [*results, turn])
+
+
+def test_with_drafts(tiny, monkeypatch):
+    folder, prompts, options = tiny("qwen2-window"), [list(range(50)), [5] * 70], {"max_tokens": 90, "logprobs": 1}
+    plain = Harness(folder).generate(prompts, **options)
+    config = {"method": "ngram", "num_speculative_tokens": 5}
+    engine = Harness(folder, speculative_config=config, max_num_batched_tokens=16, num_gpu_blocks_override=30)
+    drafts.tell_drafters(monkeypatch, plain)
+    assert engine.generate(prompts, **options) == plain
+    assert all(engine.stats.accepted)

@@ -146,7 +146,7 @@ def tell_drafters(monkeypatch, results, watch=lambda tokens, guesses: None):
         def wrapper(self, req_indices, depth, dp_sequences):
             drafts = propose(self, req_indices, depth, dp_sequences).clip(min=0)
             for row, req_index in enumerate(req_indices.tolist()):
-                tokens = self._state.token_ids[req_index, : self._state.length[req_index]].tolist()
+                tokens = self._requests.token_ids[req_index, : self._requests.length[req_index]].tolist()
                 watch(tokens, drafts[row].tolist())
                 rest = next((each[len(tokens) :] for each in truths if each[: len(tokens)] == tokens), [])
                 right = rest[: (sum(tokens) + len(tokens)) % (depth + 1)]

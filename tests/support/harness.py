@@ -1,5 +1,6 @@
 """The real scheduler and rank, driven in this process, and compared with transformers."""
 
+import contextlib
 import functools
 from collections import deque
 from dataclasses import dataclass, field
@@ -73,6 +74,16 @@ class Harness:
         assert (stats.running, stats.waiting, stats.cache_usage) == (0, 0, 0)
         self.preemptions += stats.preemptions
         return results
+
+
+@contextlib.contextmanager
+def faulty_cache(runner):
+    """Meanwhile, the first attention layer computes keys and values that are NaN."""
+    layer = next(each.mixer for each in runner.context.model.layers if hasattr(each.mixer, "qkv"))
+    project = layer.qkv
+    layer.qkv = lambda x: project(x).fill_(torch.nan)
+    yield
+    layer.qkv = project
 
 
 @functools.lru_cache(maxsize=2)

@@ -142,6 +142,9 @@ class AscendDevice(PortableBackend):
             else:
                 cache.keys, cache.values = zeros(cache.heads, cache.head_size), zeros(cache.heads, cache.head_size)
 
+    def page_layout(self, cache: PagedCache) -> Hashable:
+        return super().page_layout(cache), isinstance(cache, KeyValueCache) and self.is_tiled(cache)
+
     def is_tiled(self, cache: KeyValueCache) -> bool:
         """The layout of the 310P's attention operators, which the portable form cannot read."""
         return self.is_310p and "attention" in self.fused and cache.window is None

@@ -22,7 +22,7 @@ def pressure(role: Role, dp_ranks: list[EngineStats], limits: Limits) -> float:
     def of_dp_rank(stats: EngineStats) -> float:
         prompts = stats.queued_tokens / (_QUEUED_STEPS * limits.max_step_tokens)
         sequences = (stats.running + stats.waiting) / limits.max_sequences
-        wanted_share = stats.queued_tokens / (limits.num_pages * limits.page_size) if stats.waiting else 0
+        wanted_share = stats.queued_tokens / limits.cache_tokens if stats.waiting else 0
         cache = (stats.cache_usage + wanted_share) / _FULL_CACHE
         return {"prefill": prompts, "decode": max(sequences, cache), "both": max(prompts, sequences, cache)}[role]
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ascend_ray.config.roles import TransferRules
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.protocol.commands import Handover, Renew
+from ascend_ray.protocol.steps import CloseTransfers
 from ascend_ray.protocol.transfer import Transfer, TransferResult
 
 LeaseEvent = TransferResult | Handover | Renew
@@ -26,10 +27,14 @@ class Leases:
         self._rules, self._ranks = rules or TransferRules("both", 2**62, 0), ranks
         self._by_id: dict[str, _Lease] = {}
         self._transfer_ids: dict[str, str] = {}  # by sequence
-        self.closed: list[str] = []  # which the ranks have yet to be told
+        self.command: CloseTransfers | None = None  # for the next step
 
     def __len__(self) -> int:
         return len(self._by_id)
+
+    @property
+    def holders(self) -> set[str]:
+        return set(self._transfer_ids)
 
     def is_worth_importing(self, sequence: Sequence, cached_len: int) -> bool:
         return sequence.may_import and sequence.wanted_len - cached_len >= max(2, self._rules.threshold)
@@ -57,6 +62,7 @@ class Leases:
             outcome.problem = outcome.problem or event.problem
             lease.awaited -= 1
             if isinstance(event, TransferResult):
+                outcome.is_not_finite |= event.is_not_finite
                 outcome.bytes += event.bytes
                 outcome.seconds = max(outcome.seconds, event.seconds)
                 outcome.transport = max(outcome.transport, event.transport)  # "tcp" if any rank fell back to it
@@ -76,4 +82,5 @@ class Leases:
     def close(self, sequence: Sequence) -> None:
         if transfer_id := self._transfer_ids.pop(sequence.id, None):
             del self._by_id[transfer_id]
-            self.closed.append(transfer_id)
+            self.command = self.command or CloseTransfers()
+            self.command.transfer_ids.append(transfer_id)

@@ -1,123 +1,94 @@
 """Who uses which cache page, and which pages can be found again by their tokens."""
 
-import hashlib
-from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
-from ascend_ray.protocol.requests import Media
-
-
-def hash_salt(salt: str) -> bytes:
-    """What comes before a sequence's first page."""
-    return hashlib.sha256(salt.encode()).digest()
-
-
-def hash_page(previous: bytes, token_ids: list[int]) -> bytes:
-    """Names a page by all tokens up to its end. Cryptographic, because a collision would be someone else's text."""
-    return hashlib.sha256(previous + array("i", token_ids).tobytes()).digest()
-
-
-def mark_media(media: list[Media], page_size: int) -> dict[int, bytes]:
-    """What to put before a page's tokens, by its number, since all images are written with the same ones."""
-    marks: dict[int, bytes] = {}
-    for item in media:
-        page, place = divmod(item.starts[0], page_size)
-        marks[page] = marks.get(page, b"") + item.key + place.to_bytes(4)
-    return marks
-
-
-def prefix_key(page_hash: bytes) -> int:
-    """Short, because only routing depends on it."""
-    return int.from_bytes(page_hash[:7])
-
-
-class Prefixes:
-    """The prefixes that a new sequence could skip, kept for the gateways."""
-
-    def __init__(self) -> None:
-        self.held: set[int] = set()
-        self.changes: dict[int, bool] = {}
-
-    def gain(self, page_hash: bytes) -> None:
-        self.held.add(key := prefix_key(page_hash))
-        self.changes[key] = True
-
-    def lose(self, page_hash: bytes) -> None:
-        if (key := prefix_key(page_hash)) in self.held:
-            self.held.remove(key)
-            self.changes[key] = False
+PageName = tuple[int, bytes]  # its group, and the hash of the prefix that it ends
 
 
 class PagePool:
-    """Pages are numbered from 1. An unused page that has a hash keeps its contents until the space is needed."""
+    """Pages are numbered from 1, for all groups. An unused one with a name lasts until its space is needed."""
 
-    def __init__(self, size: int, on_evict: Callable[[bytes], None] = lambda page_hash: None) -> None:
-        self.size = size
-        self._on_evict = on_evict
+    def __init__(self, size: int, on_forget: Callable[[bytes], None]) -> None:
+        self.size = self.available = size
+        self.by_name: dict[PageName, int] = {}
+        self._on_forget = on_forget
         self._users: dict[int, int] = {}
         self._blank: list[int] = []
         self._touched = 0  # higher pages were never used, and cost no memory yet
-        self._idle: OrderedDict[int, None] = OrderedDict()  # hashed and unused, oldest first
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # named and unused, oldest first
+        self._names: dict[int, PageName] = {}
+        self._confirmed: set[int] = set()
 
-    @property
-    def available(self) -> int:
-        return self.size - len(self._users)
-
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
-        """The pages of the longest known prefix. They may be evicted until `share` is called."""
-        pages = []
-        for page_hash in hashes:
-            if (page := self._page_by_hash.get(page_hash)) is None:
-                break
-            pages.append(page)
-        return pages
-
-    def count_idle(self, pages: list[int]) -> int:
+    def count_idle(self, pages: Iterable[int]) -> int:
         return sum(page in self._idle for page in pages)
+
+    def count_unshared(self, pages: Iterable[int]) -> int:
+        return sum(self._users[page] == 1 for page in pages)
 
     def share(self, pages: list[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1
+        self.available = self.size - len(self._users)
 
     def allocate(self, count: int) -> list[int]:
-        pages = [self._take() for _ in range(count)]
-        self.share(pages)
+        pages = []
+        for _ in range(count):
+            if not self._blank and self._touched < self.size:
+                self._touched += 1
+                self._blank.append(self._touched)
+            elif not self._blank:
+                self._forget(next(iter(self._idle)))
+            pages.append(page := self._blank.pop())
+            self._users[page] = 1
+        self.available -= count
         return pages
-
-    def publish(self, page: int, page_hash: bytes) -> None:
-        older = self._page_by_hash.get(page_hash)
-        if (
-            older is not None and older in self._idle
-        ):  # a recomputed page takes over, so that it ages along with those that follow it
-            del self._idle[older], self._hash_by_page[older]
-            self._blank.append(older)
-        elif older is not None:
-            return
-        self._page_by_hash[page_hash] = page
-        self._hash_by_page[page] = page_hash
 
     def release(self, pages: list[int]) -> None:
         for page in reversed(pages):  # so that a prefix is evicted from its end
             self._users[page] -= 1
             if self._users[page] == 0:
                 del self._users[page]
-                if page in self._hash_by_page:
+                self.available += 1
+                if page in self._names:
                     self._idle[page] = None
                 else:
                     self._blank.append(page)
 
-    def _take(self) -> int:
-        if self._blank:
-            return self._blank.pop()
-        if self._touched < self.size:
-            self._touched += 1
-            return self._touched
-        page, _ = self._idle.popitem(last=False)
-        page_hash = self._hash_by_page.pop(page)
-        del self._page_by_hash[page_hash]
-        self._on_evict(page_hash)
-        return page
+    def publish(self, page: int, name: PageName) -> None:
+        if name in self.by_name:
+            if self.by_name[name] not in self._idle:
+                return
+            self._unname(self.by_name[name])  # a recomputed page takes over, and ages along with those that follow it
+        self.by_name[name], self._names[page] = page, name
+
+    def confirm(self, pages: list[int]) -> None:
+        """Finite logits came of them, so they are not to blame for a later failure."""
+        self._confirmed |= self._names.keys() & pages
+
+    def withdraw(self, name: PageName) -> None:
+        if (page := self.by_name.get(name)) and page not in self._confirmed:
+            self._forget(page)
+
+    def forget_all(self) -> None:
+        for page in list(self._names):
+            self._forget(page)
+
+    def check_integrity(self, held: Iterable[int]) -> None:
+        assert self._users == Counter(held), "a page's users are miscounted"
+        assert self.available == self.size - len(self._users)
+        assert sorted([*self._users, *self._idle, *self._blank]) == list(range(1, self._touched + 1))
+        assert self._names == {page: name for name, page in self.by_name.items()}
+        assert self._confirmed | self._idle.keys() <= self._names.keys()
+
+    def _forget(self, page: int) -> None:
+        self._on_forget(self._unname(page)[1])
+
+    def _unname(self, page: int) -> PageName:
+        del self.by_name[name := self._names.pop(page)]
+        self._confirmed.discard(page)
+        if page in self._idle:
+            del self._idle[page]
+            self._blank.append(page)
+        return name

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.protocol.requests import Grammar, TokenTable
-from ascend_ray.protocol.steps import GrammarCommands
+from ascend_ray.protocol.steps import UpdateGrammars
 
 _KEPT = 64  # beyond those in use
 
@@ -25,19 +25,19 @@ class GrammarTracker:
         self._compiling: dict[str, _Grammar] = {}
         self._has_table = self._has_read_table = False
         self.held: dict[str, Sequence] = {}
-        self.commands: GrammarCommands | None = None  # for the next step
+        self.command: UpdateGrammars | None = None  # for the next step
 
     def admit(self, sequence: Sequence, given: Grammar, table: TokenTable | None, others: Iterable[Sequence]) -> bool:
         """Whether it can start at once. `others` are the scheduler's own."""
         if (grammar := self._by_text.get(text := given.text)) is None:
-            commands = self.commands = self.commands or GrammarCommands()
+            command = self.command = self.command or UpdateGrammars()
             if not self._has_table:
-                commands.table, self._has_table = table, True
-            commands.forget += self._evict(others) if len(self._by_text) >= _KEPT else []
+                command.table, self._has_table = table, True
+            command.forget += self._evict(others) if len(self._by_text) >= _KEPT else []
             grammar = self._by_text[text] = _Grammar(secrets.token_hex(8), self._ranks)
-            self._compiling[grammar.grammar_id], commands.compile[grammar.grammar_id] = grammar, text
+            self._compiling[grammar.grammar_id], command.compile[grammar.grammar_id] = grammar, text
         self._by_text.move_to_end(text)
-        sequence.grammar = grammar.grammar_id
+        sequence.grammar_id = grammar.grammar_id
         if must_wait := grammar.awaited > 0 and not (given.is_quick and self._has_read_table):
             self.held[sequence.id] = sequence
         return not must_wait
@@ -49,10 +49,10 @@ class GrammarTracker:
             if not grammar.awaited:
                 del self._compiling[grammar_id]
                 self._has_read_table = True
-                return [self.held.pop(key) for key, each in list(self.held.items()) if each.grammar == grammar_id]
+                return [self.held.pop(key) for key, each in list(self.held.items()) if each.grammar_id == grammar_id]
         return []
 
     def _evict(self, others: Iterable[Sequence]) -> list[str]:
-        used = {sequence.grammar for sequence in others} | self._compiling.keys()
+        used = {sequence.grammar_id for sequence in others} | self._compiling.keys()
         idle = [text for text, grammar in self._by_text.items() if grammar.grammar_id not in used]
         return [self._by_text.pop(text).grammar_id for text in idle[: 1 - _KEPT]]

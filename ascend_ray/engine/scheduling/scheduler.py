@@ -1,19 +1,19 @@
-"""Continuous batching: which tokens run in the next step, and in which pages.
+"""Continuous batching: the books of which tokens run in the next step. The policy decides, and the cache has the pages.
 
 Steps are planned before the results of earlier ones are known. That is safe because a rank runs them in order: a page
 or request index may be handed on, and a page shared, as soon as the step that last needs or fills it has been planned.
 """
 
 import time
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable
 from itertools import chain, islice
 
 from ascend_ray.console import log
 from ascend_ray.engine.cache.leases import Leases
-from ascend_ray.engine.cache.pages import PagePool, Prefixes
-from ascend_ray.engine.cache.snapshots import Snapshots
+from ascend_ray.engine.cache.manager import CacheManager
 from ascend_ray.engine.scheduling.grammars import GrammarTracker
+from ascend_ray.engine.scheduling.policy import POLICIES, Prompts
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.protocol.commands import Handover
 from ascend_ray.protocol.limits import Limits
@@ -26,132 +26,143 @@ _Row = tuple[Sequence, int]  # and the most tokens that it can get from the step
 
 
 class Scheduler:
-    """First come, first served: running sequences go first, and new prompts fill what is left of the step."""
-
     def __init__(
         self,
         limits: Limits,
         *,
         prefix_caching: bool,
+        policy: str = "fcfs",
         stages: int = 1,
         leases: Leases | None = None,
         grammars: GrammarTracker | None = None,
     ) -> None:
-        self._limits = limits
-        self._stages = stages
-        self._prefix_caching = prefix_caching and limits.num_snapshots != 0 and not limits.whole_prompts
-        self._grammars = grammars or GrammarTracker()
-        self.prefixes = Prefixes()
+        self._limits, self._stages = limits, stages
+        self._policy = POLICIES[policy]()
+        self.cache = CacheManager(limits, prefix_caching=prefix_caching)
+        self.prefixes = self.cache.prefixes
         self.leases = Leases(None, 1) if leases is None else leases
-        self._snapshots = None
-        self._pages = PagePool(limits.num_pages, on_evict=self.prefixes.lose)
-        if self._prefix_caching and limits.num_snapshots:
-            self._snapshots = Snapshots(limits.num_snapshots, limits.page_size, self.prefixes)
-            self._pages = PagePool(limits.num_pages, on_evict=self._snapshots.evict)
+        self._grammars = grammars or GrammarTracker()
         self._free_indices = list(reversed(range(limits.max_sequences)))
-        self._waiting: OrderedDict[str, Sequence] = OrderedDict()
-        self._running: dict[str, Sequence] = {}  # oldest first
-        self._queued_tokens = 0
+        self._running: dict[str, Sequence] = {}  # in the order of their admission
+        self._prompts: Prompts = {}  # those of them that have tokens to read, and can
+        self.running = self._waiting = self._queued_tokens = 0
+        self._finished: list[int] = []  # which the ranks have yet to be told
         self._in_flight: deque[tuple[list[_Row], dict[str, Transfer]]] = deque()  # with the imports that each opens
         self._kv_loads: dict[str, Transfer] = {}
         self._outputs = EngineOutputs([], EngineStats())
 
     def add(self, request: SequenceRequest, table: TokenTable | None = None) -> None:
-        sequence, others = Sequence(request), chain(self._waiting.values(), self._running.values())
+        sequence, others = (
+            Sequence(request, self._limits.page_size),
+            chain(self._policy.waiting(), self._running.values()),
+        )
         if not request.grammar or self._grammars.admit(sequence, request.grammar, table, others):
-            self._enqueue(sequence, first=bool(request.generated))  # someone is watching a resumed stream
+            self._enqueue(sequence, has_begun=bool(request.generated))
 
     def release(self, grammar_id: str) -> None:
         for sequence in self._grammars.release(grammar_id):
-            self._enqueue(sequence, first=len(sequence.token_ids) > sequence.prompt_len)
+            self._enqueue(sequence, has_begun=bool(sequence.request.generated))
 
     def abort(self, sequence_id: str) -> None:
         if sequence := self._running.get(sequence_id):
             self._finish(sequence)
-        elif sequence := self._waiting.pop(sequence_id, None):
-            self._queued_tokens -= sequence.wanted_len
-        else:
+        elif not self._dequeue(sequence_id):
             self._grammars.held.pop(sequence_id, None)
 
     def recall(self, count: int, is_wanted: Callable[[str], bool]) -> None:
         """Give up sequences that have not started, from the back of the queue."""
-        unstarted = (key for key, each in reversed(self._waiting.items()) if not each.was_admitted and is_wanted(key))
+        from_back = self._policy.waiting(from_back=True)
+        unstarted = (each.id for each in from_back if not each.was_admitted and is_wanted(each.id))
         for sequence_id in reversed(list(islice(unstarted, count))):
             self.abort(sequence_id)
             self._outputs.returned.append(sequence_id)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        """Running sequences keep their pages, unless they are reset. For that, no step may be in flight."""
+        assert not (reset_running_requests and self._in_flight)
+        for sequence in reversed(list(self._running.values())) if reset_running_requests else ():
+            if not sequence.export:  # its pages are on their way to a decoder, and it cannot send them twice
+                self._preempt(sequence)
+        self.cache.forget_prefixes(self._running.values())
 
     @property
     def has_urgent_outputs(self) -> bool:
         return bool(self._outputs.admitted or self._outputs.returned)
 
     def take_outputs(self) -> EngineOutputs:
-        """All that has happened since the last call, but for the updates."""
+        """All that has happened since the last call, but for what `complete` has returned."""
         outputs, self._outputs = self._outputs, EngineOutputs([], EngineStats())
         outputs.prefixes, self.prefixes.changes = self.prefixes.changes, {}
-        stats = outputs.stats
-        stats.running, stats.waiting, stats.queued_tokens = len(self._running), len(self._waiting), self._queued_tokens
-        stats.waiting += len(self._grammars.held)
-        stats.cache_usage = 1 - self._pages.available / self._pages.size
+        stats, pool = outputs.stats, self.cache.pool
+        stats.running, stats.waiting = self.running, self._waiting + len(self._grammars.held)
+        stats.queued_tokens, stats.cache_usage = self._queued_tokens, 1 - pool.available / pool.size
         return outputs
 
     def settle_transfers(self) -> list[SequenceOutput]:
         """An export ends its sequence. An import lets it run or, after any failure, sends it back to be recomputed."""
-        sequences = []
+        outputs = []
         for sequence, outcome in self.leases.take_ended():
             self._outputs.stats.transfers.append(outcome)
             if sequence.export:
+                if outcome.is_not_finite:
+                    self.cache.withdraw(sequence)
+                elif not outcome.problem:
+                    self.cache.confirm(sequence)
                 self._finish(sequence)
                 reason: FinishReason = "error" if outcome.problem else "length"
-                sequences.append(
-                    SequenceOutput(sequence.id, [], admission=sequence.unreported_admission, finish_reason=reason)
-                )
+                outputs.append(SequenceOutput(sequence.id, [], None, None, sequence.unreported_admission, reason))
             elif outcome.problem:
                 self._release(sequence)
-                self._enqueue(sequence, first=True)
+                self._enqueue(sequence, has_begun=True)
             else:
                 assert sequence.unreported_admission
                 sequence.unreported_admission.imported = True
                 sequence.awaits_cache, sequence.scored_len = False, sequence.prompt_len
-        return sequences
-
-    @property
-    def running(self) -> int:
-        return len(self._running)
+                self._prompts[sequence] = 1
+        return outputs
 
     def plan(self, num_draft_tokens: int = 0) -> Step | None:
-        """The next step, with up to `depth` drafts, or None if nothing can run until a result or a request arrives."""
-        num_draft_tokens = max(0, min(num_draft_tokens, self._limits.draft_rows // max(1, len(self._running)) - 1))
+        """The next step, with up to that many drafts, or None if nothing can run until a result or request comes."""
+        step = Step([], [], [], {})
+        if self._prompts and self._waiting:
+            self._admit_early(step)
+        if num_draft_tokens:
+            num_draft_tokens = max(0, min(num_draft_tokens, self._limits.draft_rows // max(1, self.running) - 1))
         chunks, preempted = self._running_chunks(num_draft_tokens), False
-        if num_draft_tokens and self._lacks_pages(chunks):
-            chunks = self._running_chunks(0)  # nobody is preempted for a guess
-        while self._lacks_pages(chunks):
-            if self._in_flight:
+        while self.cache.lacks_pages(chunks, self._running.values()):
+            if num_draft_tokens:
+                num_draft_tokens = 0  # nobody is preempted for a guess
+            elif step.new_requests:
+                return self._issue(step, [])  # the ranks must hear of a sequence before they hear of its end
+            elif self._in_flight:
                 return None  # those steps may free pages, and a victim should have nothing under way
-            self._preempt(next(reversed(self._running.values())))
-            chunks, preempted = self._running_chunks(0), True
+            else:
+                self._preempt(self._policy.choose_victim(self._running.values()))
+                preempted = True
+            chunks = self._running_chunks(0)
 
-        step = Step.empty()
-        rows = [self._add_row(step, sequence, count) for sequence, count in chunks]
-        budget = self._limits.max_step_tokens - sum(step.counts)
-        while budget and not preempted and (admitted := self._admit_next(step, budget)):
-            if not admitted.awaits_cache:
-                count = min(budget, self._prefill_chunk(admitted))
-                rows.append(self._add_row(step, admitted, count))
+        rows, budget = [], self._limits.max_step_tokens
+        for sequence, count in chunks.items():
+            rows += [(sequence, self._add_row(step, sequence, count))]
+            budget -= step.counts[-1]
+        while (
+            budget
+            and self._waiting
+            and not preempted
+            and self._admit(step, head := next(self._policy.waiting()), budget)
+        ):
+            if head in self._prompts:
+                count = self.cache.cut(head, min(budget, self._prompts[head]))
+                rows += [(head, self._add_row(step, head, count))]
                 budget -= count
-        if not (rows or step.new_requests or self.leases.closed or self._grammars.commands):
-            return None
         if num_draft_tokens and rows:
             step.num_draft_tokens = max(0, min(most_tokens for _, most_tokens in rows) - 1)
-        step.closed, self.leases.closed = self.leases.closed, []
-        step.grammars, self._grammars.commands = self._grammars.commands, None
-        self._in_flight.append((rows, self._kv_loads))
-        self._kv_loads = {}
-        self._outputs.stats.step_tokens += sum(step.counts)
-        return step
+        self._outputs.stats.step_tokens += self._limits.max_step_tokens - budget
+        return self._issue(step, rows)
 
     def complete(self, result: StepResult) -> list[SequenceOutput]:
         """Take in the result of the oldest step in flight."""
-        sequences, page_size = [], self._limits.page_size
+        outputs = []
         rows, kv_loads = self._in_flight.popleft()
         for sequence_id, transfer in kv_loads.items():
             self.leases.renew(transfer.transfer_id)
@@ -169,26 +180,43 @@ class Scheduler:
                 sequence.tokens_due -= 1
                 sequence.planned_len -= most_tokens - len(token_ids)
             taken, reason = (0, "error") if row in result.not_finite else sequence.accept(token_ids)
-            if prompt_scores := result.prompt_scores.get(row):
+            if prompt_scores := row in result.prompt_scores and result.prompt_scores[row]:
                 sequence.scored_len += len(prompt_scores)
             if taken or reason or prompt_scores or row in result.pooled:
                 scores = result.scores[row][:taken] if row in result.scores else None
+                pooled = result.pooled[row] if row in result.pooled else None  # noqa: SIM401 (a call for each row)
                 admission, sequence.unreported_admission = sequence.unreported_admission, None
-                sequences.append(
-                    SequenceOutput(sequence.id, token_ids[:taken], scores, prompt_scores, admission, reason)
+                outputs.append(
+                    SequenceOutput(
+                        sequence.id, token_ids[:taken], scores, prompt_scores or None, admission, reason, pooled
+                    )
                 )
-                sequences[-1].pooled = result.pooled.get(row)
-            if reason != "error" and len(sequence.token_ids) >= (sequence.published_pages + 1) * page_size:
-                self._publish_pages(sequence)
-            elif reason != "error" and self._snapshots and self._limits.max_query_len > 1:
-                self._snapshots.publish(sequence)
+            if reason == "error":
+                self.cache.withdraw(sequence)
+            else:
+                if len(sequence.token_ids) >= sequence.publish_len:
+                    self.cache.publish(sequence)
+                if reason or (taken and not sequence.is_confirmed):
+                    self.cache.confirm(sequence)
             if reason:
                 self._finish(sequence)
-        return sequences
+        return outputs
 
     def count_time(self, seconds: float, device_seconds: float) -> None:
         self._outputs.stats.step_seconds += seconds
         self._outputs.stats.host_seconds += max(0.0, seconds - device_seconds)
+
+    def check_integrity(self) -> None:
+        """Raises AssertionError unless every page, snapshot and request index is in exactly one place."""
+        running, waiting = self._running.values(), list(self._policy.waiting())
+        self.cache.check_integrity(self._running)
+        indices = [*self._free_indices, *(each.req_index for each in running)]
+        assert sorted(indices) == list(range(self._limits.max_sequences))
+        assert (self.running, self._waiting) == (len(running), len(waiting))
+        unread = {each: each.prefill_len - each.planned_len for each in running if each.planned_len < each.prefill_len}
+        assert self._prompts == {each: count for each, count in unread.items() if not each.awaits_cache}
+        assert self._queued_tokens == sum(unread.values()) + sum(each.wanted_len for each in waiting)
+        assert self.leases.holders <= self._running.keys()
 
     def _count_drafts(self, result: StepResult) -> None:
         stats = self._outputs.stats
@@ -199,156 +227,128 @@ class Scheduler:
             for place in range(len(result.token_ids[row]) - 1):
                 stats.accepted[place] += 1
 
-    def _running_chunks(self, num_draft_tokens: int) -> list[tuple[Sequence, int]]:
-        limits, budget, chunks = self._limits, self._limits.max_step_tokens, []
-        decodes = -(-len(self._running) // self._stages)  # an even share, so that every stage has a batch to work on
+    def _running_chunks(self, num_draft_tokens: int) -> dict[Sequence, int]:
+        """The decodes, and then the prompts' shares of what they leave."""
+        limits, budget, chunks = self._limits, self._limits.max_step_tokens, {}
+        decodes = -(-self.running // self._stages)  # an even share, so that every stage has a batch to work on
         for sequence in self._running.values():
             if sequence.planned_len < sequence.prefill_len:
-                if sequence.awaits_cache:
-                    continue
-                wanted = self._prefill_chunk(sequence)
-            elif self._stages > 1 and (sequence.tokens_due or not decodes):
+                continue
+            if self._stages > 1 and (sequence.tokens_due or not decodes):
                 continue  # the first stage needs the token that the last has yet to choose
-            elif len(sequence.token_ids) + sequence.tokens_due < sequence.final_len:
-                wanted = min(1 + num_draft_tokens, limits.max_model_len - sequence.planned_len)
-                decodes -= 1
-            else:
+            if len(sequence.token_ids) + sequence.tokens_due >= sequence.final_len:
                 continue  # its last token is on the way
-            if count := min(wanted, budget):
-                chunks.append((sequence, count))
-                budget -= count
-        return chunks
+            if count := min(1 + num_draft_tokens, limits.max_model_len - sequence.planned_len, budget):
+                chunks[sequence], budget, decodes = count, budget - count, decodes - 1
+        return chunks | self._policy.share(self._prompts, budget, self.cache.cut) if self._prompts else chunks
 
-    def _prefill_chunk(self, sequence: Sequence) -> int:
-        count = sequence.prefill_len - sequence.planned_len
-        return self._snapshots.cut(sequence, count) if self._snapshots else count
-
-    def _lacks_pages(self, chunks: list[tuple[Sequence, int]]) -> bool:
-        available = self._pages.available
-        if available >= len(chunks) * self._limits.max_query_len:  # a prompt has had its pages since it was admitted
-            return False
-        return sum(self._pages_short(sequence, count) for sequence, count in chunks) > available
-
-    def _pages_short(self, sequence: Sequence, count: int) -> int:
-        return max(0, -(-(sequence.planned_len + count) // self._limits.page_size) - len(sequence.pages))
-
-    def _add_row(self, step: Step, sequence: Sequence, count: int) -> _Row:
-        if sequence.planned_len + count > len(sequence.pages) * self._limits.page_size:
-            step.new_pages[sequence.req_index] = pages = self._pages.allocate(self._pages_short(sequence, count))
-            sequence.pages += pages
+    def _add_row(self, step: Step, sequence: Sequence, count: int) -> int:
+        """Returns the most tokens that the row can yield."""
+        if sequence.planned_len + count > sequence.capacity:
+            self.cache.grow(sequence, count, step)
         step.req_indices.append(sequence.req_index)
-        decoding = sequence.planned_len >= sequence.prefill_len
-        step.counts.append(1 if decoding else count)
-        if decoding and self._stages > 1:
-            step.pp_tokens[sequence.req_index] = sequence.token_ids[-1]
-        sequence.planned_len += count
-        if not decoding:
+        if sequence.planned_len >= sequence.prefill_len:
+            step.counts.append(1)
+            most_tokens = count
+            if self._stages > 1:
+                step.pp_tokens[sequence.req_index] = sequence.token_ids[-1]
+        else:
+            step.counts.append(count)
+            step.reads_media |= bool(sequence.request.media)
             self._queued_tokens -= count
-            step.reads_media |= bool(sequence.media)
-        most_tokens = count if decoding else int(sequence.planned_len == sequence.prefill_len)
+            self._prompts[sequence] -= count
+            if most_tokens := int(not self._prompts[sequence]):
+                del self._prompts[sequence]
+        sequence.planned_len += count
         sequence.tokens_due += most_tokens > 0
-        if self._snapshots and decoding and self._limits.max_query_len > 1:
-            step.due_snapshots += [(sequence.req_index, *copy) for copy in self._snapshots.reserve(sequence)]
-        elif self._snapshots and (slot := self._snapshots.take(sequence)):
-            step.snapshots[sequence.req_index] = slot
-        if sequence.planned_len >= (sequence.published_pages + 1) * self._limits.page_size:
-            self._publish_pages(sequence)
-        return sequence, most_tokens
+        if sequence.planned_len >= sequence.publish_len:
+            self.cache.publish(sequence, step)
+        return most_tokens
 
-    def _admit_next(self, step: Step, budget: int) -> Sequence | None:
-        """Admit the first waiting sequence, with pages for its whole prompt: half a prefill is no use to anyone."""
-        if not (self._waiting and self._free_indices):
+    def _issue(self, step: Step, rows: list[_Row]) -> Step | None:
+        for source in (self.leases, self._grammars):
+            if source.command:
+                step.commands.append(source.command)
+                source.command = None
+        if not (rows or step.new_requests or step.commands or self._finished):
             return None
-        sequence, page_size = next(iter(self._waiting.values())), self._limits.page_size
-        length = sequence.wanted_len
-        if self._limits.whole_prompts and length > budget:
-            return None
-        cached = known = self._cached_pages(sequence)
-        snapshot = None
-        if self._snapshots:
-            usable, snapshot = self._snapshots.find(sequence, len(known))
-            if snapshot in step.snapshots.values():
-                return None  # it is written at the end of this step, so wait for the next
-            cached = known[:usable]
-        if imports := self.leases.is_worth_importing(sequence, len(cached) * page_size):
-            cached, snapshot = known, None  # the state comes whole, so any known page is of use
-        missing = -(-length // page_size) - len(cached)
-        headroom = len(self._running)  # a page for each to grow into, or the newcomer would soon be preempted
-        if missing + self._pages.count_idle(cached) + headroom > self._pages.available:
-            return None
+        step.finished, self._finished = self._finished, []
+        self._in_flight.append((rows, self._kv_loads))
+        self._kv_loads = {}
+        return step
 
-        self._running[sequence.id] = self._waiting.pop(sequence.id)
-        self._pages.share(cached)
-        sequence.pages = cached + self._pages.allocate(missing)
-        sequence.published_pages = len(cached)
-        sequence.req_index = self._free_indices.pop()
-        cached_len = len(cached) * page_size
-        sequence.awaits_cache, sequence.may_import = imports, False
-        sequence.prefill_len, sequence.planned_len = length, length - 1 if imports else cached_len
-        self._queued_tokens -= sequence.planned_len
-        transfer = self.leases.open(sequence, cached_len) if imports or sequence.export else None
-        if imports and transfer:
-            self._kv_loads[sequence.id] = transfer
-        if self._snapshots:
-            self._snapshots.begin(sequence, len(known))
-        step.new_pages[sequence.req_index] = list(sequence.pages)
-        step.new_requests.append(
-            NewRequest(
-                req_index=sequence.req_index,
-                token_ids=list(sequence.token_ids),
-                prompt_len=sequence.prompt_len,
-                cached_len=sequence.planned_len,
-                scored_len=sequence.prompt_len if imports else sequence.scored_len,
-                sampling=sequence.sampling,
-                choice=sequence.choice,
-                snapshot=snapshot,
-                transfer=transfer,
-                grammar=sequence.grammar,
-                audio=sequence.audio,
-                media=sequence.media,
+    def _admit_early(self, step: Step) -> None:
+        budget = self._limits.max_step_tokens - (self.running - len(self._prompts))
+        if self._free_indices:
+            self._policy.admit_early(
+                dict(self._prompts),
+                budget,
+                lambda sequence: self.cache.uncached_len(sequence, self._prompts),
+                lambda sequence: self._admit(step, sequence, budget),
             )
-        )
-        if not sequence.was_admitted:
-            sequence.was_admitted = True
-            sequence.unreported_admission = Admission(cached_len, time.monotonic() - sequence.arrival_time)
-            self._outputs.admitted.append(sequence.id)
-            if sequence.request_id:
-                work = "exports" if sequence.export else "imports" if imports else "computes"
-                own = {"request_id": sequence.request_id}
-                log.info("The engine has %d tokens cached, and %s %d", cached_len, work, length - cached_len, extra=own)
-            self._outputs.stats.prefix_queries += length * self._prefix_caching
-            self._outputs.stats.prefix_hits += cached_len
-        elif admission := sequence.unreported_admission:
-            admission.cached_tokens = min(admission.cached_tokens, cached_len)
-        return sequence
 
-    def _cached_pages(self, sequence: Sequence) -> list[int]:
-        if not self._prefix_caching or sequence.sampling.pooling not in (None, "last"):
-            return []
-        # The cache holds no hidden states or logits, so the token before the first one to score or sample runs again.
-        needs_logits = sequence.scored_len if sequence.scored_len < sequence.prompt_len else sequence.wanted_len
-        page_size = self._limits.page_size
-        return self._pages.find(sequence.page_hash(n, page_size) for n in range((needs_logits - 1) // page_size))
+    def _admit(self, step: Step, sequence: Sequence, budget: int) -> bool:
+        """Only if there will be pages for its whole prompt: half a prefill is no use to anyone."""
+        cache, length = self.cache, sequence.wanted_len
+        if not self._free_indices or (self._limits.whole_prompts and length > budget):
+            return False
+        spare = cache.spare_pages(self._prompts, self._policy.headroom(self.running))
+        if cache.is_still_short(sequence, spare):
+            return False
+        hit = cache.look_up(sequence)
+        if imports := self.leases.is_worth_importing(sequence, hit.pages * self._limits.page_size):
+            hit = hit._replace(pages=hit.seen_pages)
+        cached_len = hit.pages * self._limits.page_size
+        start = length - 1 if imports else cached_len
+        if not cache.fits(sequence, hit, start, spare, step):
+            return False
 
-    def _publish_pages(self, sequence: Sequence) -> None:
-        page_size = self._limits.page_size
-        full_pages = min(sequence.planned_len, len(sequence.token_ids)) // page_size
-        while self._prefix_caching and (number := sequence.published_pages) < full_pages:
-            self._pages.publish(sequence.pages[number], page_hash := sequence.page_hash(number, page_size))
-            if not self._snapshots:
-                self.prefixes.gain(page_hash)
-            sequence.published_pages += 1
-        if self._snapshots:
-            self._snapshots.publish(sequence)
+        self._dequeue(sequence.id)
+        self._running[sequence.id], self.running = sequence, self.running + 1
+        sequence.req_index = self._free_indices.pop()
+        sequence.awaits_cache, sequence.may_import = imports, False
+        sequence.prefill_len, sequence.planned_len = length, start
+        self._queued_tokens += length - start
+        step.new_requests.append(request := _describe(sequence))
+        cache.begin(sequence, hit, request, step)
+        if imports or sequence.export:
+            request.transfer = self.leases.open(sequence, cached_len)
+        if imports and request.transfer:
+            self._kv_loads[sequence.id] = request.transfer
+        else:
+            self._prompts[sequence] = length - start
+        self._report_admission(sequence, cached_len)
+        return True
 
-    def _enqueue(self, sequence: Sequence, *, first: bool) -> None:
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=not first)
+    def _report_admission(self, sequence: Sequence, cached_len: int) -> None:
+        if sequence.was_admitted:
+            if admission := sequence.unreported_admission:
+                admission.cached_tokens = min(admission.cached_tokens, cached_len)
+            return
+        sequence.was_admitted, length = True, sequence.prefill_len
+        sequence.unreported_admission = Admission(cached_len, time.monotonic() - sequence.arrival_time)
+        self._outputs.admitted.append(sequence.id)
+        self._outputs.stats.prefix_queries += length * self.cache.prefix_caching
+        self._outputs.stats.prefix_hits += cached_len
+        if request_id := sequence.request.request_id:
+            work = "exports" if sequence.export else "imports" if sequence.awaits_cache else "computes"
+            own = {"request_id": request_id}
+            log.info("The engine has %d tokens cached, and %s %d", cached_len, work, length - cached_len, extra=own)
+
+    def _enqueue(self, sequence: Sequence, *, has_begun: bool) -> None:
+        self._policy.enqueue(sequence, has_begun=has_begun)
+        self._waiting += 1
         self._queued_tokens += sequence.wanted_len
+
+    def _dequeue(self, sequence_id: str) -> bool:
+        if sequence := self._policy.dequeue(sequence_id):
+            self._waiting -= 1
+            self._queued_tokens -= sequence.wanted_len
+        return sequence is not None
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
-        self._enqueue(sequence, first=True)
+        self._enqueue(sequence, has_begun=True)
         self._outputs.stats.preemptions += 1
 
     def _finish(self, sequence: Sequence) -> None:
@@ -357,10 +357,27 @@ class Scheduler:
 
     def _release(self, sequence: Sequence) -> None:
         del self._running[sequence.id]
+        self._prompts.pop(sequence, None)
+        self.running -= 1
         self._queued_tokens -= max(0, sequence.prefill_len - sequence.planned_len)
         self.leases.close(sequence)
+        self.cache.release(sequence)
         self._free_indices.append(sequence.req_index)
-        self._pages.release(sequence.pages)
-        sequence.pages = []
-        if self._snapshots:
-            self._snapshots.end(sequence)
+        self._finished.append(sequence.req_index)
+
+
+def _describe(sequence: Sequence) -> NewRequest:
+    request = sequence.request
+    return NewRequest(
+        req_index=sequence.req_index,
+        token_ids=list(sequence.token_ids),
+        prompt_len=sequence.prompt_len,
+        cached_len=sequence.planned_len,
+        scored_len=sequence.prompt_len if sequence.awaits_cache else sequence.scored_len,
+        sampling=sequence.sampling,
+        choice=request.choice,
+        options=request.options,
+        grammar_id=sequence.grammar_id,
+        audio=request.audio,
+        media=request.media,
+    )

@@ -2,8 +2,8 @@
 
 import itertools
 
-from ascend_ray.engine.cache.pages import hash_page, hash_salt, mark_media, prefix_key
 from ascend_ray.gateway.routing.replicas import DPRank
+from ascend_ray.protocol.prefixes import PrefixHasher, prefix_key
 from ascend_ray.protocol.requests import SequenceRequest
 
 _SUSPICIOUS_SILENCE_S = 5.0  # such a replica may have frozen, so any other comes first
@@ -50,11 +50,9 @@ class Routing:
         return page_size * next((pages for pages in range(len(keys), 0, -1) if keys[pages - 1] in target.prefixes), 0)
 
     def _keys(self, request: SequenceRequest, page_size: int) -> list[int]:
-        marks = mark_media(request.media, page_size)
-        subject = request.prompt, request.generated, request.options.cache_salt, page_size, marks
+        subject = request.prompt, request.generated, request.options, request.media, page_size
         if subject != self._latest[0]:
-            tokens, hashes = request.prompt + request.generated, [hash_salt(request.options.cache_salt)]
-            for page, end in enumerate(range(page_size, len(tokens), page_size)):
-                hashes.append(hash_page(hashes[-1] + marks.get(page, b""), tokens[end - page_size : end]))
-            self._latest = subject, list(map(prefix_key, hashes[1:]))
+            tokens = request.prompt + request.generated
+            hashes = PrefixHasher(request, tokens, page_size)
+            self._latest = subject, [prefix_key(hashes[page]) for page in range((len(tokens) - 1) // page_size)]
         return self._latest[1]

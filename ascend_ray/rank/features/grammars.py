@@ -1,7 +1,6 @@
 """The tokens that each sequence's grammar allows next. They are worked out on a thread, while the model runs."""
 
 import re
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -11,10 +10,11 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ascend_ray.backends.base import Backend
 from ascend_ray.protocol.requests import TokenTable
-from ascend_ray.protocol.steps import Compiled, GrammarCommands, NewRequest
-from ascend_ray.rank.step.buffers import Ints
+from ascend_ray.protocol.steps import Compiled, NewRequest, UpdateGrammars
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.step.feature import Feature, RankContext
+from ascend_ray.rank.step.request_table import Ints
 
 _COMPILERS = 16  # so that a slow grammar does not hold up the next
 _IRREVERSIBLE = re.compile(r"(stop|suffix|max_tokens)\s*=")  # Lark's attributes that cannot be rolled back
@@ -69,56 +69,62 @@ class _Progress:
             matcher.rollback(supposed)
 
 
-class Constraints:
-    def __init__(self, token_ids: Ints, own: range, backend: Backend, *, samples: bool) -> None:
-        """`token_ids` are the requests', and `own` the tokens that this rank has logits for."""
-        self._token_ids, self._own, self._samples = token_ids, own, samples
-        self._backend = backend
+class GrammarMasks(Feature):
+    command_type = UpdateGrammars
+
+    def __init__(self, context: RankContext) -> None:
+        self._requests, self._samples = context.requests, context.samples
+        self._backend, self._first_id = context.model.backend, context.vocabulary.share.own.start
         self._compilers = ThreadPoolExecutor(_COMPILERS, "grammars")
         self._masker = ThreadPoolExecutor(1, "masks")
         self._compiled: dict[str, Future[tuple[LLMatcher, bool]]] = {}
         self._progress: dict[int, _Progress] = {}
         self._masks: _Masks | None = None
-        self.report: Callable[[Compiled], None] = lambda compiled: None
 
-    def __bool__(self) -> bool:
-        return bool(self._progress)
+    def remove(self, req_index: int) -> None:
+        del self._progress[req_index]
 
-    def handle(self, commands: GrammarCommands) -> None:
-        if commands.table and self._samples:
-            self._tokenizer = self._compilers.submit(_read_table, commands.table)
-        for grammar_id in commands.forget:
+    def handle(self, command: UpdateGrammars) -> None:
+        if command.table and self._samples:
+            self._tokenizer = self._compilers.submit(_read_table, command.table)
+        for grammar_id in command.forget:
             self._compiled.pop(grammar_id, None)
-        for grammar_id, text in commands.compile.items():
+        for grammar_id, text in command.compile.items():
             if self._samples:
                 self._compiled[grammar_id] = self._compilers.submit(self._compile, grammar_id, text)
             else:
                 self.report(Compiled(grammar_id))
 
-    def add_request(self, new_request: NewRequest) -> None:
-        self._progress.pop(new_request.req_index, None)
-        if new_request.grammar and self._samples:
-            self._progress[new_request.req_index] = _Progress(
-                self._compiled[new_request.grammar], new_request.prompt_len
-            )
+    def add(self, request: NewRequest) -> bool:
+        if request.grammar_id and self._samples:
+            self._progress[request.req_index] = _Progress(self._compiled[request.grammar_id], request.prompt_len)
+        return request.req_index in self._progress
 
-    def begin(self, req_indices: Ints, lengths: Ints, drafts: Ints | None = None) -> None:
-        """For a draw after the first `lengths` tokens of `req_indices`, and after each of their `drafts`."""
-        jobs, own_indices = [], []
-        for row, (req_index, length) in enumerate(zip(req_indices.tolist(), lengths.tolist(), strict=True)):
-            if progress := self._progress.get(req_index):
-                unseen, progress.length = self._token_ids[req_index, progress.length : length].tolist(), length
-                jobs.append((progress, unseen, [] if drafts is None else drafts[row].tolist()))
-                own_indices.append(req_index)
-        self._masks = _Masks(own_indices, self._masker.submit(self._compute, jobs)) if jobs else None
+    def before_forward(self, run: RunningStep) -> None:
+        if run.batch.token_ids is None:
+            self._begin(run)
 
-    def apply(self, logits: Tensor, req_indices: Ints) -> None:
+    def after_forward(self, run: RunningStep, hidden: Tensor) -> None:
+        if run.batch.token_ids is not None:
+            self._begin(run)
+
+    def ban_tokens(self, logits: Tensor, req_indices: Ints) -> None:
         masks, self._masks = self._masks, None
         if masks:
             rows = torch.from_numpy(np.isin(req_indices, masks.req_indices).nonzero()[0].astype(np.int32))
-            self._backend.ban_tokens(
-                logits, rows, torch.from_numpy(masks.bits.result().view(np.int32)), self._own.start
-            )
+            allowed = torch.from_numpy(masks.bits.result().view(np.int32))
+            self._backend.ban_tokens(logits, rows, allowed, self._first_id)
+
+    def _begin(self, run: RunningStep) -> None:
+        """As soon as the latest tokens are known: the masks for this step's draws, and for those after each draft."""
+        jobs, own_indices, step = [], [], run.step
+        starts, lengths = run.starts.tolist(), self._requests.length[run.req_indices].tolist()
+        for row, (index, length) in enumerate(zip(step.req_indices, lengths, strict=True)):
+            if (progress := self._progress.get(index)) and starts[row] + step.counts[row] == length:
+                unseen, progress.length = self._requests.token_ids[index, progress.length : length].tolist(), length
+                jobs.append((progress, unseen, [] if run.drafts is None else run.drafts[row].tolist()))
+                own_indices.append(index)
+        self._masks = _Masks(own_indices, self._masker.submit(self._compute, jobs)) if jobs else None
 
     def _compile(self, grammar_id: str, text: str) -> tuple[LLMatcher, bool]:
         try:

@@ -1,4 +1,4 @@
-"""The images and sounds of the admitted prompts: their rotary positions, and their features once a step needs them."""
+"""The images and sounds of the running prompts: their rotary positions, and their features once a step needs them."""
 
 from collections import OrderedDict
 from dataclasses import replace
@@ -11,34 +11,42 @@ from ascend_ray.backends.operands import Batch, MediaInputs
 from ascend_ray.models.model import MediaEncoder
 from ascend_ray.protocol.requests import MAX_ITEM_TOKENS, Media
 from ascend_ray.protocol.steps import NewRequest
-from ascend_ray.rank.step.buffers import Ints
-from ascend_ray.rank.step.request_table import RequestTable
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.step.feature import Feature, RankContext
+from ascend_ray.rank.step.request_table import Ints
 
 
-class MediaTable:
-    def __init__(self, model: MediaEncoder, req_indices: RequestTable, *, encodes: bool) -> None:
-        self._model, self._encodes = model, encodes
-        self._shifts = req_indices.position_shifts = np.zeros_like(req_indices.length)
+class MediaEncoding(Feature):
+    def __init__(self, context: RankContext, model: MediaEncoder) -> None:
+        self._model, self._encodes = model, context.mesh.is_first_stage
+        self._shifts = context.requests.position_shifts = np.zeros_like(context.requests.length)
         self._prompts: dict[int, tuple[list[Media], Ints]] = {}  # by request index, with [3, tokens] positions
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
         self._most_kept = 2 * min(len(model.cos_sin), MAX_ITEM_TOKENS)
 
-    def add_request(self, new_request: NewRequest) -> None:
-        self._prompts.pop(new_request.req_index, None)
-        positions, shift = np.tile(np.arange(len(new_request.token_ids), dtype=np.int32), (3, 1)), 0
-        for item in new_request.media:
+    def remove(self, req_index: int) -> None:
+        del self._prompts[req_index]
+        self._shifts[req_index] = 0
+
+    def add(self, request: NewRequest) -> bool:
+        if not request.media:
+            return False
+        positions, shift = np.tile(np.arange(len(request.token_ids), dtype=np.int32), (3, 1)), 0
+        for item in request.media:
             offsets = _offsets(item)
             for start in item.starts:
                 stop = start + offsets.shape[1]
                 positions[:, start:stop] = start + shift + offsets
                 positions[:, stop:] += (gain := int(offsets.max()) + 1 - offsets.shape[1])
                 shift += gain
-        self._shifts[new_request.req_index] = shift
-        if new_request.media:
-            self._prompts[new_request.req_index] = new_request.media, positions
+        self._shifts[request.req_index], self._prompts[request.req_index] = shift, (request.media, positions)
+        return True
 
-    def complete(self, batch: Batch, owners: Ints, places: Ints) -> Batch:
-        """`owners` and `places` have each real token's request index, and its number in its sequence."""
+    def before_forward(self, run: RunningStep) -> None:
+        if run.step.reads_media:
+            run.batch.add_media = self._add_media
+
+    def _add_media(self, batch: Batch, owners: Ints, places: Ints) -> Batch:
         table, device = self._model.cos_sin, self._model.backend.device
         if not len(owners):
             return batch

@@ -4,45 +4,48 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ascend_ray.models.model import Model
 from ascend_ray.protocol.requests import Sampling
-from ascend_ray.protocol.steps import NewRequest, Step, StepResult
-from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
-from ascend_ray.rank.step.request_table import RequestTable
+from ascend_ray.protocol.steps import NewRequest, StepResult
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.step.feature import Feature, RankContext
 
 
-class Pooler:
-    def __init__(self, model: Model, req_indices: RequestTable, vocabulary: SplitVocabulary) -> None:
-        self._model, self._requests, self._vocabulary = model, req_indices, vocabulary
-        self._wishes: dict[int, Sampling] = {}
+class Pooler(Feature):
+    def __init__(self, context: RankContext) -> None:
+        self._model, self._requests, self._vocabulary = context.model, context.requests, context.vocabulary
+        self._sampling: dict[int, Sampling] = {}
         self._so_far: dict[int, Tensor] = {}
 
-    def add_request(self, new_request: NewRequest) -> None:
-        self._wishes[new_request.req_index] = new_request.sampling
-        self._so_far.pop(new_request.req_index, None)
+    def remove(self, req_index: int) -> None:
+        del self._sampling[req_index]
+        self._so_far.pop(req_index, None)
 
-    def pool(self, step: Step, hidden: Tensor, result: StepResult) -> None:
-        """Call before the requests' caches are counted as longer."""
+    def add(self, request: NewRequest) -> bool:
+        self._sampling[request.req_index] = request.sampling
+        return True
+
+    def after_forward(self, run: RunningStep, hidden: Tensor) -> None:
+        step, result = run.step, run.result
         vectors = {}
         chunks = hidden[: sum(step.counts)].float().split(step.counts)
         for row, (req_index, states) in enumerate(zip(step.req_indices, chunks, strict=True)):
             length = int(self._requests.length[req_index])
             if is_done := self._requests.cached_len[req_index] + len(states) == length:
                 result.token_ids[row].append(0)  # ends the sequence, which has no room for it
-            if self._wishes[req_index].pooling == "all":
+            if self._sampling[req_index].pooling == "all":
                 self._report(result, row, states)
             else:
                 self._so_far[req_index] = self._fold(req_index, states, length)
                 if is_done:
                     vectors[row] = self._so_far.pop(req_index)
         if vectors:
-            labels = self._wishes[step.req_indices[0]].label_tokens
+            labels = self._sampling[step.req_indices[0]].label_tokens
             for row, vector in zip(vectors, self._project(torch.stack([*vectors.values()]), labels).cpu(), strict=True):
                 self._report(result, row, vector)
 
     def _fold(self, req_index: int, states: Tensor, length: int) -> Tensor:
         earlier = self._so_far.get(req_index)
-        match self._wishes[req_index].pooling:
+        match self._sampling[req_index].pooling:
             case "first":
                 return states[0].clone() if earlier is None else earlier
             case "mean":

@@ -5,11 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ascend_ray.models.model import Model
-from ascend_ray.protocol.steps import NewRequest, Step, StepResult
+from ascend_ray.protocol.steps import NewRequest
 from ascend_ray.rank.sampling.sampler import score_tokens
-from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
-from ascend_ray.rank.step.request_table import RequestTable
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.step.feature import Feature, RankContext
 
 SCORED_ROWS = 64  # bounds the logits held at once
 
@@ -22,24 +21,26 @@ class _Span(NamedTuple):
     alternatives: int
 
 
-class PromptScorer:
-    def __init__(self, model: Model, req_indices: RequestTable, vocabulary: SplitVocabulary) -> None:
-        self._model, self._requests, self._vocabulary = model, req_indices, vocabulary
-        self.pending: dict[int, _Span] = {}  # by request index
+class PromptScorer(Feature):
+    def __init__(self, context: RankContext) -> None:
+        self._model, self._requests, self._vocabulary = context.model, context.requests, context.vocabulary
+        self._pending: dict[int, _Span] = {}  # by request index
 
-    def add_request(self, new_request: NewRequest) -> None:
-        self.pending.pop(new_request.req_index, None)
-        if new_request.sampling.prompt_logprobs is not None and new_request.scored_len < new_request.prompt_len:
-            self.pending[new_request.req_index] = _Span(
-                new_request.scored_len, new_request.prompt_len, new_request.sampling.prompt_logprobs
-            )
+    def remove(self, req_index: int) -> None:
+        self._pending.pop(req_index, None)
 
-    def score(self, step: Step, hidden: Tensor, result: StepResult) -> None:
-        """Call before the requests' caches are counted as longer."""
-        first_token = 0
+    def add(self, request: NewRequest) -> bool:
+        if (alternatives := request.sampling.prompt_logprobs) is not None and request.scored_len < request.prompt_len:
+            self._pending[request.req_index] = _Span(request.scored_len, request.prompt_len, alternatives)
+        return request.req_index in self._pending
+
+    def after_forward(self, run: RunningStep, hidden: Tensor) -> None:
+        if not self._pending:
+            return
+        step, result, first_token = run.step, run.result, 0
         for row, (req_index, count) in enumerate(zip(step.req_indices, step.counts, strict=True)):
             states, first_token = hidden[first_token : first_token + count], first_token + count
-            if (span := self.pending.get(req_index)) is None:
+            if (span := self._pending.get(req_index)) is None:
                 continue
             predicted = int(self._requests.cached_len[req_index]) + 1  # the token that the first of `states` predicts
             stop = min(span.stop, predicted + count)
@@ -52,4 +53,4 @@ class PromptScorer:
             if any(math.isnan(score.logprob) for score in scores):
                 result.not_finite.add(row)
             if stop == span.stop:
-                del self.pending[req_index]
+                del self._pending[req_index]

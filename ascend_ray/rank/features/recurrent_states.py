@@ -3,52 +3,53 @@
 import numpy as np
 from torch import Tensor
 
-from ascend_ray.protocol.limits import Limits
-from ascend_ray.protocol.steps import NewRequest, Step
-from ascend_ray.rank.step.buffers import Ints
+from ascend_ray.protocol.steps import NewRequest
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.step.feature import Feature, RankContext
 
 
-class RecurrentStates:
-    def __init__(self, pools: list[Tensor], limits: Limits) -> None:
-        self.pools = pools
+class RecurrentStates(Feature):
+    def __init__(self, context: RankContext) -> None:
+        self._pools, self._requests, limits = context.state_pools, context.requests, context.limits
         self._before_snapshots = limits.max_sequences
         self._first_draft = limits.state_slots - limits.draft_rows
-        self._due: dict[
-            int, dict[int, int]
-        ] = {}  # by request index and then by length, a snapshot that is yet to be taken
+        self._due: dict[int, dict[int, int]] = {}  # by request index and then by length: a snapshot yet to be taken
 
-    def add_request(self, new_request: NewRequest) -> None:
-        self._due.pop(new_request.req_index, None)
-        if new_request.snapshot:
-            self._copy(self._before_snapshots + new_request.snapshot, 1 + new_request.req_index)
+    def remove(self, req_index: int) -> None:
+        self._due.pop(req_index, None)
+
+    def add(self, request: NewRequest) -> bool:
+        if request.snapshot:
+            self._copy(self._before_snapshots + request.snapshot, 1 + request.req_index)
         else:
-            for pool in self.pools:
-                pool[1 + new_request.req_index].zero_()
+            for pool in self._pools:
+                pool[1 + request.req_index].zero_()
+        return True
 
-    def slots_for_drafts(self, req_indices: Ints, query_len: int) -> Ints:
-        """[sequences, query_len]. The token before the drafts is certain, so it overwrites the request's own state."""
-        slots = self._first_draft + np.arange(len(req_indices) * query_len, dtype=np.int32).reshape(-1, query_len)
-        slots[:, 0] = 1 + req_indices
-        return slots
+    def before_forward(self, run: RunningStep) -> None:
+        """Each draft leaves its state in a slot of its own. The token before them is certain, and needs none."""
+        if run.drafts is not None:
+            batch, query_len = run.batch, 1 + run.drafts.shape[1]
+            batch.state_slots = self._first_draft + np.arange(len(batch.req_indices), dtype=np.int32)
+            batch.state_slots[::query_len], batch.query_len = 1 + run.req_indices, query_len
 
-    def after_step(
-        self, step: Step, cached_lens: Ints, slots: Ints | None = None, kept: list[int] | None = None
-    ) -> None:
-        """`cached_lens` are from before the step. With drafts, row i keeps the first `kept[i]` of its `slots`."""
-        for req_index, snapshot in step.snapshots.items():
-            self._copy(1 + req_index, self._before_snapshots + snapshot)
+    def after_sampling(self, run: RunningStep, hidden: Tensor) -> None:
+        step, slots, query_len = run.step, run.batch.state_slots, run.batch.query_len
+        for req_index in step.snapshots:
+            self._copy(1 + req_index, self._before_snapshots + step.snapshots[req_index])
         for req_index, length, snapshot in step.due_snapshots:
             self._due.setdefault(req_index, {})[length] = snapshot
-        if not (self._due or kept):
+        if slots is None and not self._due:
             return
-        for row, req_index in enumerate(step.req_indices):
-            own = [1 + req_index] if slots is None or kept is None else slots[row, : kept[row]].tolist()
-            for length, slot in enumerate(own, 1 + int(cached_lens[row])):
+        kept = (self._requests.cached_len[run.req_indices] - run.starts).tolist()
+        for row, (req_index, start) in enumerate(zip(step.req_indices, run.starts.tolist(), strict=True)):
+            own = [1 + req_index] if slots is None else slots[row * query_len :][: kept[row]].tolist()
+            for length, slot in enumerate(own, 1 + start):
                 if snapshot := self._due.get(req_index, {}).pop(length, 0):
                     self._copy(slot, self._before_snapshots + snapshot)
             if len(own) > 1:
                 self._copy(own[-1], 1 + req_index)
 
     def _copy(self, source: int, target: int) -> None:
-        for pool in self.pools:
+        for pool in self._pools:
             pool[target] = pool[source]

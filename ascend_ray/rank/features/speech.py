@@ -5,22 +5,29 @@ from torch import Tensor
 
 from ascend_ray.checkpoint.task import SpeechTokens
 from ascend_ray.protocol.steps import NewRequest
-from ascend_ray.rank.step.request_table import RequestTable
+from ascend_ray.rank.step.feature import Feature, RankContext
+from ascend_ray.rank.step.request_table import Ints
 
 
-class SpeechRules:
-    def __init__(self, tokens: SpeechTokens, req_indices: RequestTable, device: torch.device) -> None:
-        self._tokens, self._requests = tokens, req_indices
+class SpeechRules(Feature):
+    def __init__(self, context: RankContext, tokens: SpeechTokens) -> None:
+        self._model, self._requests, self._tokens = context.model, context.requests, tokens
+        device = context.model.backend.device
         lists = tokens.suppress_tokens, tokens.begin_suppress_tokens, [*tokens.lang_to_id.values()]
         self._never, self._not_first, self._languages = (torch.tensor(ids).long().to(device) for ids in lists)
         self._prompt_lens: dict[int, int] = {}
 
-    def add_request(self, new_request: NewRequest) -> None:
-        self._prompt_lens[new_request.req_index] = new_request.prompt_len
+    def remove(self, req_index: int) -> None:
+        del self._prompt_lens[req_index]
 
-    def restrict(self, logits: Tensor, req_indices: list[int]) -> None:
+    def add(self, request: NewRequest) -> bool:
+        self._model.hear(1 + request.req_index, request.audio)
+        self._prompt_lens[request.req_index] = request.prompt_len
+        return True
+
+    def edit_logits(self, logits: Tensor, req_indices: Ints) -> None:
         tokens = self._tokens
-        for row, req_index in zip(logits, req_indices, strict=True):
+        for row, req_index in zip(logits, req_indices.tolist(), strict=True):
             known, start = (
                 self._requests.token_ids[req_index, : self._requests.length[req_index]].tolist(),
                 self._prompt_lens[req_index],

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
+from msgspec import structs
 
 from ascend_ray.backends import create_backend
 from ascend_ray.backends.base import Backend
@@ -12,6 +13,7 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
 from ascend_ray.host import system
+from ascend_ray.layers import cache_groups
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.requests import MAX_ITEM_TOKENS
@@ -111,31 +113,23 @@ def make_budget(
     workspace = (
         numbers * meta_backend.activation_dtype.itemsize + _LOGIT_COPIES * wanted_sequences * config.vocab_size * 4
     )
-    page_bytes = max(1, meta_backend.page_bytes(declared.paged_caches, page_size))
+    page_bytes = max(1, cache_groups.page_bytes(meta_backend, declared.paged_caches, page_size))
     state = meta_backend.state_bytes(declared.state_caches)
-    context_pages = -(-wanted_len // page_size)
 
     room = int(memory.for_caches(declared.weight_bytes + workspace) * meta_backend.cache_share)
     sequences, snapshots = wanted_sequences, None
     max_query_len, draft_rows = _room_for_drafts(settings, meta_backend, step_tokens, state, room)
     room -= draft_rows * state
+    groups = declared.paged_groups
+    limits = Limits(wanted_len, 0, step_tokens, 0, page_size, max_query_len, None, draft_rows, whole_prompts, groups)
+    context_pages = limits.pages_for(wanted_len)
     if state:
         sequences, snapshots = _count_states(settings, sequences, state, room, context_pages * page_bytes)
     affordable = max(0, (room - (1 + sequences + (snapshots or 0)) * state) // page_bytes)
     pages = min(affordable, sequences * context_pages, (2**31 - 2**14) // page_size)
     pages = settings.cache.num_gpu_blocks_override or pages
-    capacity = pages * page_size
-    limits = Limits(
-        min(wanted_len, capacity),
-        sequences,
-        step_tokens,
-        pages,
-        page_size,
-        max_query_len,
-        snapshots,
-        draft_rows,
-        whole_prompts,
-    )
+    limits = structs.replace(limits, max_sequences=sequences, num_pages=pages, num_snapshots=snapshots)
+    limits = structs.replace(limits, max_model_len=(capacity := limits.longest_sequence()))
     read_bytes = declared.weight_bytes - declared.unread_bytes + 2 * state
     kept_bytes = page_bytes if declared.paged_caches or mesh.stages > 1 else 0  # another stage may keep some
     budget = Budget(

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card
 from ascend_ray.backends.cpu.graph import reads_on_host
+from ascend_ray.layers.cache_groups import allocate_pages
 from ascend_ray.parallel.communicator import Communicator, Communicators, Pending
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.limits import Limits
@@ -75,10 +76,10 @@ def trace_decode_step(model_spec: ModelSpec, mesh: Mesh, card: Card, limits: Lim
     for matrix in declared.multiplied:
         if matrix.scheme:
             backend.finish_matrix(matrix)
-    backend.allocate_pages(declared.paged_caches, 4, limits.page_size)
+    allocate_pages(backend, declared.paged_caches, 4, limits.page_size)
     backend.allocate_states(declared.state_caches, SEQUENCES + 1)
 
-    small = Limits(limits.page_size, SEQUENCES, SEQUENCES, 1, limits.page_size)
+    small = Limits(limits.page_size, SEQUENCES, SEQUENCES, 1, limits.page_size, paged_groups=declared.paged_groups)
     buffers, nobody = BatchBuffers(backend, small), np.zeros(0, np.int32)
     batch = buffers.view(buffers.fill(RequestTable(small), nobody, nobody, SEQUENCES), SEQUENCES)
     hidden = torch.empty(SEQUENCES, model_spec.config.hidden_size, dtype=model_spec.dtype, device="meta")

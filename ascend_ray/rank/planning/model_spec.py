@@ -10,6 +10,8 @@ import torch
 from msgspec import structs
 
 from ascend_ray.backends.base import Backend
+from ascend_ray.backends.operands import KeyValueCache
+from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.catalogue import Renames, Source, catalogue, rename, unpickle
 from ascend_ray.checkpoint.integers import IntegerEntry
 from ascend_ray.checkpoint.model_config import fp8_block, parse_config, read_config
@@ -19,6 +21,7 @@ from ascend_ray.checkpoint.task import Task, read_task
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
+from ascend_ray.layers.cache_groups import plan_groups
 from ascend_ray.layers.linear import SmallLinear, Vocabulary
 from ascend_ray.layers.scope import Declarations, Scope
 from ascend_ray.layers.shares import TooManyRanksError
@@ -80,10 +83,27 @@ class ModelSpec:
             before = scope.declared.weight_bytes - scope.declared.unread_bytes
             model.draft_head = self._build_draft_head(model, scope, max_model_len)
             scope.declared.unread_bytes = scope.declared.weight_bytes - before  # a plan's floor is that of plain steps
+            self._assign_groups(scope.declared, is_whole=mesh.stages == 1)
             return model, scope.declared
         except TooManyRanksError as error:
             limit = self._tightest_limit(backend, mesh, error)
         raise UserError(f"--tensor-parallel-size {mesh.tensor_size} is impossible: {limit}; 1 to {limit.most} work")
+
+    def _assign_groups(self, declared: Declarations, *, is_whole: bool) -> None:
+        """All stages of a pipeline share the engine's page tables, so the groups are those of the whole model."""
+        for cache in declared.paged_caches:
+            if isinstance(cache, KeyValueCache) and cache.window and cache.window >= self.wanted_len:
+                cache.window = None  # it holds the whole context, and full attention has faster operators
+        whole = (declared if is_whole else self.whole[1]).paged_by_name()
+        windows = {name: cache.window if isinstance(cache, KeyValueCache) else None for name, cache in whole.items()}
+        declared.paged_groups, numbers = plan_groups(windows)
+        for name, cache in declared.paged_by_name().items():
+            cache.group = numbers[name]
+
+    @cached_property
+    def whole(self) -> tuple[Model, Declarations]:
+        """Undivided, on the meta device."""
+        return self.build(PortableBackend(self.dtype, "meta"), 1, Mesh())
 
     def _build_draft_head(self, model: Model, scope: Scope, max_model_len: int) -> DraftHead | None:
         if not (self.has_mtp or self.eagle3) or not isinstance(model, Decoder):

@@ -18,8 +18,8 @@ _LARGEST = 1e30  # keeps an extreme repetition penalty from making a logit infin
 class LogitEdits:
     """One sequence's table: for each token that needs it, a bias, a repetition factor and a penalty."""
 
-    def __init__(self, new_request: NewRequest) -> None:
-        sampling = self._sampling = new_request.sampling
+    def __init__(self, request: NewRequest) -> None:
+        sampling = self._sampling = request.sampling
         self._penalised = _has_penalties(sampling)
         self._columns: dict[int, int] = {}
         self._ids = np.zeros(64, np.int64)
@@ -33,9 +33,9 @@ class LogitEdits:
             for token in sampling.stop_token_ids:
                 self._set(_PENALTY, token, np.inf)
         if sampling.repetition_penalty != 1:
-            for token in set(new_request.token_ids[: new_request.prompt_len]):
+            for token in set(request.token_ids[: request.prompt_len]):
                 self._set(_REPETITION, token, sampling.repetition_penalty)
-        for token in new_request.token_ids[new_request.prompt_len :]:
+        for token in request.token_ids[request.prompt_len :]:
             self.record(token)
 
     @staticmethod

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import time
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +14,9 @@ from ascend_ray.backends.base import NOT_FINITE, Backend
 from ascend_ray.backends.operands import Readback, SamplingBatch
 from ascend_ray.protocol.outputs import TokenLogprobs
 from ascend_ray.protocol.steps import NewRequest
-from ascend_ray.rank.features.grammars import Constraints
 from ascend_ray.rank.sampling.logit_edits import LogitEdits, apply_edits
 from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary, contenders_needed
-from ascend_ray.rank.step.buffers import Ints
+from ascend_ray.rank.step.request_table import Ints
 
 _FLOAT_FIELDS, _REQUEST_FIELDS = 3, 6  # of SamplingBatch, in its order; the positions come last
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -43,56 +43,56 @@ class Sampler:
         self._by_row = self._staging.host.reshape(_REQUEST_FIELDS + 1, -1)
         self._params: tuple[bytes, SamplingBatch] | None = None  # of the latest batch, by its request indices
         self.waited_seconds = 0.0  # for a card's tokens
-        self.constraints: Constraints | None = None
         self._edits: dict[int, LogitEdits] = {}
         self._alternatives: dict[int, int] = {}  # for the requests that want log-probabilities
 
-    def add_request(self, new_request: NewRequest) -> None:
-        req_index, sampling = new_request.req_index, new_request.sampling
-        seeds = hashlib.blake2b(f"{sampling.seed}/{new_request.choice}".encode(), digest_size=8).digest()
-        self._by_request.view(np.float32)[:_FLOAT_FIELDS, req_index] = (
-            sampling.temperature,
-            sampling.top_p,
-            sampling.min_p,
-        )
-        self._by_request[_FLOAT_FIELDS:, req_index] = sampling.top_k, *np.frombuffer(seeds, "<i4")
+    def add(self, request: NewRequest) -> None:
+        index, sampling = request.req_index, request.sampling
+        seeds = hashlib.blake2b(f"{sampling.seed}/{request.choice}".encode(), digest_size=8).digest()
+        self._by_request.view(np.float32)[:_FLOAT_FIELDS, index] = sampling.temperature, sampling.top_p, sampling.min_p
+        self._by_request[_FLOAT_FIELDS:, index] = sampling.top_k, *np.frombuffer(seeds, "<i4")
         self._params = None
-        self._contenders[req_index] = contenders_needed(sampling)
+        self._contenders[index] = contenders_needed(sampling)
+        if LogitEdits.needed_by(sampling):
+            self._edits[index] = LogitEdits(request)
+        if sampling.logprobs is not None:
+            self._alternatives[index] = sampling.logprobs
+
+    def remove(self, req_index: int) -> None:
         self._edits.pop(req_index, None)
         self._alternatives.pop(req_index, None)
-        if LogitEdits.needed_by(sampling):
-            self._edits[req_index] = LogitEdits(new_request)
-        if sampling.logprobs is not None:
-            self._alternatives[req_index] = sampling.logprobs
 
-    def start(self, logits: Tensor, req_indices: Ints, positions: Ints, drafts: Ints | None = None) -> SamplerOutput:
+    def start(
+        self,
+        logits: Tensor,
+        req_indices: Ints,
+        positions: Ints,
+        drafts: Ints | None = None,
+        bans: Sequence[Callable[[Tensor, Ints], None]] = (),
+    ) -> SamplerOutput:
         """Spoils `logits`. The previous draw must have been finished.
 
         With `drafts`, each sequence has a row for its last token and one for each of those, and must then `keep` some.
         """
-        rows = list(enumerate(req_indices.tolist())) if self._edits or self._alternatives else []
-        edits = [(row, self._edits[req_index]) for row, req_index in rows if req_index in self._edits]
-        if drafts is not None:
-            edits = _edits_after_drafts(edits, drafts)
-        alternatives = {
-            row: self._alternatives[req_index] for row, req_index in rows if req_index in self._alternatives
-        }
-        unedited = self._vocabulary.whole(logits[list(alternatives)]) if alternatives else None
+        edits: list[tuple[int, LogitEdits]] = []
+        alternatives, unedited = {}, None
+        if self._alternatives:
+            rows = enumerate(req_indices.tolist())
+            alternatives = {row: self._alternatives[index] for row, index in rows if index in self._alternatives}
+            unedited = self._vocabulary.whole(logits[list(alternatives)]) if alternatives else None
+        if self._edits:
+            edits = [
+                (row, self._edits[index]) for row, index in enumerate(req_indices.tolist()) if index in self._edits
+            ]
         if edits:
-            apply_edits(logits, edits, self._vocabulary.share.own.start)
-        if self.constraints:
-            self.constraints.apply(logits, req_indices)
+            supposed = edits if drafts is None else _edits_after_drafts(edits, drafts)
+            apply_edits(logits, supposed, self._vocabulary.share.own.start)
+        for ban_tokens in bans:
+            ban_tokens(logits, req_indices)
 
         tokens = self._vocabulary.sample(logits, self._upload(req_indices, positions), self._contenders[req_indices])
-        return SamplerOutput(
-            req_indices,
-            positions,
-            tokens,
-            self._backend.read_later(tokens),
-            edits * (drafts is None),
-            alternatives,
-            unedited,
-        )
+        readback, recorded = self._backend.read_later(tokens), edits if drafts is None else []
+        return SamplerOutput(req_indices, positions, tokens, readback, recorded, alternatives, unedited)
 
     def finish(self, sampled: SamplerOutput) -> tuple[list[int], dict[int, TokenLogprobs]]:
         """Return a token or NOT_FINITE for each row, and the scores that were asked for."""
@@ -111,7 +111,7 @@ class Sampler:
 
     def keep(self, req_index: int, token_ids: list[int]) -> None:
         for token in token_ids if req_index in self._edits else ():
-            self._edits[req_index].record(max(token, 0))
+            self._edits[req_index].record(token)
 
     def guess(self, logits: Tensor, req_indices: Ints, positions: Ints, ids: Tensor | None) -> list[int]:
         """With the noise that the real draw will have, so that a good head is right at any temperature."""

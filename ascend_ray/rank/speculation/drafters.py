@@ -3,65 +3,45 @@
 Every rank of a tensor group guesses for itself, so a guess may depend on nothing but the sequence.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ascend_ray.config.engine import Speculation
 from ascend_ray.models.decoder import DraftHead
-from ascend_ray.protocol.limits import Limits
-from ascend_ray.rank.sampling.sampler import Sampler
-from ascend_ray.rank.step.buffers import Ints
-from ascend_ray.rank.step.forward import Forward, Placing
-from ascend_ray.rank.step.request_table import RequestTable
+from ascend_ray.rank.step.batch import ForwardBatch, RunningStep
+from ascend_ray.rank.step.feature import RankContext
+from ascend_ray.rank.step.forward import Forward
+from ascend_ray.rank.step.request_table import Ints, RequestTable
 
 NO_GUESS = -1
-
-
-class Ran(NamedTuple):
-    """What the model has just run. The request table already counts the tokens that it kept."""
-
-    req_indices: Ints  # this and the next two: by row
-    counts: Ints
-    ahead: Ints
-    next_tokens: Ints  # this and the next: by token
-    hidden: Tensor
-    last_kept: dict[int, int]  # by request index, a place among those tokens
-    dp_tokens: int
-    dp_prefills: bool
 
 
 class Drafter:
     follows_model = False
 
     def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
-        """[sequences, depth], with NO_GUESS in the rows that have none."""
+        """[sequences, num_draft_tokens], with NO_GUESS in the rows that have none."""
         raise NotImplementedError
 
-    def follow(self, ran: Ran) -> None:
-        """After every step, if it `follows_model`."""
+    def follow(self, run: RunningStep, hidden: Tensor) -> None:
+        """After every step, if it `follows_model`. The request table has the tokens that were kept."""
 
 
 class NgramDrafter(Drafter):
     """Finds where the sequence's last tokens came before, and guesses that it goes on as it did there."""
 
     def __init__(self, requests: RequestTable, speculation: Speculation) -> None:
-        self._requests, self._shortest, self._longest = (
-            requests,
-            speculation.prompt_lookup_min,
-            speculation.prompt_lookup_max,
-        )
+        self._requests = requests
+        self._shortest, self._longest = speculation.prompt_lookup_min, speculation.prompt_lookup_max
 
     def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
         drafts = np.full((len(req_indices), num_draft_tokens), NO_GUESS, np.int32)
         for row, req_index in enumerate(req_indices.tolist()):
             tokens = self._requests.token_ids[req_index, : self._requests.length[req_index]]
             if (end := self._find_match(tokens)) is not None:
-                drafts[row] = np.resize(
-                    tokens[end + 1 :][:num_draft_tokens], num_draft_tokens
-                )  # a short rest is a loop, so it repeats
+                rest = tokens[end + 1 :][:num_draft_tokens]
+                drafts[row] = np.resize(rest, num_draft_tokens)  # a short rest is a loop, so it repeats
         return drafts
 
     def _find_match(self, tokens: Ints) -> int | None:
@@ -83,34 +63,39 @@ class HeadDrafter(Drafter):
 
     follows_model = True
 
-    def __init__(
-        self, head: DraftHead, forward: Forward, sampler: Sampler, requests: RequestTable, limits: Limits
-    ) -> None:
-        self._head, self._forward, self._sampler, self._requests = head, forward, sampler, requests
-        self._device, shape = head.backend.device, (limits.max_sequences, head.config.hidden_size)
+    def __init__(self, head: DraftHead, context: RankContext) -> None:
+        self._head, self._sampler, self._requests = head, context.sampler, context.requests
+        self.forward = Forward(head, context.requests, context.limits, context.settings, overlaps=False)
+        self._device, shape = head.backend.device, (context.limits.max_sequences, head.config.hidden_size)
         self._latest = torch.zeros(shape, dtype=head.backend.activation_dtype, device=self._device)  # by request index
 
-    def follow(self, ran: Ran) -> None:
-        tokens = len(ran.next_tokens)
-        fed, inputs = self._upload(ran.next_tokens), self._head.read(ran.hidden[:tokens]) if tokens else None
-        dp = ran.dp_tokens, ran.dp_prefills
-        states = self._forward.run(ran.req_indices, ran.counts, *dp, fed, Placing(ran.ahead), inputs)[0]
-        if ran.last_kept:
-            self._latest[list(ran.last_kept)] = states[list(ran.last_kept.values())]
+    def follow(self, run: RunningStep, hidden: Tensor) -> None:
+        """Runs the model's rows again, each with the token that came after it."""
+        ran, requests, rows_each = run.batch, self._requests, 1 if run.drafts is None else 1 + run.drafts.shape[1]
+        starts, ends = run.starts.repeat(rows_each) + ran.ahead, ran.counts.cumsum(dtype=np.int32)
+        tokens, offsets = int(ends[-1]) if ends.size else 0, ends - ran.counts
+        positions = np.arange(tokens) + (starts - offsets).repeat(ran.counts)
+        next_tokens = requests.token_ids[ran.req_indices.repeat(ran.counts), positions + 1]
+        batch = ForwardBatch(ran.req_indices, ran.counts, ran.dp_tokens, ran.dp_prefills, self._upload(next_tokens))
+        batch.ahead = starts - requests.cached_len[ran.req_indices]
+        batch.inputs = self._head.read(hidden[:tokens]) if tokens else None
+        states = self.forward.run(batch)[0]
+        if tokens:
+            last_kept = offsets[::rows_each] + requests.cached_len[run.req_indices] - run.starts - 1
+            self._latest[run.step.req_indices] = states[last_kept.tolist()]
 
     def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
-        drafts, ones = np.zeros((len(req_indices), num_draft_tokens), np.int32), np.ones_like(req_indices)
+        size = len(req_indices)
+        drafts, ones = np.zeros((size, num_draft_tokens), np.int32), np.ones_like(req_indices)
         states, lengths = self._latest[req_indices.tolist()], self._requests.length[req_indices]
         for place in range(num_draft_tokens):
             if place:
-                fed, placing = self._upload(drafts[:, place - 1]), Placing(place - 1)
-                states = self._forward.run(req_indices, ones, dp_sequences, False, fed, placing, states)[0][
-                    : len(req_indices)
-                ]
-            if len(req_indices):
-                drafts[:, place] = self._sampler.guess(
-                    self._head.logits(states), req_indices, lengths + place, self._head.token_ids
-                )
+                token_ids = self._upload(drafts[:, place - 1])
+                batch = ForwardBatch(req_indices, ones, dp_sequences, False, token_ids, place - 1, inputs=states)
+                states = self.forward.run(batch)[0][:size]
+            if size:
+                logits = self._head.logits(states)
+                drafts[:, place] = self._sampler.guess(logits, req_indices, lengths + place, self._head.token_ids)
         return drafts
 
     def _upload(self, token_ids: Ints) -> Tensor:

@@ -1,84 +1,68 @@
-"""Runs a step with drafts. A draft is accepted only if it is the very token that a plain step would have drawn."""
+"""Adds drafts to a step. A draft is accepted only if it is the very token that a plain step would have drawn."""
 
 import numpy as np
+from torch import Tensor
 
-from ascend_ray.backends.base import NOT_FINITE
-from ascend_ray.models.model import Model
-from ascend_ray.protocol.steps import Step, StepResult
-from ascend_ray.rank.features.grammars import Constraints
-from ascend_ray.rank.features.recurrent_states import RecurrentStates
-from ascend_ray.rank.sampling.sampler import Sampler
-from ascend_ray.rank.speculation.drafters import NO_GUESS, Drafter, Ran
-from ascend_ray.rank.step.buffers import Ints
-from ascend_ray.rank.step.forward import Forward, Placing
-from ascend_ray.rank.step.request_table import RequestTable
+from ascend_ray.config.engine import Speculation
+from ascend_ray.rank.speculation.drafters import NO_GUESS, Drafter, HeadDrafter, NgramDrafter
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.step.feature import Feature, RankContext
+from ascend_ray.rank.step.request_table import Ints
 
 
-class Verifier:
+class Verifier(Feature):
     """Each draft is a one-token row on its sequence's pages, so the step is a decode like any other.
 
     Rolling pages back takes nothing: what lies beyond a sequence's length is never read.
     """
 
-    def __init__(
-        self,
-        model: Model,
-        forward: Forward,
-        sampler: Sampler,
-        req_indices: RequestTable,
-        states: RecurrentStates,
-        drafter: Drafter,
-        constraints: Constraints,
-    ) -> None:
-        self._model, self._forward, self._sampler, self._requests, self._states = (
-            model,
-            forward,
-            sampler,
-            req_indices,
-            states,
-        )
-        self.drafter, self._constraints = drafter, constraints
+    is_always_on = True  # a DP rank without requests must still join the draft head's collectives
 
-    def run(self, step: Step, req_indices: Ints, dp_tokens: int) -> StepResult | None:
-        """None if there is no draft, and the step should be a plain one."""
-        requests, width = self._requests, 1 + step.num_draft_tokens
-        drafts = self.drafter.propose(req_indices, step.num_draft_tokens, dp_tokens // width)
-        if not (drafted := (drafts[:, 0] != NO_GUESS).nonzero()[0].tolist()):
-            return None
-        drafts, cached = np.maximum(drafts, 0), requests.cached_len[req_indices]
-        requests.token_ids[req_indices[:, None], cached[:, None] + np.arange(1, width)] = drafts
-        if self._constraints:
-            self._constraints.begin(req_indices, cached + 1, drafts)
+    def __init__(self, context: RankContext, speculation: Speculation) -> None:
+        self._requests, self._sampler = context.requests, context.sampler
+        self.drafter: Drafter = NgramDrafter(context.requests, speculation)
+        if head := context.model.draft_head:
+            self.drafter = HeadDrafter(head, context)
+            self.forwards = [self.drafter.forward]
 
-        rows, ahead = req_indices.repeat(width), np.tile(np.arange(width, dtype=np.int32), len(req_indices))
-        slots = self._states.slots_for_drafts(req_indices, width) if self._states.pools else None
-        placing = Placing(ahead) if slots is None else Placing(ahead, slots.flatten(), width)
-        hidden, logits = self._forward.run(rows, ones := np.ones_like(rows), dp_tokens, placing=placing)
-        logits = self._model.logits(hidden[: len(rows)]) if logits is None else logits[: len(rows)]
-        tokens, scores = self._sampler.finish(
-            self._sampler.start(logits, rows, cached.repeat(width) + ahead + 1, drafts)
-        )
-
-        drawn = np.array(tokens, np.int32).reshape(-1, width)
-        kept = 1 + (drawn[:, :-1] == drafts).cumprod(axis=1, dtype=np.int32).sum(axis=1)
-        result = StepResult([], num_draft_tokens=step.num_draft_tokens, drafted=drafted)
-        for row, (req_index, count) in enumerate(zip(step.req_indices, kept.tolist(), strict=True)):
-            own = tokens[row * width :][:count]
-            self._sampler.keep(req_index, own)
-            result.token_ids.append([token for token in own if token != NOT_FINITE])
-            if own[-1] == NOT_FINITE:
-                result.not_finite.add(row)
-            if row * width in scores:
-                result.scores[row] = [scores[row * width + place] for place in range(count)]
-            requests.token_ids[req_index, cached[row] + count] = max(own[-1], 0)
-        requests.cached_len[req_indices], requests.length[req_indices] = cached + kept, cached + kept + 1
-        if slots is not None:
-            self._states.after_step(step, cached, slots, kept.tolist())
-
-        if self.drafter.follows_model:
-            last_kept = dict(
-                zip(step.req_indices, (np.arange(len(req_indices)) * width + kept - 1).tolist(), strict=True)
+    def before_forward(self, run: RunningStep) -> None:
+        if not (count := run.step.num_draft_tokens):
+            return
+        batch, result, query_len = run.batch, run.result, 1 + count
+        drafts = self.drafter.propose(run.req_indices, count, batch.dp_tokens // query_len)
+        if drafted := (drafts[:, 0] != NO_GUESS).nonzero()[0].tolist():
+            run.drafts = np.maximum(drafts, 0)
+            self._requests.token_ids[run.req_indices[:, None], run.starts[:, None] + np.arange(1, query_len)] = (
+                run.drafts
             )
-            back = (ahead - kept.repeat(width)).astype(np.int32)
-            self.drafter.follow(Ran(rows, ones, back, drawn.flatten(), hidden, last_kept, dp_tokens, False))
-        return result
+            batch.req_indices, batch.counts = run.req_indices.repeat(query_len), batch.counts.repeat(query_len)
+            batch.ahead = np.arange(batch.counts.size, dtype=np.int32) % query_len
+            result.num_draft_tokens, result.drafted, result.token_ids = count, drafted, [[]] * batch.counts.size
+
+    def after_sampling(self, run: RunningStep, hidden: Tensor) -> None:
+        if run.drafts is not None:
+            self._keep_accepted(run, run.drafts)
+        if self.drafter.follows_model:
+            run.collect(self._sampler, self._requests)
+            self.drafter.follow(run, hidden)
+
+    def _keep_accepted(self, run: RunningStep, drafts: Ints) -> None:
+        """Fold each sequence's rows into one."""
+        requests, result, query_len = self._requests, run.result, 1 + drafts.shape[1]
+        run.collect(self._sampler, requests)
+        drawn, scores, failed = result.token_ids, result.scores, result.not_finite
+        result.token_ids, result.scores, result.not_finite = [], {}, set()
+        for sequence, (req_index, guesses) in enumerate(zip(run.step.req_indices, drafts.tolist(), strict=True)):
+            last = first = sequence * query_len
+            token_ids = list(drawn[first])
+            while last - first < query_len - 1 and drawn[last] == guesses[last - first : last - first + 1]:
+                last += 1
+                token_ids += drawn[last]
+            result.token_ids.append(token_ids)
+            self._sampler.keep(req_index, token_ids)
+            if last in failed:
+                result.not_finite.add(sequence)
+            if first in scores:
+                result.scores[sequence] = [scores[row][0] for row in range(first, last + 1)]
+            requests.cached_len[req_index] = length = run.starts[sequence] + 1 + last - first
+            requests.length[req_index] = length + 1

@@ -19,9 +19,9 @@ from ascend_ray.host import npu_cores, npu_host
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
-from ascend_ray.protocol.requests import MAX_ITEM_TOKENS, Sampling
-from ascend_ray.protocol.steps import NewRequest, Step
+from ascend_ray.protocol.requests import MAX_ITEM_TOKENS
 from ascend_ray.rank.planning.budget import Budget, Memory, make_budget
+from ascend_ray.rank.startup import warm_up
 from ascend_ray.rank.startup.phases import RankStartup
 
 _EMULATED_CACHE_BYTES = 256 << 20  # caches are zeroed, so an emulated card would otherwise take all of the host
@@ -69,12 +69,12 @@ class CardStartup(RankStartup):
         """Run the worst step on a small cache, and see what it leaves."""
         card, limits = self.backend.card, self.budget.limits
         with self._stopwatch.phase("memory"):
-            step, pages = _worst_step(limits)
+            step, pages = warm_up.worst_step(limits)
             runner = self._new_runner(structs.replace(limits, num_pages=pages, num_snapshots=0))
             card.runtime.reset_peak_memory_stats()
             resting = card.runtime.memory_allocated()
             runner.execute(step)
-            runner.rehearse_widest_draw()
+            warm_up.sample_most_rows(runner)
             card.runtime.synchronize()
             workspace = card.runtime.max_memory_allocated() - resting
             item_tokens = min(limits.max_model_len, MAX_ITEM_TOKENS)
@@ -122,32 +122,14 @@ class CardStartup(RankStartup):
     def _check_graphs(self) -> None:
         if not self.runner.forward.graph_sizes:
             return
-        error = self_check.relative_error(*self.runner.replayed_and_eager())
+        error = self_check.relative_error(*warm_up.replayed_and_eager(self.runner))
         if error > _GRAPH_TOLERANCE:
             self._fall_back("graphs", f"a replay differs from an eager step by {error:.2g}", "steps run eagerly")
-            self.runner.distrust_graphs()
+            for forward in warm_up.forwards_of(self.runner):
+                forward.distrust_graphs()
 
     def _fall_back(self, name: str, problem: str, outcome: str) -> None:
         if self._settings.device.strict_operators:
             raise UserError(f"{name} failed the self-check, and --strict-operators is set: {problem}")
         self.fallbacks[name] = problem
         self._notices.append(f"{outcome}, because {problem}; please report this with `ascend-ray doctor`")
-
-
-def _worst_step(limits: Limits) -> tuple[Step, int]:
-    """As many sequences and tokens as a step can have, all sampled the dearest way. Also the pages that it uses."""
-    step, used, tokens = Step.empty(), 0, limits.max_step_tokens
-    for req_index in range(limits.max_sequences):
-        count = min(tokens - (limits.max_sequences - req_index - 1), limits.max_model_len)
-        pages = -(-count // limits.page_size)
-        if used + pages > limits.num_pages:
-            break
-        sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, logprobs=1, pooling="mean")
-        step.req_indices.append(req_index)
-        step.counts.append(count)
-        step.new_requests.append(
-            NewRequest(req_index, [token % 97 for token in range(count)], count, 0, count, sampling, 0)
-        )
-        step.new_pages[req_index] = list(range(used + 1, used + pages + 1))
-        used, tokens = used + pages, tokens - count
-    return step, used

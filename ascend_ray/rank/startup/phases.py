@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ascend_ray.backends import create_backend
 from ascend_ray.backends.base import Backend
-from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_weights, load_weights, match_tensors
 from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
+from ascend_ray.layers.cache_groups import allocate_pages
 from ascend_ray.models import eagle3
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.parallel.mesh import Mesh
@@ -18,10 +18,16 @@ from ascend_ray.protocol.events import EngineInfo, Place
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.transfer import CacheShard
+from ascend_ray.rank.features.registry import build_features
 from ascend_ray.rank.planning.budget import Budget, budget_for_host, describe_cuts
 from ascend_ray.rank.planning.model_spec import ModelSpec
 from ascend_ray.rank.profile import Profile
+from ascend_ray.rank.sampling.sampler import Sampler
+from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
+from ascend_ray.rank.startup import warm_up
 from ascend_ray.rank.step.buffers import padding_pages
+from ascend_ray.rank.step.feature import RankContext
+from ascend_ray.rank.step.request_table import RequestTable
 from ascend_ray.rank.step.runner import Runner
 from ascend_ray.rank.transfer.caches import Caches, fingerprint
 from ascend_ray.rank.transfer.connector import KVConnector
@@ -69,7 +75,7 @@ class RankStartup:
         self.runner = self._new_runner(limits)
         if not self._settings.model.enforce_eager and self.model_spec.task.kind == "generate":
             with self._stopwatch.phase("graphs"):
-                self._notices += self.runner.capture_graphs()
+                self._notices += warm_up.capture_graphs(self.runner)
         return self.runner.forward.graph_sizes
 
     def shards(self) -> list[CacheShard]:
@@ -77,13 +83,17 @@ class RankStartup:
 
     def warm_up(self, graph_sizes: list[int], shards: list[list[CacheShard]]) -> EngineInfo:
         """`shards` has those of each rank of this one's DP rank."""
-        self.runner.use_graphs(graph_sizes)
+        for forward in warm_up.forwards_of(self.runner):
+            forward.graph_sizes = graph_sizes
         with self._stopwatch.phase("warm-up"):
-            self.runner.warm_up()
+            warm_up.warm_up(self.runner)
             self._check_graphs()
         self.backend.take_device_seconds()  # start-up's do not count
+        if self._declared.expert_load is not None:
+            self._declared.expert_load.zero_()
         self.runner.profile = self._profile
-        self.runner.connector = connector = self._new_connector(shards)
+        if connector := self._new_connector(shards):
+            self.runner.features.all.append(connector)
         return EngineInfo(
             kv_endpoints=[connector.kv_endpoint] if connector and connector.kv_endpoint else [],
             limits=self.budget.limits,
@@ -120,9 +130,14 @@ class RankStartup:
 
     def _new_runner(self, limits: Limits) -> Runner:
         backend, declared = self.backend, self._declared
-        backend.allocate_pages(declared.paged_caches, 1 + limits.num_pages + padding_pages(limits), limits.page_size)
+        allocate_pages(backend, declared.paged_caches, 1 + limits.num_pages + padding_pages(limits), limits.page_size)
         states = backend.allocate_states(declared.state_caches, limits.state_slots)
-        return Runner(self._model, declared, self._mesh, limits, states, self._settings, self.model_spec.task)
+        vocabulary, task = SplitVocabulary(backend, self._model.vocabulary.share), self.model_spec.task
+        sampler, requests = Sampler(backend, vocabulary, limits.max_sequences, limits.max_rows), RequestTable(limits)
+        context = RankContext(
+            self._model, task, self._mesh, limits, self._settings, requests, vocabulary, sampler, states
+        )
+        return Runner(context, declared, build_features(context))
 
     def _new_connector(self, shards: list[list[CacheShard]]) -> KVConnector | None:
         if not (rules := self._launch.transfer):
@@ -134,7 +149,7 @@ class RankStartup:
     @cached_property
     def _caches(self) -> Caches:
         model = fingerprint(self.model_spec, has_weights=self._settings.model.load_format != "dummy")
-        return Caches(self.backend, self._declared.shards, self.budget.limits.page_size, model)
+        return Caches(self.backend, self._declared.shards, self.budget.limits, self.runner.context.requests, model)
 
     @property
     def _dtype_name(self) -> str:
@@ -144,7 +159,7 @@ class RankStartup:
     def _load_weights(self, track: Tracker) -> None:
         """The checkpoint is checked against the whole model, of which this rank may hold only a part."""
         model_spec, settings = self.model_spec, self._settings
-        model, whole = model_spec.build(PortableBackend(model_spec.dtype, "meta"), 1, Mesh())
+        model, whole = model_spec.whole
         if self._mesh.expert_parallel and not whole.has_experts:
             together = ", and only makes the data-parallel copies step together" if self._mesh.dp_size > 1 else ""
             self._notices.append(f"--enable-expert-parallel divides nothing{together}: the model has no experts")

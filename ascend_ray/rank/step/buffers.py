@@ -4,15 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import Batch
 from ascend_ray.protocol.limits import Limits
-from ascend_ray.rank.step.request_table import RequestTable
-
-Ints = NDArray[np.int32]
+from ascend_ray.rank.step.request_table import Ints, RequestTable
 
 
 def padding_pages(limits: Limits) -> int:
@@ -30,17 +27,19 @@ class BatchBuffers:
     """All inputs share one buffer, so that they reach the device in one copy."""
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
-        tokens, sequences = limits.max_step_tokens, limits.max_rows
+        tokens, sequences, groups = limits.max_step_tokens, limits.max_rows, len(limits.paged_groups)
         self._page_size = limits.page_size
         self.max_pages = -(-limits.max_model_len // limits.page_size)
-        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, sequences * self.max_pages]
-        self._table_offset = sum(sizes[:-1])
+        table = sequences * self.max_pages
+        sizes = [tokens, tokens, groups * tokens, sequences + 1, sequences, sequences, groups * table]
+        self._last_table_offset = sum(sizes) - table
         self._staging = backend.staging(sum(sizes))
         self._device = self._staging.device.split(sizes)
+        slots, tables = self._device[2].view(groups, tokens), self._device[6].view(groups, sequences, self.max_pages)
+        self._device_groups = list(zip(slots, tables, strict=True))
         host = np.split(self._staging.host, np.cumsum(sizes[:-1]))
-        self._token_ids, self._positions, self._cache_slots = host[:3]
-        self._query_starts, self._lengths, self._state_slots, table = host[3:]
-        self._page_table = table.reshape(sequences, self.max_pages)
+        self._token_ids, self._positions, _, self._query_starts, self._lengths, self._state_slots, _ = host
+        self._cache_slots, self._page_tables = host[2].reshape(slots.shape), host[6].reshape(tables.shape)
         self._first_padding_slot = (1 + limits.num_pages) * limits.page_size
         self._last_position = limits.max_model_len - 1
         self.owners = self.places = np.zeros(0, np.int32)  # of the latest step's tokens, for a model with media
@@ -49,20 +48,22 @@ class BatchBuffers:
 
     def view(self, shape: Shape, dp_tokens: int = 0, micro_batch: int | None = None, query_len: int = 1) -> Batch:
         tokens, sequences, pages = shape
-        token_ids, positions, cache_slots, query_starts, lengths, state_slots, page_table = self._device
+        token_ids, positions, _, query_starts, lengths, state_slots, _ = self._device
+        groups = [(slots[:tokens], table[:sequences, :pages]) for slots, table in self._device_groups]
         return Batch(
             token_ids[:tokens],
             positions[:tokens],
-            cache_slots[:tokens],
+            groups[0][0],
             query_starts[: sequences + 1],
             lengths[:sequences],
             state_slots[:sequences],
-            page_table.view(-1, self.max_pages)[:sequences, :pages],
+            groups[0][1],
             self._query_starts[: sequences + 1],
             self._lengths[:sequences],
             dp_tokens,
             micro_batch,
             query_len,
+            further_groups=tuple(groups[1:]),
         )
 
     def fill(
@@ -71,38 +72,36 @@ class BatchBuffers:
         req_indices: Ints,
         counts: Ints,
         padded_size: int,
-        earlier: Ints | int = 0,
+        ahead: Ints | int = 0,
         slots: Ints | None = None,
     ) -> Shape:
         """Write a step's inputs. Only decode steps can be padded.
 
-        A row begins `earlier` tokens after its request's cache ends, and by default has its request's slot for state.
+        A row begins `ahead` tokens after its request's cache ends, and by default has its request's slot for state.
         """
         self._staging.reserve()
-        sequences, tokens, cached = len(req_indices), sum(counts.tolist()), requests.cached_len[req_indices] + earlier
+        sequences, tokens, cached = len(req_indices), sum(counts.tolist()), requests.cached_len[req_indices] + ahead
         starts = self._query_starts[: sequences + 1]
         if tokens == sequences:
             starts[:], owners, positions = self._counting[: sequences + 1], req_indices, cached
         else:
             np.cumsum(counts, out=starts[1:])
-            owners, positions = (
-                req_indices.repeat(counts),
-                self._counting[:tokens] + (cached - starts[:-1]).repeat(counts),
-            )
+            owners = req_indices.repeat(counts)
+            positions = self._counting[:tokens] + (cached - starts[:-1]).repeat(counts)
         page_numbers, places = np.divmod(positions, self._page_size)
         self._token_ids[:tokens] = requests.token_ids[owners, positions]
         self._positions[:tokens] = positions
         if requests.position_shifts is not None:
             self.owners, self.places = owners, positions
             self._positions[:tokens] = (positions + requests.position_shifts[owners]).clip(0, self._last_position)
-        self._cache_slots[:tokens] = requests.pages[owners, page_numbers] * self._page_size + places
+        self._cache_slots[:, :tokens] = requests.pages[:, owners, page_numbers] * self._page_size + places
         self._lengths[:sequences] = cached + counts
         self._state_slots[:sequences] = req_indices + 1 if slots is None else slots
         pages = max(page_numbers.tolist(), default=0) + 1
-        self._page_table[:sequences, :pages] = requests.pages[req_indices, :pages]
+        self._page_tables[:, :sequences, :pages] = requests.pages[:, req_indices, :pages]
         if padded_size > sequences:
             self._pad(sequences, padded_size)
-        self._staging.upload(self._table_offset + max(sequences, padded_size) * self.max_pages)
+        self._staging.upload(self._last_table_offset + max(sequences, padded_size) * self.max_pages)
         return Shape(max(tokens, padded_size), max(sequences, padded_size), pages)
 
     def feed(self, tokens: Tensor) -> None:
@@ -114,7 +113,7 @@ class BatchBuffers:
     def _pad(self, start: int, stop: int) -> None:
         """A padding row is a one-token sequence that reads page 0 and state slot 0."""
         self._token_ids[start:stop] = self._positions[start:stop] = 0
-        self._cache_slots[start:stop] = self._first_padding_slot + self._counting[start:stop]
+        self._cache_slots[:, start:stop] = self._first_padding_slot + self._counting[start:stop]
         self._query_starts[start : stop + 1] = self._counting[start : stop + 1]
         self._lengths[start:stop] = 1
-        self._page_table[start:stop, 0] = self._state_slots[start:stop] = 0
+        self._page_tables[:, start:stop, 0] = self._state_slots[start:stop] = 0

@@ -3,7 +3,6 @@
 import bisect
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,27 +13,16 @@ from ascend_ray.models.decoder import DraftHead
 from ascend_ray.models.model import Model
 from ascend_ray.parallel.communicator import MICRO_BATCHES
 from ascend_ray.protocol.limits import Limits
-from ascend_ray.rank.features.media import MediaTable
-from ascend_ray.rank.step.buffers import BatchBuffers, Ints, Shape
+from ascend_ray.rank.step.batch import AddMedia, ForwardBatch
+from ascend_ray.rank.step.buffers import BatchBuffers, Shape
 from ascend_ray.rank.step.request_table import RequestTable
 
-_NOBODY = np.zeros(0, np.int32)
+_NOBODY = ForwardBatch(np.zeros(0, np.int32), np.zeros(0, np.int32))
 _Replay = Callable[[], tuple[Tensor, ...]]
 
 
-class Placing(NamedTuple):
-    """For rows that do not begin where their requests' caches end."""
-
-    ahead: Ints | int = 0
-    state_slots: Ints | None = None
-    query_len: int = 1
-
-
-_USUAL = Placing()
-
-
 class Forward:
-    """The `size` of a step is the most tokens that any DP rank of the DP group has. All DP ranks decide by it alike."""
+    """The `size` of a step is the most tokens that any DP rank has. They all decide by it alike."""
 
     def __init__(
         self,
@@ -48,7 +36,7 @@ class Forward:
         self._model, self._backend, self._requests = model, model.backend, requests
         self._limits, self._settings = limits, settings
         self._buffers = [BatchBuffers(self._backend, limits) for _ in range(MICRO_BATCHES if overlaps else 1)]
-        self._graphs: dict[tuple[int, int], _Replay] = {}  # by size and chain
+        self._graphs: dict[tuple[int, int], _Replay] = {}  # by size and query length
         self._postponed: set[tuple[int, int]] = set()
         self.graph_sizes: list[int] = []
         self._is_head = isinstance(model, DraftHead)
@@ -83,7 +71,7 @@ class Forward:
 
     def _capture(self, size: int, query_len: int) -> None:
         self._postponed.discard((size, query_len))
-        self._fill(_NOBODY, _NOBODY, size, is_decode=True, for_graph=True)
+        self._fill(_NOBODY, size, is_decode=True, for_graph=True)
         self._graphs[size, query_len] = self._backend.capture(partial(self._decode, size, query_len)).replay
 
     def distrust_graphs(self) -> None:
@@ -94,43 +82,32 @@ class Forward:
         """The hidden states of the latest decode step, whose inputs are still in place, without its graph."""
         return self._decode(self.graph_sizes[bisect.bisect_left(self.graph_sizes, tokens)], 1)[0]
 
-    def run(
-        self,
-        req_indices: Ints,
-        counts: Ints,
-        dp_tokens: int = 0,
-        dp_prefills: bool = False,
-        fed: Tensor | None = None,
-        placing: Placing = _USUAL,
-        inputs: Tensor | None = None,
-        media: MediaTable | None = None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """The hidden states and, if a graph made them, their logits. Either may end with padding rows.
-
-        `fed` holds the tokens, if the request table does not. `inputs` are a draft head's.
-        """
-        comms, tokens = self._backend.comms, sum(counts.tolist())
+    def run(self, batch: ForwardBatch) -> tuple[Tensor, Tensor | None]:
+        """The hidden states and, if a graph made them, their logits. Either may end with padding rows."""
+        comms, tokens, query_len = self._backend.comms, sum(batch.counts.tolist()), batch.query_len
         if tokens and self._inputs is not None:
             if comms.previous_stage:
                 comms.previous_stage.receive(self._inputs[:tokens])
-            elif inputs is not None:
-                self._inputs[:tokens] = inputs[:tokens]
+            elif batch.inputs is not None:
+                self._inputs[:tokens] = batch.inputs[:tokens]
 
-        size, is_decode = max(tokens, dp_tokens), tokens == len(req_indices) and not (dp_prefills or media)
+        size = max(tokens, batch.dp_tokens)
+        is_decode = tokens == batch.req_indices.size and not (batch.dp_prefills or batch.add_media)
         bucket = bisect.bisect_left(self.graph_sizes, size)
         if for_graph := is_decode and bucket < len(self.graph_sizes):
             size = self.graph_sizes[bucket]
-            if (size, placing.query_len) in self._postponed:
-                self._capture(size, placing.query_len)
-        shapes = self._fill(req_indices, counts, size, is_decode, for_graph, placing)
-        if fed is not None:
-            for buffers, part in zip(self._buffers, fed.split(-(-size // 2)) if shapes[1:] else [fed], strict=False):
+            if (size, query_len) in self._postponed:
+                self._capture(size, query_len)
+        shapes = self._fill(batch, size, is_decode, for_graph)
+        if batch.token_ids is not None:
+            parts = batch.token_ids.split(-(-size // 2)) if shapes[1:] else [batch.token_ids]
+            for buffers, part in zip(self._buffers, parts, strict=False):
                 buffers.feed(part)
         if not for_graph:
-            hidden, logits = self._run_model(shapes, size, placing.query_len, media), []
+            hidden, logits = self._run_model(shapes, size, query_len, batch.add_media), []
         else:
-            graph = self._graphs.get((size, placing.query_len))
-            hidden, *logits = graph() if graph else self._decode(size, placing.query_len)
+            graph = self._graphs.get((size, query_len))
+            hidden, *logits = graph() if graph else self._decode(size, query_len)
 
         if tokens and comms.next_stage:
             self._finish_sending()
@@ -145,45 +122,33 @@ class Forward:
         return (hidden,) if self._backend.comms.next_stage or self._is_head else (hidden, self._model.logits(hidden))
 
     def _is_cut(self, size: int, is_decode: bool) -> bool:
-        settings = self._settings
-        threshold = (
-            settings.parallel.dbo_decode_token_threshold if is_decode else settings.parallel.dbo_prefill_token_threshold
-        )
+        parallel = self._settings.parallel
+        threshold = parallel.dbo_decode_token_threshold if is_decode else parallel.dbo_prefill_token_threshold
         return len(self._buffers) > 1 and size >= threshold
 
-    def _fill(
-        self, req_indices: Ints, counts: Ints, size: int, is_decode: bool, for_graph: bool, placing: Placing = _USUAL
-    ) -> list[Shape]:
+    def _fill(self, batch: ForwardBatch, size: int, is_decode: bool, for_graph: bool) -> list[Shape]:
         """An empty batch gets a padding row, because its rank must still serve the other DP ranks' tokens."""
+        requests, req_indices, counts = self._requests, batch.req_indices, batch.counts
         if not self._is_cut(size, is_decode):
             padded = size if for_graph else 1
-            return [
-                self._buffers[0].fill(self._requests, req_indices, counts, padded, placing.ahead, placing.state_slots)
-            ]
+            return [self._buffers[0].fill(requests, req_indices, counts, padded, batch.ahead, batch.state_slots)]
         # A prompt may straddle the cut: the first micro-batch is always at least as far through the layers.
-        half, ahead = -(-size // 2), np.zeros_like(counts) + placing.ahead
+        half, ahead = -(-size // 2), np.zeros_like(counts) + batch.ahead
         first = np.clip(half - (counts.cumsum(dtype=np.int32) - counts), 0, counts)
         padded = half if for_graph else 1
         parts = (first > 0, first, ahead), (first < counts, counts - first, ahead + first)
         return [
-            micro_batch.fill(self._requests, req_indices[rows], own[rows], padded, earlier[rows])
-            for micro_batch, (rows, own, earlier) in zip(self._buffers, parts, strict=True)
+            buffers.fill(requests, req_indices[rows], own[rows], padded, own_ahead[rows])
+            for buffers, (rows, own, own_ahead) in zip(self._buffers, parts, strict=True)
         ]
 
-    def _run_model(self, shapes: list[Shape], size: int, query_len: int, media: MediaTable | None = None) -> Tensor:
-        is_split, micro_batch_size = len(shapes) > 1, -(-size // len(shapes))
+    def _run_model(self, shapes: list[Shape], size: int, query_len: int, add_media: AddMedia | None = None) -> Tensor:
+        is_split, rows = len(shapes) > 1, -(-size // len(shapes))
         batches, inputs = [], []
-        for micro_batch, shape in enumerate(shapes):
-            batches.append(
-                self._buffers[micro_batch].view(shape, micro_batch_size, micro_batch if is_split else None, query_len)
-            )
-            if media:
-                batches[-1] = media.complete(
-                    batches[-1], self._buffers[micro_batch].owners, self._buffers[micro_batch].places
-                )
-            inputs.append(
-                None if self._inputs is None else self._inputs[micro_batch * micro_batch_size :][: shape.tokens]
-            )
+        for number, (shape, buffers) in enumerate(zip(shapes, self._buffers, strict=False)):
+            batch = buffers.view(shape, rows, number if is_split else None, query_len)
+            batches.append(add_media(batch, buffers.owners, buffers.places) if add_media else batch)
+            inputs.append(None if self._inputs is None else self._inputs[number * rows :][: shape.tokens])
         outputs = self._model(batches, inputs)
         if not is_split:
             return outputs[0]

@@ -6,27 +6,30 @@ from numpy.typing import NDArray
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.steps import NewRequest
 
+Ints = NDArray[np.int32]
+
 
 class RequestTable:
     """Arrays by request index, so that a step's inputs are gathered without a Python loop."""
 
     def __init__(self, limits: Limits) -> None:
-        req_indices = limits.max_sequences
-        self.token_ids = np.zeros((req_indices, limits.max_model_len + 1), np.int32)
-        self.length = np.zeros(req_indices, np.int32)
-        self.cached_len = np.zeros(req_indices, np.int32)
-        self.pages = np.zeros((req_indices, -(-limits.max_model_len // limits.page_size)), np.int32)
-        self.position_shifts: NDArray[np.int32] | None = None  # media take fewer rotary positions than tokens
-        self._page_count = [0] * req_indices
+        size, pages = limits.max_sequences, -(-limits.max_model_len // limits.page_size)
+        self.token_ids = np.zeros((size, limits.max_model_len + 1), np.int32)
+        self.length = np.zeros(size, np.int32)
+        self.cached_len = np.zeros(size, np.int32)
+        self.pages = np.zeros((len(limits.paged_groups), size, pages), np.int32)
+        self.position_shifts: Ints | None = None  # media take fewer rotary positions than tokens
+        self._page_count = [0] * size
 
-    def take(self, new_request: NewRequest) -> None:
-        req_index, length = new_request.req_index, len(new_request.token_ids)
-        self.token_ids[req_index, :length] = new_request.token_ids
-        self.length[req_index] = length
-        self.cached_len[req_index] = new_request.cached_len
-        self._page_count[req_index] = 0
+    def add(self, request: NewRequest) -> None:
+        index, length = request.req_index, len(request.token_ids)
+        self.token_ids[index, :length] = request.token_ids
+        self.length[index] = length
+        self.cached_len[index] = request.cached_len
+        self._page_count[index] = 0
 
-    def add_pages(self, req_index: int, pages: list[int]) -> None:
+    def add_pages(self, req_index: int, pages: list[list[int]]) -> None:
+        """Equally many for each group."""
         start = self._page_count[req_index]
-        self._page_count[req_index] = end = start + len(pages)
-        self.pages[req_index, start:end] = pages
+        self._page_count[req_index] = end = start + len(pages[0])
+        self.pages[:, req_index, start:end] = pages

@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,78 +12,146 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import KeyValueCache, StateCache
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.layers.scope import DeclaredCache
+from ascend_ray.protocol.cache_specs import PagedSpec
+from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.transfer import CacheShard
 from ascend_ray.rank.planning.model_spec import ModelSpec
+from ascend_ray.rank.step.request_table import RequestTable
 from ascend_ray.rank.transfer.routes import Part
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 4096
 
 
-class Spot(NamedTuple):
-    """Where a piece lies on this rank: in `pages`, which hold `tokens`, or without any, in the state's `slot`."""
+class Blocks(NamedTuple):
+    """Some of one group's blocks, of a request that has `length` tokens to transfer."""
 
-    pages: list[int]
-    tokens: int
-    slot: int
+    group: int
+    span: range
+    req_index: int
+    length: int
+
+
+class GroupForm(ABC):
+    """How one kind of cache group travels, in blocks: pages, or a whole state."""
+
+    dtype: torch.dtype
+    block_rows: int
+
+    @abstractmethod
+    def span(self, first_token: int, length: int) -> range:
+        """The blocks that a decoder needs to go on from `length`, if it has the cache up to `first_token`."""
+
+    @abstractmethod
+    def count_final(self, cached_len: int) -> int:
+        """The first so many blocks no longer change, in mid-prompt."""
+
+    @abstractmethod
+    def read(self, declared: DeclaredCache, part: Part, blocks: Blocks) -> Tensor: ...
+
+    @abstractmethod
+    def write(self, declared: DeclaredCache, part: Part, blocks: Blocks, values: Tensor) -> None: ...
+
+
+class _Pages(GroupForm):
+    def __init__(self, backend: Backend, spec: PagedSpec, page_size: int, requests: RequestTable) -> None:
+        self._backend, self._spec, self._requests = backend, spec, requests
+        self.dtype, self.block_rows = backend.dtype, page_size
+
+    def span(self, first_token: int, length: int) -> range:
+        size = self.block_rows
+        return range(max(first_token // size, self._spec.first_page(length, size)), -(-length // size))
+
+    def count_final(self, cached_len: int) -> int:
+        return cached_len // self.block_rows
+
+    def read(self, declared: Any, part: Part, blocks: Blocks) -> Tensor:
+        rows = self._backend.read_pages(declared.cache, self._pages(blocks)).flatten(0, 1)
+        rows[blocks.length - blocks.span.start * self.block_rows :] = (
+            0  # what an earlier sequence left in the last page
+        )
+        return rows.narrow(1, part.source, part.count)
+
+    def write(self, declared: Any, part: Part, blocks: Blocks, values: Tensor) -> None:
+        values = values.view(len(blocks.span), self.block_rows, part.count, -1)
+        self._backend.write_pages(declared.cache, self._pages(blocks), part.target, values)
+
+    def _pages(self, blocks: Blocks) -> Tensor:
+        pages = self._requests.pages[blocks.group, blocks.req_index, blocks.span.start : blocks.span.stop]
+        return torch.tensor(pages.tolist(), dtype=torch.int64, device=self._backend.device)
+
+
+class _State(GroupForm):
+    dtype, block_rows = torch.float32, 1
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def span(self, first_token: int, length: int) -> range:
+        return range(1)
+
+    def count_final(self, cached_len: int) -> int:
+        return 0
+
+    def read(self, declared: Any, part: Part, blocks: Blocks) -> Tensor:
+        state = self._backend.read_state(declared.cache, 1 + blocks.req_index)
+        return state.narrow(declared.axis, part.source, part.count)
+
+    def write(self, declared: Any, part: Part, blocks: Blocks, values: Tensor) -> None:
+        slot = 1 + blocks.req_index
+        state = self._backend.read_state(declared.cache, slot).clone(memory_format=torch.contiguous_format)
+        own = state.narrow(declared.axis, part.target, part.count)
+        own.copy_(values.view(own.shape))
+        self._backend.write_state(declared.cache, slot, state)
 
 
 class Caches:
-    def __init__(self, backend: Backend, declared: dict[str, DeclaredCache], page_size: int, model: str) -> None:
-        self.backend, self.page_size, self._declared = backend, page_size, declared
-        self.shards = {name: _describe(name, declared) for name, declared in declared.items()}
-        self.terms = {"model": model, "dtype": str(backend.dtype), "page size": str(page_size)}  # peers must agree
+    def __init__(
+        self, backend: Backend, declared: dict[str, DeclaredCache], limits: Limits, requests: RequestTable, model: str
+    ) -> None:
+        self.backend, self._declared = backend, declared
+        paged = [_Pages(backend, spec, limits.page_size, requests) for spec in limits.paged_groups]
+        self.groups: list[GroupForm] = [*paged, _State(backend)]
+        self.shards = {name: _describe(name, each, len(paged)) for name, each in declared.items()}
+        self.terms = {  # peers must agree
+            "model": model,
+            "dtype": str(backend.dtype),
+            "page size": str(limits.page_size),
+            "cache groups": str(limits.paged_groups),
+        }
 
-    def of_kind(self, parts: list[Part], *, paged: bool) -> list[Part]:
-        return [part for part in parts if self.shards[part.name].is_paged == paged]
+    def of_group(self, parts: list[Part], group: int) -> list[Part]:
+        return [part for part in parts if self.shards[part.name].group == group]
 
-    def numbers(self, parts: list[Part], pages: int) -> list[int]:
-        """In each part of a piece of that many pages. A piece without pages is a state."""
-        return [part.count * self.shards[part.name].width * (pages * self.page_size or 1) for part in parts]
+    def numbers(self, parts: list[Part], blocks: int) -> list[int]:
+        """In that many blocks of each part."""
+        shards = (self.shards[part.name] for part in parts)
+        return [part.count * blocks * self._block_numbers(shard) for part, shard in zip(parts, shards, strict=True)]
 
-    def total_numbers(self, pages: int) -> int:
-        """In that many pages and a state."""
+    def total_numbers(self, spans: list[range]) -> int:
+        """In those blocks of each group."""
         return sum(
-            sum(stop - start for start, stop in each.units)
-            * each.width
-            * (pages * self.page_size if each.is_paged else 1)
-            for each in self.shards.values()
+            (stop - start) * len(spans[shard.group]) * self._block_numbers(shard)
+            for shard in self.shards.values()
+            for start, stop in shard.units
         )
 
-    def dtype(self, pages: int) -> torch.dtype:
-        return self.backend.dtype if pages else torch.float32
+    def read(self, parts: list[Part], blocks: Blocks) -> Tensor:
+        form = self.groups[blocks.group]
+        return torch.cat([form.read(self._declared[part.name], part, blocks).flatten() for part in parts])
 
-    def read(self, parts: list[Part], spot: Spot) -> Tensor:
-        backend, pieces = self.backend, []
-        pages = torch.tensor(spot.pages, dtype=torch.int64, device=backend.device)
-        for part in parts:
-            cache, _, axis = self._declared[part.name]
-            if isinstance(cache, StateCache):
-                pieces.append(backend.read_state(cache, spot.slot).narrow(axis, part.source, part.count))
-            else:
-                pieces.append(backend.read_pages(cache, pages).flatten(0, 1).narrow(1, part.source, part.count))
-                if spot.tokens < len(pieces[-1]):
-                    pieces[-1][spot.tokens :] = 0  # what an earlier sequence left in the last page
-        return torch.cat([piece.flatten() for piece in pieces])
+    def write(self, parts: list[Part], blocks: Blocks, numbers: Tensor) -> None:
+        for part, values in zip(parts, numbers.split(self.numbers(parts, len(blocks.span))), strict=True):
+            self.groups[blocks.group].write(self._declared[part.name], part, blocks, values)
 
-    def write(self, parts: list[Part], spot: Spot, numbers: Tensor) -> None:
-        backend, count = self.backend, len(spot.pages)
-        pages = torch.tensor(spot.pages, dtype=torch.int64, device=backend.device)
-        for part, values in zip(parts, numbers.split(self.numbers(parts, count)), strict=True):
-            cache, _, axis = self._declared[part.name]
-            if isinstance(cache, StateCache):
-                state = backend.read_state(cache, spot.slot).clone(memory_format=torch.contiguous_format)
-                own = state.narrow(axis, part.target, part.count)
-                own.copy_(values.view(own.shape))
-                backend.write_state(cache, spot.slot, state)
-            else:
-                backend.write_pages(cache, pages, part.target, values.view(count, self.page_size, part.count, -1))
+    def _block_numbers(self, shard: CacheShard) -> int:
+        return shard.width * self.groups[shard.group].block_rows
 
 
-def _describe(name: str, declared: DeclaredCache) -> CacheShard:
+def _describe(name: str, declared: DeclaredCache, state_group: int) -> CacheShard:
     cache, units = declared.cache, [(each.start, each.stop) for each in declared.units]
     if isinstance(cache, StateCache):
-        return CacheShard(name, False, math.prod(cache.shape) // cache.shape[declared.axis], units)
-    return CacheShard(name, True, 2 * cache.head_size if isinstance(cache, KeyValueCache) else cache.size, units)
+        return CacheShard(name, state_group, math.prod(cache.shape) // cache.shape[declared.axis], units)
+    return CacheShard(name, cache.group, 2 * cache.head_size if isinstance(cache, KeyValueCache) else cache.size, units)
 
 
 def fingerprint(model_spec: ModelSpec, *, has_weights: bool) -> str:

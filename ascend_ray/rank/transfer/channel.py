@@ -39,11 +39,12 @@ class Probed(Struct, tag=True):
 
 
 class KVChunk(Struct, tag=True):
-    """Its numbers follow. With no pages, they are the state."""
+    """Its numbers follow: some blocks of one cache group."""
 
     transfer_id: str
-    first_page: int
-    pages: int
+    group: int
+    first_block: int
+    blocks: int
 
 
 class Channel:

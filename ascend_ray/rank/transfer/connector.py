@@ -5,9 +5,10 @@ import time
 from collections.abc import Callable
 
 from ascend_ray.config.roles import TransferRules
-from ascend_ray.protocol.steps import NewRequest
+from ascend_ray.protocol.steps import CloseTransfers, NewRequest
 from ascend_ray.protocol.transfer import Transfer, TransferResult
-from ascend_ray.rank.transfer.caches import Caches, Spot
+from ascend_ray.rank.step.feature import Feature
+from ascend_ray.rank.transfer.caches import Blocks, Caches
 from ascend_ray.transport.sockets import Endpoint
 
 
@@ -18,29 +19,22 @@ class TransferState:
     """
 
     def __init__(
-        self,
-        transfer: Transfer,
-        new_request: NewRequest,
-        pages: list[int],
-        page_size: int,
-        report: Callable[[TransferResult], None],
+        self, transfer: Transfer, request: NewRequest, caches: Caches, report: Callable[[TransferResult], None]
     ) -> None:
         self.transfer_id, self.kv_endpoints = transfer.transfer_id, transfer.kv_endpoints
-        self.length = len(new_request.token_ids) - 1
-        self.span = range(transfer.first_token // page_size, -(-self.length // page_size))  # of the sequence's pages
-        self._pages, self._page_size, self._slot, self._report = pages, page_size, 1 + new_request.req_index, report
+        self.length = len(request.token_ids) - 1
+        self.spans = [group.span(transfer.first_token, self.length) for group in caches.groups]
+        self._req_index, self._report = request.req_index, report
         self.lock = threading.RLock()
         self.is_open = True
         self.missing = 0  # on a sender, peers; on a receiver, numbers
         self._outcome = TransferResult(self.transfer_id)
         self._first_piece_time: float | None = None
 
-    def spot(self, first_page: int, count: int) -> Spot:
-        if count and not (first_page in self.span and first_page + count - 1 in self.span):
+    def blocks(self, group: int, span: range) -> Blocks:
+        if not (span.start in self.spans[group] and span.stop - 1 in self.spans[group]):
             raise ValueError("a piece lies outside the transfer")
-        return Spot(
-            self._pages[first_page : first_page + count], self.length - first_page * self._page_size, self._slot
-        )
+        return Blocks(group, span, self._req_index, self.length)
 
     def count(self, size: int, transport: str, began: float) -> None:
         with self.lock:
@@ -55,32 +49,28 @@ class TransferState:
             if not self.missing:
                 self.end(None)
 
-    def end(self, problem: str | None) -> None:
+    def end(self, problem: str | None, *, is_not_finite: bool = False) -> None:
         with self.lock:
             if self.is_open:
-                self.is_open, self._outcome.problem = False, problem
+                self.is_open, self._outcome.problem, self._outcome.is_not_finite = False, problem, is_not_finite
                 self._report(self._outcome)
 
 
-class KVConnector:
-    """Its methods are called on the thread that runs the steps, and return at once."""
+class KVConnector(Feature):
+    """Its hooks are called on the thread that runs the steps, and return at once."""
 
+    command_type = CloseTransfers
     kv_endpoint: Endpoint | None = None
 
     def __init__(self, caches: Caches, rules: TransferRules) -> None:
         self.caches, self.rules = caches, rules
-        self.report: Callable[[TransferResult], None] = lambda result: None
-        self._transfer_states: dict[str, TransferState] = {}
+        self._transfers: dict[str, TransferState] = {}
 
-    def open(self, transfer: Transfer, new_request: NewRequest, pages: list[int]) -> TransferState:
-        transfer_state = TransferState(transfer, new_request, pages, self.caches.page_size, self.report)
-        self._transfer_states[transfer.transfer_id] = transfer_state
-        return transfer_state
+    def handle(self, command: CloseTransfers) -> None:
+        for transfer in map(self._transfers.pop, command.transfer_ids):
+            with transfer.lock:
+                transfer.is_open = False
 
-    def close(self, transfer_id: str) -> None:
-        transfer_state = self._transfer_states.pop(transfer_id)
-        with transfer_state.lock:
-            transfer_state.is_open = False
-
-    def after_step(self, req_indices: list[int], cached_lens: list[int]) -> None:
-        """Those requests' caches now hold that many tokens."""
+    def _open(self, transfer: Transfer, request: NewRequest) -> TransferState:
+        self._transfers[transfer.transfer_id] = state = TransferState(transfer, request, self.caches, self.report)
+        return state

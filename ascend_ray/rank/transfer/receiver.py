@@ -5,7 +5,6 @@ import time
 
 from ascend_ray.config.roles import TransferRules
 from ascend_ray.protocol.steps import NewRequest
-from ascend_ray.protocol.transfer import Transfer
 from ascend_ray.rank.transfer.caches import Caches
 from ascend_ray.rank.transfer.channel import Channel, KVChunk, Manifest, Welcome
 from ascend_ray.rank.transfer.connector import KVConnector, TransferState
@@ -20,11 +19,12 @@ class KVReceiver(KVConnector):
         super().__init__(caches, rules)
         self.kv_endpoint = sockets.listen(address, self._serve, "a prefill rank")
 
-    def open(self, transfer: Transfer, new_request: NewRequest, pages: list[int]) -> TransferState:
-        transfer_state = super().open(transfer, new_request, pages)
-        transfer_state.missing = self.caches.total_numbers(len(transfer_state.span))
-        transfer_state.advance(0)  # a stage may have nothing to wait for
-        return transfer_state
+    def add(self, request: NewRequest) -> bool:
+        if request.transfer:
+            transfer = self._open(request.transfer, request)
+            transfer.missing = self.caches.total_numbers(transfer.spans)
+            transfer.advance(0)  # a stage may have nothing to wait for
+        return False  # the steps need do nothing for it
 
     def _serve(self, connection: socket.socket) -> None:
         caches = self.caches
@@ -38,21 +38,22 @@ class KVReceiver(KVConnector):
                 channel.pair_up(manifest.communicator, is_sender=False)
             while channel.has_input(wait=True):
                 piece: KVChunk = channel.hear(KVChunk)
-                transfer_state = self._transfer_states.get(piece.transfer_id)
-                begun = {each for each in (*begun, transfer_state) if each and each.is_open}
-                self._take(channel, caches.of_kind(manifest.parts, paged=piece.pages > 0), piece, transfer_state)
+                transfer = self._transfers.get(piece.transfer_id)
+                begun = {each for each in (*begun, transfer) if each and each.is_open}
+                self._take(channel, caches.of_group(manifest.parts, piece.group), piece, transfer)
         except Exception as error:
-            for transfer_state in begun:
-                transfer_state.end(f"receiving failed: {error}")
+            for transfer in begun:
+                transfer.end(f"receiving failed: {error}")
         finally:
             channel.close()
 
-    def _take(self, channel: Channel, parts: list[Part], piece: KVChunk, transfer_state: TransferState | None) -> None:
+    def _take(self, channel: Channel, parts: list[Part], piece: KVChunk, transfer: TransferState | None) -> None:
         caches, began = self.caches, time.monotonic()
-        numbers = channel.receive(sum(caches.numbers(parts, piece.pages)), caches.dtype(piece.pages))
-        if transfer_state:
-            with transfer_state.lock:
-                if transfer_state.is_open:
-                    caches.write(parts, transfer_state.spot(piece.first_page, piece.pages), numbers)
-                    transfer_state.count(numbers.nbytes, channel.transport, began)
-                    transfer_state.advance(len(numbers))
+        numbers = channel.receive(sum(caches.numbers(parts, piece.blocks)), caches.groups[piece.group].dtype)
+        if transfer:
+            with transfer.lock:
+                if transfer.is_open:
+                    span = range(piece.first_block, piece.first_block + piece.blocks)
+                    caches.write(parts, transfer.blocks(piece.group, span), numbers)
+                    transfer.count(numbers.nbytes, channel.transport, began)
+                    transfer.advance(len(numbers))

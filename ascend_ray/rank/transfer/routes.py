@@ -25,7 +25,7 @@ def route(senders: list[list[CacheShard]], receiver: list[CacheShard], turn: int
         offers = [
             (sender, *span)
             for sender, shards in enumerate(by_name)
-            if (held := shards.get(wanted.name)) and (held.is_paged, held.width) == (wanted.is_paged, wanted.width)
+            if (held := shards.get(wanted.name)) and (held.group, held.width) == (wanted.group, wanted.width)
             for span in _spans(held)
         ]
         for units, offset in _spans(wanted):

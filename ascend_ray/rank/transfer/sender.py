@@ -8,12 +8,15 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from torch import Tensor
+
 from ascend_ray.config.roles import TransferRules
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError
 from ascend_ray.protocol.steps import NewRequest
-from ascend_ray.protocol.transfer import CacheShard, Transfer
-from ascend_ray.rank.transfer.caches import Caches
+from ascend_ray.protocol.transfer import CacheShard
+from ascend_ray.rank.step.batch import RunningStep
+from ascend_ray.rank.transfer.caches import Blocks, Caches
 from ascend_ray.rank.transfer.channel import Channel, KVChunk, Manifest, Welcome
 from ascend_ray.rank.transfer.connector import KVConnector, TransferState
 from ascend_ray.rank.transfer.routes import Part, route
@@ -25,8 +28,8 @@ _IDLE_S = 60.0  # between two looks at whether a peer is still there
 
 
 class _Job(NamedTuple):
-    transfer_state: TransferState
-    pages: range
+    transfer: TransferState
+    spans: list[range]  # by cache group
     is_last: bool
 
 
@@ -35,25 +38,32 @@ class KVSender(KVConnector):
         """`shards` has those of every rank that works on this one's sequences, among which it is `rank`."""
         super().__init__(caches, rules)
         self._all_shards, self._rank = shards, rank
-        self._unsent: dict[int, tuple[TransferState, int]] = {}  # by request index, with the first such page
+        self._unsent: dict[int, tuple[TransferState, list[range]]] = {}  # by request index, and then by cache group
         self._jobs: dict[Endpoint, queue.SimpleQueue[_Job]] = {}
         self._lock = threading.Lock()
 
-    def open(self, transfer: Transfer, new_request: NewRequest, pages: list[int]) -> TransferState:
-        transfer_state = super().open(transfer, new_request, pages)
-        transfer_state.missing = len(transfer.kv_endpoints)
-        self._unsent[new_request.req_index] = transfer_state, transfer_state.span.start
-        return transfer_state
+    def remove(self, req_index: int) -> None:
+        del self._unsent[req_index]
 
-    def after_step(self, req_indices: list[int], cached_lens: list[int]) -> None:
-        for req_index, cached_len in zip(req_indices, cached_lens, strict=True):
-            transfer_state, first = self._unsent[req_index]
-            is_last = cached_len == transfer_state.length
-            pages = range(first, transfer_state.span.stop if is_last else cached_len // self.caches.page_size)
-            if pages or is_last:
-                self._unsent[req_index] = transfer_state, pages.stop
-                for turn, kv_endpoint in enumerate(transfer_state.kv_endpoints):
-                    self._post(kv_endpoint, turn, _Job(transfer_state, pages, is_last))
+    def add(self, request: NewRequest) -> bool:
+        if request.transfer:
+            transfer = self._open(request.transfer, request)
+            transfer.missing = len(transfer.kv_endpoints)
+            self._unsent[request.req_index] = transfer, transfer.spans
+        return request.req_index in self._unsent
+
+    def after_sampling(self, run: RunningStep, hidden: Tensor) -> None:
+        """Only now, since a draft head writes into the same pages."""
+        for index, start, count in zip(run.step.req_indices, run.starts.tolist(), run.step.counts, strict=True):
+            transfer, unsent = self._unsent[index]
+            spans = unsent
+            if not (is_last := start + count == transfer.length):
+                final = (group.count_final(start + count) for group in self.caches.groups)
+                spans = [range(span.start, max(span.start, stop)) for span, stop in zip(unsent, final, strict=True)]
+            if any(spans) or is_last:
+                self._unsent[index] = transfer, [rest[len(span) :] for rest, span in zip(unsent, spans, strict=True)]
+                for turn, kv_endpoint in enumerate(transfer.kv_endpoints):
+                    self._post(kv_endpoint, turn, _Job(transfer, spans, is_last))
 
     def _post(self, kv_endpoint: Endpoint, turn: int, job: _Job) -> None:
         with self._lock:
@@ -80,7 +90,7 @@ class KVSender(KVConnector):
 
 
 class _Peer:
-    """After any failure it hangs up, and the next transfer begins with a new meeting."""
+    """After any failure it hangs up, and the next transfer begins with a new handshake."""
 
     def __init__(
         self,
@@ -94,39 +104,43 @@ class _Peer:
         self._parts: list[Part] = []
 
     def is_connected(self) -> bool:
-        if self._channel and self._channel.has_input():  # a receiver says nothing after the meeting
+        if self._channel and self._channel.has_input():  # a receiver says nothing after the handshake
             self._hang_up()
         return self._channel is not None
 
     def deliver(self, job: _Job) -> None:
-        transfer_state, caches = job.transfer_state, self._caches
-        if not transfer_state.is_open:
+        transfer, caches = job.transfer, self._caches
+        if not transfer.is_open:
             return
         try:
             if not self.is_connected():
                 self._meet(self._rules.may_use_hccl and caches.backend.can_pair)
-            if paged := caches.of_kind(self._parts, paged=True):
-                most = max(1, _PIECE_BYTES // (sum(caches.numbers(paged, 1)) * caches.dtype(1).itemsize))
-                for first in job.pages[::most]:
-                    self._send(transfer_state, paged, first, min(most, job.pages.stop - first))
-            if job.is_last and (states := caches.of_kind(self._parts, paged=False)):
-                self._send(transfer_state, states, 0, 0)
+            for group, span in enumerate(job.spans):
+                if parts := caches.of_group(self._parts, group):
+                    most = max(1, _PIECE_BYTES // (sum(caches.numbers(parts, 1)) * caches.groups[group].dtype.itemsize))
+                    for first in range(0, len(span), most):
+                        self._send(transfer, parts, transfer.blocks(group, span[first : first + most]))
         except Exception as error:
             self._hang_up()
-            transfer_state.end(f"sending to {self._kv_endpoint} failed: {error}")
+            transfer.end(f"sending to {self._kv_endpoint} failed: {error}")
         else:
-            transfer_state.advance(job.is_last)
+            transfer.advance(job.is_last)
 
-    def _send(self, transfer_state: TransferState, parts: list[Part], first_page: int, pages: int) -> None:
+    def _send(self, transfer: TransferState, parts: list[Part], blocks: Blocks) -> None:
         assert self._channel
         began = time.monotonic()
-        with transfer_state.lock:
-            if not transfer_state.is_open:
+        with transfer.lock:
+            if not transfer.is_open:
                 return
-            numbers = self._caches.read(parts, transfer_state.spot(first_page, pages))
-        self._channel.say(KVChunk(transfer_state.transfer_id, first_page, pages))
+            numbers = self._caches.read(parts, blocks)
+        if not (
+            numbers.amax().float() - numbers.amin().float()
+        ).isfinite():  # no logits are made here that would show it
+            transfer.end("the prompt's cache is not finite", is_not_finite=True)
+            return
+        self._channel.say(KVChunk(transfer.transfer_id, blocks.group, blocks.span.start, len(blocks.span)))
         self._channel.send(numbers)
-        transfer_state.count(numbers.nbytes, self._channel.transport, began)
+        transfer.count(numbers.nbytes, self._channel.transport, began)
 
     def _meet(self, try_hccl: bool) -> None:
         connection = sockets.dial(

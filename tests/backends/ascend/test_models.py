@@ -82,7 +82,7 @@ def test_a_step_can_start_before_the_last_ones_tokens_reach_the_host(model, devi
     engine = Harness(model("qwen3"), device=device, enable_prefix_caching=False, **SMALL)
     expected = engine.generate([PROMPTS[1]] * 3, samplings)
 
-    monkeypatch.setattr(Forward, "run", lambda *args: fed.append(args[-1] is not None) or run(*args))
+    monkeypatch.setattr(Forward, "run", lambda *args: fed.append(args[-1].token_ids is not None) or run(*args))
     assert engine.generate([PROMPTS[1]] * 3, samplings, overlapped=True) == expected
     assert fed == [False] + [True] * 11
 
@@ -98,7 +98,7 @@ def test_sampling_on_the_card_draws_as_the_portable_back_end_and_reports_a_nan(d
         )
         for req_index in range(9):
             sampling = Sampling(**{"max_tokens": 1, "temperature": 0.9, "seed": req_index} | options)
-            sampler.add_request(NewRequest(req_index, [0], 1, 0, 1, sampling, 0))
+            sampler.add(NewRequest(req_index, [0], 1, 0, 1, sampling, 0))
         drawn.append(sampler.finish(sampler.start(logits.to(backend.device), req_indices, 100 * req_indices))[0])
     assert drawn[0] == drawn[1]
     assert [token == NOT_FINITE for token in drawn[0]] == [req_index == 4 for req_index in range(9)]

@@ -4,21 +4,23 @@ import pytest
 
 from ascend_ray.engine.scheduling.scheduler import Scheduler
 from ascend_ray.protocol.limits import Limits
-from ascend_ray.protocol.requests import Sampling, SequenceRequest
+from ascend_ray.protocol.requests import RequestOptions, Sampling, SequenceRequest
 from ascend_ray.protocol.steps import StepResult
 
 
 class Run:
     """A scheduler whose steps end at once. A sequence is named by the token that its prompt repeats."""
 
-    def __init__(self, *, pages=100, sequences=8, tokens=100, drafts=0, caching=False, **limits):
+    def __init__(
+        self, *, pages=100, sequences=8, tokens=100, drafts=0, caching=False, length=64, policy="fcfs", **limits
+    ):
         self.drafts, self.names, self.unread = drafts, {}, {}
-        limits = Limits(64, sequences, tokens, pages, 4, 1 + drafts, None, tokens * bool(drafts), **limits)
-        self.scheduler = Scheduler(limits, prefix_caching=caching)
+        limits = Limits(length, sequences, tokens, pages, 4, 1 + drafts, None, tokens * bool(drafts), **limits)
+        self.scheduler = Scheduler(limits, prefix_caching=caching, policy=policy)
 
-    def add(self, name, length, max_tokens=30, generated=0):
+    def add(self, name, length, max_tokens=30, generated=0, priority=0):
         request = SequenceRequest(str(name), [name] * length, Sampling(max_tokens=max_tokens))
-        request.generated = [name] * generated
+        request.generated, request.options = [name] * generated, RequestOptions(priority)
         self.scheduler.add(request)
 
     def step(self):
@@ -38,7 +40,7 @@ class Run:
         return {self.names[index]: count for index, count in rows.items()}
 
     def finish(self):
-        while self.step():
+        while self.step() or self.latest:
             pass
 
     @property
@@ -144,3 +146,73 @@ def test_a_recall_gives_up_the_back_of_the_queue():
     run.step()
     run.scheduler.recall(2, lambda sequence_id: True)
     assert run.scheduler.take_outputs().returned == ["3", "4"]
+
+
+def test_a_short_prompt_behind_a_very_long_one_gets_its_first_token_in_the_next_step():
+    run = Run(pages=26_000, tokens=512, length=100_100, caching=True)
+    run.add(1, 100_000)
+    run.step()
+    run.add(2, 8)
+    assert [run.step() for _ in range(2)] == [{1: 504, 2: 8}, {1: 511, 2: 1}]
+
+
+def test_it_also_passes_long_ones_that_wait_and_a_shorter_one_that_has_passed():
+    run = Run(pages=999, tokens=20, length=999)
+    for name, length in ((1, 900), (2, 800), (3, 200)):
+        run.add(name, length)
+    assert [run.step() for _ in range(2)] == [{1: 20}, {1: 10, 3: 10}]
+    run.add(4, 6)
+    assert run.step() == {1: 10, 3: 4, 4: 6}
+
+
+def test_a_flood_of_short_prompts_leaves_a_long_one_half_of_each_step():
+    run = Run(pages=999, tokens=20, length=999)
+    run.add(1, 500)
+    run.step()
+    for name in range(2, 40):
+        run.add(name, 4, max_tokens=1)
+    assert [run.step()[1] for _ in range(5)] == [10] * 5
+
+
+def test_a_long_prompt_that_is_mostly_cached_counts_as_short():
+    run = Run(pages=999, tokens=20, length=999, caching=True)
+    run.add(2, 600, max_tokens=1)
+    run.finish()
+    run.add(1, 500)
+    run.step()
+    run.add(2, 605)
+    assert run.step() == {1: 15, 2: 5}
+
+
+def test_no_prompt_passes_one_that_is_about_to_compute_its_prefix():
+    run = Run(pages=999, tokens=20, length=999, caching=True)
+    run.add(1, 500)
+    run.step()
+    run.scheduler.add(SequenceRequest("same start", [1] * 60 + [2] * 3, Sampling(max_tokens=1)))
+    assert [(run.step(), run.latest.counts)[1] for _ in range(3)] == [[20], [20], [3, 17]]
+
+
+@pytest.mark.parametrize(("policy", "order"), [("fcfs", [1, 2, 3, 4]), ("priority", [3, 2, 4, 1])])
+def test_a_lower_priority_goes_first_only_under_that_policy(policy, order):
+    run = Run(sequences=1, policy=policy)
+    for name, priority in ((1, 5), (2, 0), (3, -1), (4, 0)):
+        run.add(name, 3, max_tokens=1, priority=priority)
+    assert [name for _ in order for name in run.step()] == order
+
+
+def test_an_urgent_prompt_takes_whole_steps_from_one_that_has_begun():
+    run = Run(pages=999, tokens=20, length=999, policy="priority")
+    run.add(1, 100, priority=1)
+    run.step()
+    run.add(2, 300, priority=0)
+    run.add(3, 4, priority=1)
+    assert [run.step() for _ in range(2)] == [{2: 20}, {2: 20}]
+
+
+def test_the_worst_priority_is_preempted_though_it_is_the_oldest():
+    run = Run(pages=4, policy="priority")
+    run.add(1, 3, priority=1)
+    run.step()
+    run.add(2, 4, priority=0)
+    assert [run.step() for _ in range(7)][-2:] == [{2: 1}, {2: 1}]
+    assert run.preemptions == 1

@@ -45,12 +45,12 @@ def test_the_reply_is_that_of_an_undisturbed_run(tiny, monkeypatch, ending, last
 def test_a_prompt_that_kills_two_replicas_is_failed_and_its_neighbours_are_not(tiny, monkeypatch):
     run, poison, pace = Forward.run, [999, 998, 997], threading.Semaphore(3)
 
-    def poisoned(forward, req_indices, *args):
-        if any(forward._requests.token_ids[req_index, :3].tolist() == poison for req_index in req_indices):
+    def poisoned(forward, batch):
+        if any(forward._requests.token_ids[req_index, :3].tolist() == poison for req_index in batch.req_indices):
             raise RuntimeError("poisoned")
         if len(fleet.results) == 1:
             pace.acquire()
-        return run(forward, req_indices, *args)
+        return run(forward, batch)
 
     with Fleet(max_replicas=3) as fleet:
         fleet.add("both", tiny("qwen3"))

@@ -82,14 +82,14 @@ def test_drafts_in_a_grammar_that_cannot_roll_back(tiny, tokenizer):
 
 
 def test_a_slow_grammar_holds_up_nobody_and_idle_ones_are_forgotten(tiny, tokenizer, monkeypatch):
-    compile_one, may_finish, ranks = grammars.Constraints._compile, threading.Event(), set()
+    compile_one, may_finish, ranks = grammars.GrammarMasks._compile, threading.Event(), set()
 
     def slow(self, transfer_id, text):
         ranks.add(self)
         assert "tortoise" not in text or may_finish.wait(120)
         return compile_one(self, transfer_id, text)
 
-    monkeypatch.setattr(grammars.Constraints, "_compile", slow)
+    monkeypatch.setattr(grammars.GrammarMasks, "_compile", slow)
     monkeypatch.setattr(bookkeeping, "_KEPT", 2)
     with Fleet() as fleet:
         fleet.add("both", tiny("chat"))

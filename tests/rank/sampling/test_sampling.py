@@ -14,7 +14,7 @@ from ascend_ray.protocol.steps import NewRequest
 from ascend_ray.rank.sampling.sampler import Sampler
 from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
 from tests.checkpoint.test_loading import with_tensors
-from tests.support.harness import Harness, reference_logprobs, reference_model
+from tests.support.harness import Harness, faulty_cache, reference_logprobs, reference_model
 
 DRAWS = 20_000
 
@@ -44,7 +44,7 @@ def test_draws_follow_the_distribution(options, warpers, varied):
     sampler = Sampler(backend, SplitVocabulary(backend, Share.all(41)), DRAWS)
     for req_index in range(DRAWS):
         sampling = Sampling(max_tokens=1, temperature=0.8, seed=req_index * (varied == "seed"), **options)
-        sampler.add_request(NewRequest(req_index, [0], 1, 0, 1, sampling, choice=req_index * (varied == "choice")))
+        sampler.add(NewRequest(req_index, [0], 1, 0, 1, sampling, choice=req_index * (varied == "choice")))
     req_indices = np.arange(DRAWS, dtype=np.int32)
     tokens, _ = sampler.finish(
         sampler.start(logits.repeat(DRAWS, 1), req_indices, req_indices * (varied == "position"))
@@ -109,3 +109,12 @@ def test_logits_that_are_not_finite_fail_only_their_request(tiny, tmp_path, devi
     [after] = engine.generate([[1, 2, 3]], **options)  # in the pages that held NaN
     assert (broken.finish_reason, broken.token_ids) == ("error", [])
     assert before == beside == after
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3-next", "qwen2-window"])
+def test_a_passing_fault_does_not_fail_the_retry(tiny, name):
+    engine, prompt = Harness(tiny(name)), list(range(65))
+    [expected] = Harness(tiny(name)).generate([prompt], max_tokens=4)
+    with faulty_cache(engine.runner):
+        assert engine.generate([prompt], max_tokens=4)[0].finish_reason == "error"
+    assert engine.generate([prompt], max_tokens=4) == [expected]

@@ -90,7 +90,7 @@ def assert_head_is_right(case, folder, monkeypatch):
     options, ours, asked = {"max_tokens": 20, "temperature": 0}, [], []
     plain = Harness(folder).generate(PROMPTS[2:3], **options)
     engine = Harness(case.folder, max_num_batched_tokens=27, **settings(case))
-    head = engine.runner._model.draft_head
+    head = engine.runner.context.model.draft_head
     logits = head.logits
     monkeypatch.setattr(head, "logits", lambda states: ours.append(logits(states)) or ours[-1].clone())
     drafts.tell_drafters(monkeypatch, plain, lambda *seen: asked.append(seen))
@@ -177,10 +177,10 @@ def test_tokens_after_a_draft_follow_the_models_distribution(tiny):
     for _ in range(3):
         expected = {(*head, last): p * q for head, p in expected.items() for last, q in top_three([*prompt, *head])}
     engine = Harness(folder, max_num_seqs=32, speculative_config={"method": "ngram", "num_speculative_tokens": 1})
-    drafter = engine.runner.verifier.drafter
+    drafter = engine.runner.features.all[0].drafter
     likeliest = {reply[0]: reply[1] for reply in reversed(expected)}
     drafter.propose = lambda req_indices, *_: np.array(
-        [[likeliest[t]] for t in drafter._state.token_ids[req_indices, 5]], np.int32
+        [[likeliest[t]] for t in drafter._requests.token_ids[req_indices, 5]], np.int32
     )
     samplings = [Sampling(max_tokens=3, temperature=1.5, top_k=3, seed=seed) for seed in range(draws)]
     replies = [tuple(result.token_ids) for result in engine.generate([prompt] * draws, samplings)]
@@ -192,11 +192,11 @@ def test_tokens_after_a_draft_follow_the_models_distribution(tiny):
 
 def test_the_ngram_drafter_goes_on_from_the_latest_of_the_longest_matches(tiny):
     config = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 2, "prompt_lookup_max": 4}
-    drafter, rng = Harness(tiny("qwen2"), speculative_config=config).runner.verifier.drafter, random.Random(0)
+    drafter, rng = Harness(tiny("qwen2"), speculative_config=config).runner.features.all[0].drafter, random.Random(0)
     for _ in range(500):
         tokens = rng.choices(range(3), k=rng.randint(1, 25))
         ends = [e for n in (2, 3, 4) for e in range(n, len(tokens)) if tokens[e - n : e] == tokens[-n:]]
-        drafter._state.token_ids[0, : len(tokens)], drafter._state.length[0] = tokens, len(tokens)
+        drafter._requests.token_ids[0, : len(tokens)], drafter._requests.length[0] = tokens, len(tokens)
         expected = (tokens[ends[-1] :] * 3)[:3] if ends else [-1] * 3
         assert drafter.propose(np.zeros(1, np.int32), 3, 0).tolist() == [expected]
 

@@ -12,13 +12,14 @@ from ascend_ray.errors import EngineError
 from ascend_ray.parallel.mesh import grouped_part
 from ascend_ray.protocol.transfer import CacheShard
 from ascend_ray.rank.step.forward import Forward
+from ascend_ray.rank.step.runner import Runner
 from ascend_ray.rank.transfer import sender
 from ascend_ray.rank.transfer.caches import Caches
 from ascend_ray.rank.transfer.channel import Channel
 from ascend_ray.rank.transfer.routes import route
 from tests.parallel.test_layouts import SCORED, STREAM
 from tests.support.fleet import Fleet, finished
-from tests.support.harness import assert_parity
+from tests.support.harness import assert_parity, faulty_cache
 from tests.support.server import wait_until
 
 BYTES = "ascend_ray:kv_transfer_bytes_total"
@@ -42,7 +43,7 @@ def test_a_receiver_gets_each_of_its_heads_once_from_a_rank_that_has_it(groups, 
         return [grouped_part(groups * size, groups, ranks, rank)[1] for rank in range(ranks)]
 
     def shards(own):
-        return [CacheShard("conv", False, 3, [(own.start, own.stop), (groups + own.start, groups + own.stop)])]
+        return [CacheShard("conv", 1, 3, [(own.start, own.stop), (groups + own.start, groups + own.stop)])]
 
     senders, receivers = (group(data.draw(st.integers(1, groups * size))) for _ in range(2))
     for turn, wanted in enumerate(receivers):
@@ -55,7 +56,7 @@ def test_a_receiver_gets_each_of_its_heads_once_from_a_rank_that_has_it(groups, 
 
 def test_a_cache_of_another_shape_has_no_route():
     with pytest.raises(EngineError, match="laid out differently, in keys"):
-        route([[CacheShard("keys", True, 64, [(0, 2)])]], [CacheShard("keys", True, 128, [(0, 2)])], 0)
+        route([[CacheShard("keys", 0, 64, [(0, 2)])]], [CacheShard("keys", 0, 128, [(0, 2)])], 0)
 
 
 @pytest.mark.parametrize(
@@ -68,6 +69,8 @@ def test_a_cache_of_another_shape_has_no_route():
         ),
         ("qwen3-next", {"tp": 2}, {"tp": 2}),
         ("deepseek-v3.2", {}, {}),
+        ("mistral", {"tp": 2}, {"device": "portable"}),
+        ("qwen2-window", {"pp": 3}, {"tp": 2, "pp": 2}),
         ("qwen3-next", {"pp": 3}, {"tp": 2, "pp": 2}),
         ("qwen3-next", {"tp": 2}, {"pp": 3}),
         ("qwen3-next", {"device": "portable"}, {"tp": 2}),
@@ -162,7 +165,7 @@ def test_a_late_piece_touches_no_page_that_has_been_handed_on(tiny, monkeypatch,
         results = fleet.generate(LONG, **SCORED)
         wait_until(lambda: not fleet.prefill.engine.stats[0].cache_usage)
         write = Caches.write
-        monkeypatch.setattr(Caches, "write", lambda *args: touched.append(args[2].tokens) or write(*args))
+        monkeypatch.setattr(Caches, "write", lambda *args: touched.append(args[2].length) or write(*args))
         go_on.set()
         results += fleet.generate([STREAM[:66]], **SCORED)  # behind the late pieces, on the same connection
         assert fleet.transfers == (1, 1)
@@ -212,3 +215,17 @@ def test_a_replica_dies_in_mid_prompt(tiny, monkeypatch, victim):
         finished(results)
         assert fleet.transfers == {"prefill": (0, 1), "decode": (1, 0)}[victim]
     assert_parity(tiny("qwen3-next"), results)
+
+
+def test_a_cache_that_is_not_finite_is_neither_sent_nor_kept(tiny, monkeypatch):
+    runners, submit = {}, Runner.submit
+    monkeypatch.setattr(
+        Runner, "submit", lambda self, *args: submit(runners.setdefault(threading.current_thread(), self), *args)
+    )
+    with pools(tiny("qwen3")) as fleet:
+        with faulty_cache(runners[fleet.prefill.threads[0]]):
+            results = fleet.generate(LONG, **SCORED)
+        assert (fleet.transfers, fleet.problems[0]) == ((0, 1), "the prompt's cache is not finite")
+        results += fleet.generate([LONG[0][:30] + STREAM[:90]], **SCORED)
+        assert (fleet.transfers, results[1].cached_tokens) == ((1, 1), 0)
+    assert_parity(tiny("qwen3"), results)

@@ -1,0 +1,27 @@
+"""Every feature of a step, in the order in which their hooks run. A connector, if there is one, comes last."""
+
+from ascend_ray.rank.features.grammars import GrammarMasks
+from ascend_ray.rank.features.media import MediaEncoding
+from ascend_ray.rank.features.pooling import Pooler
+from ascend_ray.rank.features.prompt_logprobs import PromptScorer
+from ascend_ray.rank.features.recurrent_states import RecurrentStates
+from ascend_ray.rank.features.speech import SpeechRules
+from ascend_ray.rank.speculation.verifier import Verifier
+from ascend_ray.rank.step.feature import Feature, Features, RankContext
+
+
+def build_features(context: RankContext) -> Features:
+    features: list[Feature] = []
+    if speculation := context.settings.speculation:
+        features.append(Verifier(context, speculation))  # first, since it decides the rows and how many are kept
+    if context.state_pools:
+        features.append(RecurrentStates(context))
+    if encoder := context.model.media_reader():
+        features.append(MediaEncoding(context, encoder))
+    if context.task.pooling and context.mesh.is_last_stage:
+        features.append(Pooler(context))
+    if context.task.speech:
+        features.append(SpeechRules(context, context.task.speech))
+    if context.samples:
+        features.append(PromptScorer(context))
+    return Features([*features, GrammarMasks(context)])

@@ -1,0 +1,97 @@
+"""The steps that a rank runs before any request: to capture graphs, to take every path once, and to measure."""
+
+import itertools
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.requests import Sampling
+from ascend_ray.protocol.steps import NewRequest, Step
+from ascend_ray.rank.step.batch import ForwardBatch
+from ascend_ray.rank.step.forward import Forward
+from ascend_ray.rank.step.runner import Runner
+
+_PROMPT_TOKENS = 32
+
+
+def forwards_of(runner: Runner) -> list[Forward]:
+    return [runner.forward, *(forward for feature in runner.features.all for forward in feature.forwards)]
+
+
+def capture_graphs(runner: Runner) -> list[str]:
+    """Returns notices."""
+    context, [model, *heads] = runner.context, forwards_of(runner)
+    query_lens = [1 + length for length in context.limits.draft_lengths] if context.state_pools else []
+    sizes = context.model.backend.graph_sizes(context.limits.max_rows, 1 + len(heads) + len(query_lens))
+    notices = model.capture_graphs(sizes, query_lens)
+    return notices + [notice for head in heads for notice in head.capture_graphs(sizes, [])]
+
+
+def warm_up(runner: Runner) -> None:
+    """Take every path once, so that no request pays for a first use."""
+    limits = runner.context.limits
+    if (room := limits.max_model_len - _run_prompt(runner)) > 0 and not runner.context.task.pooling:
+        query_len = min(room, limits.max_query_len)
+        runner.execute(Step([0], [1], [], {}, dp_tokens=query_len, num_draft_tokens=query_len - 1))
+    runner.execute(Step([], [], [], {}, finished=[0]))
+
+
+def replayed_and_eager(runner: Runner) -> tuple[Tensor, Tensor]:
+    """The hidden state of the same decode step, by its graph and without."""
+    _run_prompt(runner)
+    pools = runner.context.state_pools
+    before = [pool[1].clone() for pool in pools]
+    replayed = runner.forward.run(ForwardBatch(np.zeros(1, np.int32), np.ones(1, np.int32)))[0][:1].clone()
+    for pool, state in zip(pools, before, strict=True):
+        pool[1] = state
+    eager = runner.forward.repeat_eagerly(1)[:1]
+    runner.execute(Step([], [], [], {}, finished=[0]))
+    return replayed, eager
+
+
+def worst_step(limits: Limits) -> tuple[Step, int]:
+    """As many sequences and tokens as a step can have, all sampled the dearest way. Also the pages that it uses."""
+    step, used, tokens = Step.empty(), 0, limits.max_step_tokens
+    sampling = Sampling(max_tokens=1, temperature=1, top_p=0.9, logprobs=1, pooling="mean")
+    for index in range(limits.max_sequences):
+        count = min(tokens - (limits.max_sequences - index - 1), limits.max_model_len)
+        if (pages := _pages_after(used, count, limits))[-1][-1] > limits.num_pages:
+            break
+        step.req_indices.append(index)
+        step.counts.append(count)
+        step.new_requests.append(
+            NewRequest(index, [token % 97 for token in range(count)], count, 0, count, sampling, 0)
+        )
+        step.new_pages[index], used, tokens = pages, pages[-1][-1], tokens - count
+    return step, used
+
+
+def sample_most_rows(runner: Runner) -> None:
+    """With drafts, a step can sample more rows than there are requests. Call while one runs at index 0."""
+    limits, model, sampler = runner.context.limits, runner.context.model, runner.context.sampler
+    if (rows := limits.draft_rows) > limits.max_sequences:
+        zeros = np.zeros(rows, np.int32)
+        hidden = torch.ones(rows, model.config.hidden_size).to(model.backend.device, model.backend.activation_dtype)
+        sampler.finish(sampler.start(model.logits(hidden), zeros, zeros))
+
+
+def _run_prompt(runner: Runner) -> int:
+    """At index 0 and in the first pages, before anyone owns them. Returns its length."""
+    context, limits = runner.context, runner.context.limits
+    length = min(_PROMPT_TOKENS, limits.max_step_tokens, max(1, limits.max_model_len - 1))
+    sampling = Sampling(
+        max_tokens=2, temperature=1, top_k=5, top_p=0.9, presence_penalty=1, logprobs=1, prompt_logprobs=1
+    )
+    if context.task.pooling:
+        sampling = Sampling(max_tokens=0, pooling=context.task.pooling)
+    token_ids = [token % context.model.config.vocab_size for token in range(length)]
+    pages = _pages_after(0, min(length + limits.max_query_len, limits.max_model_len), limits)
+    runner.execute(Step([0], [length], [NewRequest(0, token_ids, length, 0, 1, sampling, 0)], {0: pages}))
+    return length
+
+
+def _pages_after(used: int, tokens: int, limits: Limits) -> list[list[int]]:
+    numbers = itertools.count(used + 1)
+    return [list(itertools.islice(numbers, -(-tokens // limits.page_size))) for _ in limits.paged_groups]
