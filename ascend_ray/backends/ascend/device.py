@@ -1,20 +1,18 @@
 """Memory, layouts, graphs and links of the Ascend back end. Its operators are in the classes built on this one."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
+from ascend_ray.backends.ascend.graphs import Graphs
 from ascend_ray.backends.ascend.hccl import HcclCommunicator, HcclPair
-from ascend_ray.backends.ascend.transfers import PinnedReadback, PinnedStaging
+from ascend_ray.backends.ascend.staging import Copies
 from ascend_ray.backends.base import Graph
 from ascend_ray.backends.op_specs import Heads, OpSpec
 from ascend_ray.backends.operands import (
@@ -39,8 +37,6 @@ _COMMON |= {"integer_linear", "integer_experts"}
 _A2 = _COMMON | {"cache_write", "attention_by_sequence", "latent_attention", "indexer", "delta_rule", "mc2"}
 FUSED = {"a2": _A2, "a3": _A2, "310p": _COMMON | {"nz_weights"}}
 
-_GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048]
-_STREAMS = 1800  # of about 2048 on a device; a graph takes one, and two more for each communicator in it
 _LARGEST_310P_PAGE = 16384  # tokens times head size
 
 
@@ -65,10 +61,7 @@ class AscendDevice(PortableBackend):
         self.cache_share = 0.5 if self.is_310p else 1.0  # its operators take large workspaces
         self.fused = set(FUSED[card.chip])  # the self-check strikes out what fails, before any layout is chosen
         self._constants: dict[Hashable, Tensor] = {}
-        self._readbacks: dict[int, PinnedReadback] = {}
-        self._graph_pool: Any = None
-        self._replayed: Any = None  # an event at the end of the latest replay of any graph
-        self._captured_lengths: list[NDArray[np.int32]] | None = None
+        self.graphs, self.copies = Graphs(card), Copies(card)
 
     @classmethod
     def meta(cls, card: Card, dtype: torch.dtype) -> Self:
@@ -92,15 +85,12 @@ class AscendDevice(PortableBackend):
         """One that is first made inside a graph has no value outside it, and so is not kept."""
         if (known := self._constants.get(key)) is None:
             known = make()
-            if self._captured_lengths is None:
+            if not self.graphs.is_capturing:
                 self._constants[key] = known
         return known
 
     def host_lengths(self, batch: Batch) -> list[int]:
-        """For an operator that takes its lengths from the host. A graph must give it new ones at each replay."""
-        if self._captured_lengths is not None:
-            self._captured_lengths.append(batch.host_lengths)
-        return list(batch.host_lengths.tolist())
+        return self.graphs.host_lengths(batch)
 
     # Memory
 
@@ -180,12 +170,10 @@ class AscendDevice(PortableBackend):
         super().write_state(cache, slot, state.mT if state.dim() == 3 and "delta_rule" in self.fused else state)
 
     def staging(self, size: int) -> Staging:
-        return PinnedStaging(size, self.card) if self.device.type != "meta" else Staging(size, self.device)
+        return self.copies.staging(size)
 
     def read_later(self, tensor: Tensor) -> Readback:
-        if (size := tensor.shape[0]) not in self._readbacks:
-            self._readbacks[size] = PinnedReadback(size, self.card)
-        return self._readbacks[size].start(tensor)
+        return self.copies.read_later(tensor)
 
     # Other ranks
 
@@ -198,44 +186,7 @@ class AscendDevice(PortableBackend):
     # Graphs
 
     def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
-        sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
-        communicators = self.comms.count
-        most = _STREAMS // (1 + 2 * communicators)
-        if communicators and self.is_310p:
-            most = 2
-        elif communicators and self.card.chip == "a3" and os.environ.get("HCCL_OP_EXPANSION_MODE") != "AIV":
-            most = 6  # more can stall its communication
-        if len(sizes) <= (most := max(1, most // graphs_each)):
-            return sizes
-        return [sizes[(len(sizes) - 1) * (number + 1) // most] for number in range(most)]
+        return self.graphs.sizes(max_sequences, graphs_each, self.comms.count)
 
     def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:
-        runtime, graph = self.card.runtime, self.card.runtime.NPUGraph()
-        self._graph_pool = self._graph_pool or runtime.graph_pool_handle()
-        self._replayed = self._replayed or runtime.Event()
-        lengths: list[NDArray[np.int32]] = []
-        self._captured_lengths = lengths
-        try:
-            with runtime.graph(graph, pool=self._graph_pool, auto_dispatch_capture=True):
-                outputs = step()
-        except Exception:
-            self._graph_pool = None  # a pool dies with its last graph, which this may have been
-            raise
-        finally:
-            self._captured_lengths = None
-        return _NpuGraph(graph, outputs, lengths, self._replayed)
-
-
-class _NpuGraph:
-    def __init__(self, graph: Any, outputs: tuple[Tensor, ...], lengths: list[NDArray[np.int32]], done: Any) -> None:
-        self._graph, self._outputs, self._done = graph, outputs, done
-        # One update serves all calls, unless they belong to two micro-batches.
-        self._lengths = lengths[:1] if all(each is lengths[0] for each in lengths) else lengths
-
-    def replay(self) -> tuple[Tensor, ...]:
-        if self._lengths:
-            self._done.synchronize()  # or the new lengths could reach the previous replay
-            self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": each.tolist()} for each in self._lengths])
-        self._graph.replay()
-        self._done.record()
-        return self._outputs
+        return self.graphs.capture(step)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ascend_ray.backends import emulator
-from ascend_ray.backends.ascend.device import _NpuGraph
+from ascend_ray.backends.ascend.graphs import _NpuGraph
 from ascend_ray.errors import UserError
 from tests.backends.ascend.test_models import PROMPTS, SCORED, SMALL, assert_close_to_transformers
 from tests.support.group import ThreadGroup

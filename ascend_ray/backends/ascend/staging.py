@@ -7,6 +7,21 @@ from ascend_ray.backends.ascend.card import Card
 from ascend_ray.backends.operands import Readback, Staging
 
 
+class Copies:
+    def __init__(self, card: Card) -> None:
+        self._card = card
+        self._readbacks: dict[int, PinnedReadback] = {}
+
+    def staging(self, size: int) -> Staging:
+        device = self._card.device
+        return PinnedStaging(size, self._card) if device.type != "meta" else Staging(size, device)
+
+    def read_later(self, tensor: Tensor) -> Readback:
+        if (size := tensor.shape[0]) not in self._readbacks:
+            self._readbacks[size] = PinnedReadback(size, self._card)
+        return self._readbacks[size].start(tensor)
+
+
 class PinnedStaging(Staging):
     def __init__(self, size: int, card: Card) -> None:
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=not card.is_emulated)
