@@ -1,13 +1,12 @@
 """Routing on the card, experts as grouped products, and their exchange between cards."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.ascend.hccl import HcclCommunicator
+from ascend_ray.backends.ascend import mc2
 from ascend_ray.backends.ascend.integers import AscendIntegers
 from ascend_ray.backends.operands import Arrivals, Batch, ExpertRouter, Experts, RoutingRule
 from ascend_ray.backends.portable import mixture
@@ -16,17 +15,6 @@ from ascend_ray.parallel.mesh import Mesh
 _CUMULATIVE, _COUNTS = 0, 1  # the two ways to give the groups' sizes
 _MOST_GATED_ON_310P = 1024  # tokens in one call
 _SWIGLU_MULTIPLE_ON_310P = 32
-_MC2_MOST_TOKENS, _MC2_MOST_CHOICES = 256, 16
-
-
-class _Mc2Trip(NamedTuple):
-    counts: Tensor
-    arguments: dict[str, Any]  # for the way back
-    first_token: int
-
-
-def can_use_mc2(mesh: Mesh, rule: RoutingRule) -> bool:
-    return rule.experts % len(mesh.expert_group) == 0 and rule.top_k <= _MC2_MOST_CHOICES
 
 
 class AscendMixture(AscendIntegers):
@@ -117,36 +105,18 @@ class AscendMixture(AscendIntegers):
     def dispatch(
         self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
     ) -> Callable[[], Arrivals]:
-        """MC2 for small steps. It runs on the card's own stream, so micro-batches gather instead."""
-        comm, share = self.comms.experts, -(-max(len(x), batch.dp_tokens) // mesh.tensor_size)
-        is_possible = {"mc2", "experts"} <= self.fused and can_use_mc2(mesh, rule) and batch.micro_batch is None
-        if not (isinstance(comm, HcclCommunicator) and is_possible and share <= _MC2_MOST_TOKENS):
-            return super().dispatch(x, ids, weights.float(), mesh, rule, batch)
-
-        # The ranks of a tensor group all have the same tokens, so each sends a share.
-        own, missing = (
-            slice(mesh.tensor_rank * share, (mesh.tensor_rank + 1) * share),
-            share * mesh.tensor_size - len(x),
-        )
-        if missing:
-            x, weights = (functional.pad(part, (0, 0, 0, missing)) for part in (x, weights))
-            ids = torch.cat([ids, ids[:1].expand(missing, -1)])
-        group = {"group_ep": comm.communicator, "ep_world_size": comm.size, "ep_rank_id": comm.rank}
-        common = group | {"moe_expert_num": rule.experts, "expert_ids": ids[own], "expert_scales": weights[own].float()}
-        sent = self.ops.npu_moe_distribute_dispatch_v2(x=x[own], expert_token_nums_type=_CUMULATIVE, **common)
-        rows, _, assist, counts, received, _, scales = sent
-        way_back = common | {"assist_info_for_combine": assist, "ep_send_counts": received, "expand_scales": scales}
-        return lambda: Arrivals(rows, ids, weights, _Mc2Trip(counts, way_back, own.start))
+        is_on = {"mc2", "experts"} <= self.fused
+        if is_on and (arrivals := mc2.dispatch(self.ops, self.comms.experts, x, ids, weights, mesh, rule, batch)):
+            return lambda: arrivals
+        return super().dispatch(x, ids, weights.float(), mesh, rule, batch)
 
     def serve_arrivals(self, arrivals: Arrivals, experts: Experts, batch: Batch) -> Tensor:
-        if isinstance(arrivals.way_back, _Mc2Trip):  # they come sorted by expert
+        if isinstance(arrivals.way_back, mc2.Trip):
             return self._grouped(arrivals.x, arrivals.way_back.counts, _CUMULATIVE, experts)
         return self.experts(arrivals.x, arrivals.ids.clamp(min=0), arrivals.weights, experts, None, batch)
 
     def combine(self, results: Tensor, arrivals: Arrivals, batch: Batch) -> Callable[[], Tensor]:
-        if not isinstance(trip := arrivals.way_back, _Mc2Trip):
+        if not isinstance(arrivals.way_back, mc2.Trip):
             return super().combine(results, arrivals, batch)
-        own: Tensor = self.ops.npu_moe_distribute_combine_v2(expand_x=results, **trip.arguments)
-        if len(own) < len(arrivals.ids):
-            own = functional.pad(own, (0, 0, trip.first_token, len(arrivals.ids) - trip.first_token - len(own)))
-        return lambda: own[: len(batch.token_ids)]
+        own = mc2.combine(self.ops, results, arrivals, batch)
+        return lambda: own

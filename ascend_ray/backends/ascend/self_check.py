@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends import op_specs
+from ascend_ray.backends.ascend import mc2
 from ascend_ray.backends.ascend.attention import MIXED_HEAD_SIZES
 from ascend_ray.backends.ascend.check_cases import Bench, CheckCase, cases_for
 from ascend_ray.backends.ascend.device import FUSED, AscendDevice
-from ascend_ray.backends.ascend.mixture import can_use_mc2
 from ascend_ray.backends.base import Backend
-from ascend_ray.backends.operands import Experts
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.parallel.mesh import Mesh
 
@@ -74,22 +73,9 @@ def check_operators(
 def check_mc2(backend: AscendDevice, wanted: Collection[op_specs.OpSpec], mesh: Mesh) -> list[OperatorReport]:
     """Against the exchange by all-gather. Every rank of the expert group must call this together."""
     spec = next((each for each in wanted if isinstance(each, op_specs.Mixture)), None)
-    if not (spec and backend.comms.experts and "mc2" in FUSED[backend.card.chip] and can_use_mc2(mesh, spec.rule)):
+    if not (spec and "mc2" in FUSED[backend.card.chip] and mc2.can_use(backend.comms.experts, mesh, spec.rule)):
         return []
-    rule, bench, group = spec.rule, Bench(backend, backend.dtype, 16, False), mesh.expert_group
-    count = rule.experts // len(group)
-    bench.chance.manual_seed(mesh.rank)
-    stacks = bench.weights(count, 64, spec.hidden_size), bench.weights(count, spec.hidden_size, 32)
-    experts, batch = Experts(*stacks, group.index(mesh.rank) * count, rule.experts), bench.batch([(0, 1)] * 5)
-    bench.chance.manual_seed(mesh.dp_rank)
-    ids = torch.rand(5, rule.experts, generator=bench.chance).topk(rule.top_k).indices.int().to(backend.device)
-    x, weights = bench.random(5, spec.hidden_size), bench.random(*ids.shape)
-
-    def round_trip() -> list[Tensor]:
-        arrivals = backend.dispatch(x, ids, weights, mesh, rule, batch)()
-        own = backend.combine(backend.serve_arrivals(arrivals, experts, batch), arrivals, batch)()
-        return [backend.comms.tensor.all_reduce(own)()]
-
+    round_trip = mc2.check_case(backend, Bench(backend, backend.dtype, 16, False), spec, mesh)
     expected, report = round_trip(), OperatorReport("mc2")
     backend.fused.add("mc2")
     _judge(report, round_trip, expected)
