@@ -11,4 +11,4 @@ class TransferRules(Struct, frozen=True):
     role: Role
     threshold: int  # the fewest uncached tokens that are worth a transfer
     timeout: float
-    may_use_hccl: bool = True
+    may_use_hccl: bool = False

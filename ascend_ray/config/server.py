@@ -87,7 +87,8 @@ class ServerSettings(LLMSettings, kw_only=True, frozen=True):
         help_text("Seconds that pages are held for a transfer whose prefill has ended, or whose sender is silent."),
     ] = 30.0
     kv_transport: Annotated[
-        Literal["auto", "tcp"], help_text("`auto` takes HCCL between NPUs, if a probe passes, and otherwise TCP.")
+        Literal["auto", "tcp", "hccl"],
+        help_text("`auto` is TCP. `hccl` is opt-in, as it has run on no NPU; it gives way to TCP if its probe fails."),
     ] = "auto"
 
     @property

@@ -151,7 +151,7 @@ def _pool(settings: ServerSettings, role: Role) -> Pool:
         raise UserError(f"{max(asked, least)} replicas are asked for{pool}, but its maximum is {most}")
     transfer = None
     if role != "both":
-        hccl = settings.kv_transport == "auto"
+        hccl = settings.kv_transport == "hccl"
         transfer = TransferRules(role, settings.prefill_threshold, settings.kv_transfer_timeout, hccl)
     return Pool(
         role, own.for_engine(), max(asked, least), least, most, own.upscale_delay, own.downscale_delay, transfer

@@ -3,15 +3,16 @@
 import importlib
 import importlib.metadata
 import importlib.util
-import ipaddress
 import json
 import os
 import re
 import shlex
+import threading
 from pathlib import Path
 from types import ModuleType
 
 from ascend_ray.errors import UserError
+from ascend_ray.host import hccl_host
 
 ROOT = Path("/")
 VISIBLE_DEVICES = "ASCEND_RT_VISIBLE_DEVICES"
@@ -19,6 +20,7 @@ INSTALL_TORCH_NPU = 'pip install ".[npu]"'
 
 # Kept in the environment, so that a child process can also tell our defaults from the user's choices.
 _OUR_DEFAULTS = "ASCEND_RAY_VENDOR_DEFAULTS"
+_environment_lock = threading.RLock()
 _ALLOCATOR_VARIABLES = ("PYTORCH_NPU_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _CANN_LIBRARY = re.compile(r"lib(?:ascend|acl|hccl|hcomm|ge_|graph|runtime|opapi|nnopbase)\w*\.so")
 _DRIVER_LIBRARY = re.compile(r"lib(?:ascend_hal|drvdsmi_host|dcmi)\.so")
@@ -148,37 +150,50 @@ def _explain_import_failure(error: Exception, torch_version: str | None) -> str:
 def set_vendor_defaults(
     *, is_310p: bool | None, address: str | None, several_communicators: bool, in_pool: bool = False
 ) -> list[str]:
-    """Set the variables that the user has not, replacing our earlier defaults. Returns notices about the user's."""
-    for name, value in json.loads(os.environ.get(_OUR_DEFAULTS, "{}")).items():
-        if os.environ.get(name) == value:
-            del os.environ[name]
-    defaults = {
-        "TASK_QUEUE_ENABLE": "1",  # launches leave the Python thread, and unlike level 2 it can be captured
-        "HCCL_BUFFSIZE": "200",  # MB for each communicator: the least that published recipes use
-        "HCCL_CONNECT_TIMEOUT": "600",  # ranks can finish loading their weights minutes apart
-    }
-    if not any(name in os.environ for name in _ALLOCATOR_VARIABLES):  # torch_npu refuses to have both
-        defaults["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True"
-    if in_pool:  # or torch_npu's watchdog would end a decoder because its prefill peer has died
-        defaults["TORCH_HCCL_ASYNC_ERROR_HANDLING"] = "0"
-    can_use_vector_cores = is_310p is False and not several_communicators
-    if can_use_vector_cores:
-        defaults["HCCL_OP_EXPANSION_MODE"] = "AIV"
-    if address and _reaches_other_hosts(address) and "HCCL_SOCKET_IFNAME" not in os.environ:
-        defaults["HCCL_IF_IP"] = address  # it would override the interface that the user named
+    """Set the variables that the user has not, replacing our earlier defaults. Returns notices about the user's.
 
-    notices = capture_notices()
-    if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV" and (is_310p or several_communicators):
-        reason = "a 310P does not have that mode" if is_310p else "several communicators cannot use it at once"
-        notices.append(f"HCCL_OP_EXPANSION_MODE=AIV may make collectives fail or hang, as {reason}; unset it")
-    defaults = {name: value for name, value in defaults.items() if name not in os.environ}
-    os.environ.update(defaults | {_OUR_DEFAULTS: json.dumps(defaults)})
-    return notices
+    `in_pool` tells that caches may travel by HCCL.
+    """
+    users = users_variables()
+    defaults = hccl_host.defaults(
+        users, is_310p=is_310p, address=address, several_communicators=several_communicators, pairs=in_pool
+    )
+    defaults["TASK_QUEUE_ENABLE"] = "1"  # launches leave the Python thread, and unlike level 2 it can be captured
+    if users.keys().isdisjoint(_ALLOCATOR_VARIABLES):  # torch_npu refuses to have both
+        defaults["PYTORCH_NPU_ALLOC_CONF"] = "expandable_segments:True"
+    _replace_defaults(defaults)
+    notices = hccl_host.notices(users, is_310p=is_310p, several_communicators=several_communicators, pairs=in_pool)
+    return capture_notices() + notices
+
+
+def add_default(name: str, value: str) -> None:
+    _replace_defaults(_our_defaults() | {name: value})
+
+
+def users_variables() -> dict[str, str]:
+    """The environment without our defaults."""
+    with _environment_lock:
+        ours = _our_defaults()
+        return {name: value for name, value in os.environ.copy().items() if name not in ours}
+
+
+def _our_defaults() -> dict[str, str]:
+    recorded: dict[str, str] = json.loads(os.environ.get(_OUR_DEFAULTS, "{}"))
+    return {name: value for name, value in recorded.items() if os.environ.get(name) == value}
+
+
+def _replace_defaults(defaults: dict[str, str]) -> None:
+    with _environment_lock:
+        users = users_variables()
+        defaults = {name: value for name, value in defaults.items() if name not in users}
+        for name in _our_defaults().keys() - defaults:
+            del os.environ[name]
+        os.environ.update(defaults | {_OUR_DEFAULTS: json.dumps(defaults)})
 
 
 def capture_notices() -> list[str]:
     """The settings in this environment under which a graph cannot be captured."""
-    notices = []
+    notices = hccl_host.capture_notices()
     if os.environ.get("TASK_QUEUE_ENABLE", "").strip() == "2":
         notices.append("TASK_QUEUE_ENABLE=2 prevents graph capture; unset it, or set it to 1")
     if os.environ.get("ASCEND_LAUNCH_BLOCKING", "").strip() == "1":
@@ -187,14 +202,6 @@ def capture_notices() -> list[str]:
         if "pin_memory_expandable_segments:True" in os.environ.get(name, "").replace(" ", ""):
             notices.append(f"pin_memory_expandable_segments in {name} prevents graph capture; take it out")
     return notices
-
-
-def _reaches_other_hosts(address: str) -> bool:
-    try:
-        ip = ipaddress.ip_address(address)
-    except ValueError:  # HCCL takes no host names
-        return False
-    return not (ip.is_loopback or ip.is_unspecified)
 
 
 def read_text(path: Path) -> str:

@@ -80,7 +80,7 @@ class RankService:
             mesh = Mesh.of(launch, join.rank)
             startup = begin_startup(launch, mesh, _common_isa(join))
             largest = _largest_message(startup, mesh)
-            startup.backend.comms = connect_communicators(startup.backend, join, self, largest, startup.may_spin)
+            startup.backend.comms = connect_communicators(startup, join, self, largest)
             startup.check_operators()
             load: rank_messages.Load = self._ask(rank_messages.Room(startup.budget.limits, startup.fallbacks))
         if source and launch.settings.model.load_format != "dummy":

@@ -160,3 +160,20 @@ def test_a_harmful_setting_is_kept_with_a_notice(name, value):
     (notice,) = set_defaults(is_310p=True)
     assert name in notice
     assert os.environ[name] == value
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("RANK_TABLE_FILE", "/ranks.json"),
+        ("P2P_HCCL_BUFFSIZE", "20"),
+        ("TORCH_HCCL_BLOCKING_WAIT", "1"),
+        ("HCCL_ASYNC_ERROR_HANDLING", "1"),
+        ("TORCH_HCCL_DESYNC_DEBUG", "1"),
+    ],
+)
+def test_a_setting_that_harms_hccl_gets_a_notice(name, value):
+    os.environ[name] = value
+    (notice,) = npu_host.set_vendor_defaults(is_310p=False, address=None, several_communicators=False, in_pool=True)
+    assert name in notice
+    assert ("HCCL_OP_EXPANSION_MODE" in os.environ) == (name != "P2P_HCCL_BUFFSIZE")

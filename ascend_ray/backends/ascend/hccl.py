@@ -1,17 +1,22 @@
-"""Collectives over HCCL. Each group stands alone, and waiting for one holds up the card's stream, not the host."""
+"""Collectives over HCCL. Each group stands alone, and waiting for one holds up the card's stream, not the host.
 
+A group makes its communicator in its first call, and the calling thread waits there for the other ranks.
+"""
+
+import os
+import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any
 
 from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
-from ascend_ray.parallel.communicator import Communicator, Pending, Rendezvous
+from ascend_ray.errors import UserError
+from ascend_ray.host import hccl_host, npu_host
+from ascend_ray.parallel.communicator import Communicator, Pending, Rendezvous, Store
 from ascend_ray.parallel.gloo import TorchStore
 
-_MC2_BUFFER_MB = 1024  # two copies of 256 tokens from each of 16 ranks, for 8 experts at DeepSeek's hidden size
 _PAIR_BUFFER_MB = 20
 _HOST_MODE, _AI_CPU_MODE = 1, 2  # of expanding operators. The third, AIV, suits only one communicator at a time.
 _POLL_S = 0.0005
@@ -21,9 +26,13 @@ class HcclCommunicator(Communicator):
     kind = "HCCL"
 
     def __init__(self, rendezvous: Rendezvous, card: Card, *, for_mc2: bool = False) -> None:
-        self.size, self.rank = rendezvous.size, rendezvous.rank
-        config = {"hccl_buffer_size": _MC2_BUFFER_MB * -(-rendezvous.size // 16)} if for_mc2 else {}
-        self._group, self._store = _open_group(rendezvous, card, config)
+        """MC2 may go by HCCL_BUFFSIZE whatever its group has. So that is its size, and the others are told theirs."""
+        self.size, self.rank, self.chip = rendezvous.size, rendezvous.rank, card.chip
+        self.buffer_mb = hccl_host.buffer_mb(os.environ if for_mc2 else npu_host.users_variables())
+        self.wants_hierarchy = hccl_host.wants_hierarchy()
+        if for_mc2:
+            _agree(rendezvous, f"HCCL_BUFFSIZE={self.buffer_mb}{' with hierarchy' * self.wants_hierarchy}")
+        self._group, self._store = _open_group(rendezvous, card, {"hccl_buffer_size": self.buffer_mb})
         self.communicator = str(self._group.get_hccl_comm_name(rendezvous.rank)) if for_mc2 else ""
 
     def all_reduce(self, x: Tensor, micro_batch: int | None = None, rows: slice = slice(None)) -> Pending:
@@ -55,7 +64,8 @@ class HcclPair:
         self._finish(self._group.recv([out], 0, 0))
 
     def close(self) -> None:
-        self._group.abort_hccl_comm("the peer has gone")
+        """The group's destructor lets other threads run while HCCL lets go. `abort_hccl_comm` would keep the GIL."""
+        self._group = None
 
     def _finish(self, work: Any) -> None:
         """Waiting at once would make the stream of the steps wait too."""
@@ -67,16 +77,59 @@ class HcclPair:
         work.wait()
 
 
+class _GroupStore(TorchStore):
+    """Only the thread that made the group reaches the other ranks, through a socket that has other uses later.
+
+    torch_npu's watchdog and monitor may call at any time. They see what this rank has set or got.
+    """
+
+    def __init__(self, store: Store, prefix: str) -> None:
+        super().__init__(store, prefix)
+        self._known: dict[str, bytes] = {}
+        self._maker = threading.current_thread()
+
+    def set(self, key: str, value: Any) -> None:
+        self._known[key] = bytes(value)
+        if threading.current_thread() is self._maker:
+            super().set(key, value)
+
+    def get(self, key: str) -> bytes:
+        if key not in self._known and threading.current_thread() is self._maker:
+            self._known[key] = super().get(key)
+        return self._known[key]
+
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._known for key in keys)
+
+    def deleteKey(self, key: str) -> bool:
+        return self._known.pop(key, None) is not None
+
+
 def _open_group(rendezvous: Rendezvous, card: Card, config: dict[str, int]) -> tuple[Any, TorchStore]:
-    """The store must be kept for as long as the group."""
+    """The store must be kept for as long as the group.
+
+    It is given no deadline, at which its watchdog would abort the ranks that wait. The engine has its own.
+    """
+    hccl_host.forget_the_world()
     hccl = card.ops._C._distributed_c10d.ProcessGroupHCCL
     options = hccl.Options()
     options.group_id, options.global_ranks_in_group = rendezvous.name.replace("/", "_"), []
-    options._timeout = timedelta(seconds=rendezvous.deadline_s)
-    if config:
-        options.hccl_config = config
-    store = TorchStore(rendezvous.store, f"{rendezvous.name}/")
+    options.hccl_config = config
+    store = _GroupStore(rendezvous.store, f"{rendezvous.name}/")
     return hccl(store, rendezvous.rank, rendezvous.size, options), store
+
+
+def _agree(rendezvous: Rendezvous, terms: str) -> None:
+    """Ranks that differ would take different exchanges, and hang.
+
+    All have arrived when this returns. `get_hccl_comm_name` keeps the GIL, so waiting there would stop the heartbeat.
+    """
+    store, name = rendezvous.store, f"{rendezvous.name}/terms"
+    store.put(f"{name}/{rendezvous.rank}", terms.encode())
+    if rendezvous.rank == 0:
+        store.put(name, b" and ".join(sorted({store.take(f"{name}/{rank}") for rank in range(rendezvous.size)})))
+    if (everyones := store.take(name).decode()) != terms:
+        raise UserError(f"MC2 needs the same HCCL variables on every node, but they have {everyones}")
 
 
 def _after(work: Any, result: Tensor) -> Pending:

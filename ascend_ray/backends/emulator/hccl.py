@@ -1,4 +1,7 @@
-"""ProcessGroupHCCL, with gloo carrying the data."""
+"""ProcessGroupHCCL, with gloo carrying the data.
+
+A rule that names only a function has it from torch_npu's csrc/distributed/ProcessGroupHCCL.cpp.
+"""
 
 import itertools
 import os
@@ -21,6 +24,9 @@ from ascend_ray.parallel.gloo import start_device
 _REDUCIBLE = (*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64)
 _MOVABLE = (*_REDUCIBLE, torch.uint8, torch.bool, torch.float64)
 _DEFAULT_BUFFER_MB = 200
+_AIV_MODE = 3
+_FIRST_PORT = 60000
+busy_ports: set[int] = set()  # stands for the host's, so that no real one is taken
 _serials = itertools.count()
 _communicators: "weakref.WeakValueDictionary[str, ProcessGroupHCCL]" = weakref.WeakValueDictionary()
 
@@ -52,6 +58,8 @@ class Work:
             while self._running:
                 self._running.pop().wait(timeout)
 
+        if os.environ.get("TORCH_HCCL_BLOCKING_WAIT") == "1":  # WorkHCCL::synchronizeInternal
+            graphs.refuse_in_capture("TORCH_HCCL_BLOCKING_WAIT")
         graphs.run_or_record(finish)
         return self._outcome.result() if self._outcome else True
 
@@ -68,12 +76,15 @@ class ProcessGroupHCCL:
 
     def __init__(self, store: distributed.Store, rank: int, size: int, options: Options, /) -> None:
         self.options = options
-        self._store = store  # gloo does not keep its Python half alive
+        self._python_store = store  # C++ does not keep this half alive
+        self._store: Any = distributed.PrefixStore("hccl", store)  # so that calls come through C++
         self._name = f"{options.group_id}#{next(_serials)}"  # ranks may be threads, so each has its own
         self._purpose: str | None = None
-        self._is_aborted = False
+        self._made: set[str] = set()  # communicators, by their keys in the store
+        self._variable_mb = self._buffer_mb = 0
         gloo: Any = distributed.ProcessGroupGloo
         gloo_options = gloo._Options()
+        # Watchdog::runLoop aborts the process when work has waited this long. Here the work fails.
         gloo_options._timeout, gloo_options._threads = options._timeout, 1
         gloo_options._devices = [start_device(os.environ.get("HCCL_IF_IP", "127.0.0.1"))]
         self._gloo = gloo(store, rank, size, gloo_options)
@@ -87,9 +98,13 @@ class ProcessGroupHCCL:
         return int(self._gloo.size())
 
     def get_hccl_comm_name(self, rank: int, /) -> str:
+        self._make_communicator()
         return self._name
 
     def allreduce(self, tensors: list[Tensor], /) -> Work:
+        # CANN's HCCL_OP_EXPANSION_MODE.md, and for the 310P vllm-ascend's patch/platform/patch_distributed.py
+        has_int64 = device.chip == "a2" and not self._is_aiv()
+        require(has_int64 or tensors[0].dtype != torch.int64, "HCCL: only an A2 outside AIV mode reduces int64")
         (tensor,) = self._accept(tensors, _REDUCIBLE)
         return Work(lambda: self._gloo.allreduce([tensor]))
 
@@ -103,19 +118,34 @@ class ProcessGroupHCCL:
         return Work(lambda: self._gloo.alltoall_base(*arguments))
 
     def send(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work:
-        (tensor,) = self._accept(tensors)
+        (tensor,) = self._accept(tensors, peer=peer)
         return Work(lambda: self._gloo.send([tensor], peer, 0))  # HCCL is not known to match by tag, only by order
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work:
-        (tensor,) = self._accept(tensors)
+        (tensor,) = self._accept(tensors, peer=peer)
         return Work(lambda: self._gloo.recv([tensor], peer, 0))
 
     def abort_hccl_comm(self, reason: str, /) -> None:
-        self._is_aborted = True
+        """torch_npu's csrc/distributed/Init.cpp binds this without releasing the GIL, unlike the destructor."""
+        raise RefusalError("HCCL: abort_hccl_comm stops every thread of the process until HCCL lets go")
+
+    def _delete_tcpstore_key(self) -> None:
+        """deleteTCPStoreKey"""
+        for key in self._made:
+            self._store.delete_key(key)
+
+    def watch(self) -> bool:
+        """What heartbeatMonitor and Watchdog::runLoop ask of the store, from their own threads, at any time."""
+        self._store.set("exception_dump", b"\0\0\0\0")
+        return self._store.check(["exception_dump"]) and bool(self._store.get("exception_dump"))
 
     def buffer_bytes(self) -> int:
-        default = os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MB)
-        return int(self.options.hccl_config.get("hccl_buffer_size", default)) << 20
+        """An A2's MC2 goes by the variable alone (op-plugin's torch_npu-npu_moe_distribute_dispatch_v2.md).
+
+        A group of another size misplaces its data (get_hccl_config_for_pg_options in vllm-ascend's utils.py).
+        """
+        require(self._buffer_mb == self._variable_mb, "MC2's communicator must have the size in HCCL_BUFFSIZE")
+        return self._buffer_mb << 20
 
     def exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         """The all-to-all inside the MC2 kernels."""
@@ -124,16 +154,53 @@ class ProcessGroupHCCL:
         self._gloo.alltoall_base(output, rows.contiguous(), received, sent).wait()
         return output
 
-    def _accept(self, tensors: list[Tensor], dtypes: tuple[torch.dtype, ...] = _MOVABLE) -> list[Tensor]:
+    def _make_communicator(self, peer: int | None = None) -> None:
+        """In the first call that needs it: getHCCLComm. pointToPoint has one of its own, made without the options."""
+        is_separate = peer is not None and os.environ.get("P2P_HCCL_BUFFSIZE", "20") != "0"
+        if (key := f"to {peer}" if is_separate else "0") in self._made:
+            return
+        if is_separate:
+            require(not self.options.hccl_config, "HCCL: send and recv drop hccl_config unless P2P_HCCL_BUFFSIZE is 0")
+            self._made.add(key)
+            return
+        if not self.options.global_ranks_in_group:
+            # createHCCLCommEx, and setNSLBCommConfig, which takes its job's id from a TCPStore
+            has_table = os.access(os.environ.get("RANK_TABLE_FILE", ""), os.R_OK)
+            require(not has_table, "HCCL: the group is taken for the whole world of RANK_TABLE_FILE")
+            require("RANK" not in os.environ, "HCCL: RANK is taken for this rank's place in the whole world")
+        port = _host_port()
+        require(port not in busy_ports, f"HCCL: Communication_Error_Bind_IP_Port(EI0019) on port {port}")
+        for name in (key, "version_key"):  # broadcastMasterID
+            if self.rank() == 0:
+                self._store.set(name, b"root")
+            require(self.rank() == 0 or self._store.get(name) == b"root", "HCCL: the store changed a value")
+        self._variable_mb = int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MB))
+        self._buffer_mb = self.options.hccl_config.get("hccl_buffer_size", self._variable_mb)
+        self._made.add(key)
+
+    def _is_aiv(self) -> bool:
+        mode = self.options.hccl_config.get("hccl_op_expansion_mode")
+        return bool(mode == _AIV_MODE if mode else os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV")
+
+    def _accept(
+        self, tensors: list[Tensor], dtypes: tuple[torch.dtype, ...] = _MOVABLE, peer: int | None = None
+    ) -> list[Tensor]:
         self._dedicate("collectives")
+        self._make_communicator(peer)
         check("HCCL: a tensor", tensors[0], dtypes)
         require(device.chip == "a2" or tensors[0].dtype != torch.bfloat16, "HCCL: the 310P has no bfloat16")
         return [check("HCCL: a tensor", tensor, tensors[0].dtype, contiguous=True).detach() for tensor in tensors]
 
     def _dedicate(self, purpose: str) -> None:
-        require(not self._is_aborted, "HCCL: the communicator was aborted")
         require(self._purpose in (None, purpose), "MC2 needs a communicator that no other collective uses")
         self._purpose = purpose
+
+
+def _host_port() -> int:
+    """CANN's HCCL_HOST_SOCKET_PORT_RANGE.md, which the 310P lacks. 0 leaves the choice to the system."""
+    if device.chip != "310p" and os.environ.get("HCCL_HOST_SOCKET_PORT_RANGE"):
+        return 0
+    return int(os.environ.get("HCCL_IF_BASE_PORT", _FIRST_PORT))
 
 
 def communicator(name: str) -> ProcessGroupHCCL:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from msgspec import structs
 
-from ascend_ray.backends.ascend import self_check
+from ascend_ray.backends.ascend import mc2, self_check
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card, open_card
 from ascend_ray.backends.base import Backend
@@ -36,7 +36,7 @@ def open_launch_card(launch: Launch) -> tuple[Card, list[str]]:
         npu_host.set_vendor_defaults,
         address=launch.address,
         several_communicators=several,
-        in_pool=bool(launch.transfer),
+        in_pool=bool(launch.transfer and launch.transfer.may_use_hccl),
     )
     set_defaults(is_310p=None)
     card = open_card(settings.device.kind, launch.npu, settings.device.strict_emulation)
@@ -64,6 +64,11 @@ class CardStartup(RankStartup):
         for name, problem in fallbacks.items():
             self._fall_back(name, problem, f"the fused operator {name} is replaced by a slower form")
         super().load(limits, fallbacks, track)
+
+    def prepare_all_to_all(self) -> bool:
+        wanted = self.model_spec.build(self._meta_backend(), 1, self._mesh)[1].op_specs
+        step_tokens = self.budget.limits.max_step_tokens
+        return mc2.reserve(self.backend.card.chip, wanted, self._mesh, step_tokens, self._notices)
 
     def measure(self) -> Limits:
         """Run the worst step on a small cache, and see what it leaves."""

@@ -4,11 +4,11 @@ import socket
 
 import torch
 
-from ascend_ray.backends.base import Backend
 from ascend_ray.errors import EngineError
 from ascend_ray.parallel.communicator import MICRO_BATCHES, Communicator, Communicators, Rendezvous, Store
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.rank_messages import Join
+from ascend_ray.rank.startup.phases import RankStartup
 
 _PROBE_TIMEOUT_S = 4.0
 _DEADLINE_SHARE = 0.8  # of the stall timeout: those who wait must speak up before the engine names the silent
@@ -28,10 +28,8 @@ def probe_nodes(join: Join) -> None:
             ) from None
 
 
-def connect_communicators(
-    backend: Backend, join: Join, store: Store, largest_message: int, may_spin: bool
-) -> Communicators:
-    mesh, settings = Mesh.of(join.launch, join.rank), join.launch.settings
+def connect_communicators(startup: RankStartup, join: Join, store: Store, largest_message: int) -> Communicators:
+    backend, mesh, settings = startup.backend, Mesh.of(join.launch, join.rank), join.launch.settings
     address, deadline = join.everyone[mesh.rank].place.address, settings.scheduler.stall_timeout * _DEADLINE_SHARE
     micro_batches = MICRO_BATCHES if settings.parallel.enable_dbo else 0
 
@@ -42,7 +40,7 @@ def connect_communicators(
         if len(ranks) == 1:
             return Communicator()
         place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
-        rendezvous = Rendezvous(*place, store, deadline, largest_message, may_spin)
+        rendezvous = Rendezvous(*place, store, deadline, largest_message, startup.may_spin)
         comm = backend.connect(rendezvous, micro_batches, all_to_all=all_to_all)
         if all_to_all and backend.fuses_all_to_all:
             return comm  # MC2 must have its communicator to itself, and the self-check tries it
@@ -50,12 +48,14 @@ def connect_communicators(
             raise EngineError(f"a test collective over {comm.kind} counted {count:g} of {comm.size} ranks")
         return comm
 
-    comms, experts = Communicators(connect("tensor", mesh.tensor_group, micro_batches)), mesh.expert_group
+    experts = mesh.expert_group
     is_large = len(experts) > _LARGEST_ALL_REDUCE_GROUP and (backend.fuses_all_to_all or not is_on_one_host(experts))
     by_all_to_all = (
         is_large if settings.parallel.expert_exchange == "auto" else settings.parallel.expert_exchange == "all-to-all"
     )
-    if mesh.expert_parallel and by_all_to_all and len(experts) > 1:
+    by_all_to_all = mesh.expert_parallel and by_all_to_all and len(experts) > 1 and startup.prepare_all_to_all()
+    comms = Communicators(connect("tensor", mesh.tensor_group, micro_batches))
+    if by_all_to_all:
         comms.experts = connect("experts", experts, micro_batches, all_to_all=True)
     if not comms.experts or backend.fuses_all_to_all:  # a fused one takes only small steps
         comms.dp = connect("dp", mesh.dp_group, micro_batches)

@@ -54,6 +54,10 @@ class RankStartup:
         folder, steps = self._settings.observability.profile, self._settings.observability.profile_steps
         self._profile = Profile(self.backend, folder, steps, mesh.rank) if folder else None
 
+    def prepare_all_to_all(self) -> bool:
+        """Whether tokens can reach their experts that way. It is called before any communicator is made."""
+        return True
+
     def check_operators(self) -> None:
         """Fill `fallbacks`."""
 

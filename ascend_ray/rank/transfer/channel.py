@@ -3,6 +3,8 @@
 import contextlib
 import select
 import socket
+import threading
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -89,23 +91,43 @@ class Channel:
         return numbers.to(self._backend.device)
 
     def pair_up(self, communicator: str, *, is_sender: bool) -> None:
-        address = self._connection.getsockname()[0]
-        rendezvous = Rendezvous(communicator, int(not is_sender), 2, address, False, self, self._timeout, 0, False)
-        self._pair = self._backend.pair(rendezvous)
-        probe = torch.arange(_PROBE_NUMBERS, dtype=torch.float32)
-        if is_sender:
-            self.send(probe.to(self._backend.device))
-            self.hear(Probed)
-        elif self.receive(len(probe), probe.dtype).cpu().equal(probe):
-            self.say(Probed())
-        else:
-            raise ConnectionError("the probe came with wrong numbers")
+        """HCCL waits minutes for a device that it cannot reach, and cannot be interrupted. So a thread waits."""
+        outcome: Future[Pair] = Future()
+
+        def probe() -> None:
+            try:
+                self._backend.bind_thread()
+                outcome.set_result(self._probed_pair(communicator, is_sender))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        thread = threading.Thread(target=probe, name="HCCL probe", daemon=True)
+        thread.start()
+        thread.join(self._timeout)
+        if not outcome.done():
+            raise TimeoutError(f"the probe took over {self._timeout:g} s")
+        self._pair = outcome.result()
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):  # wakes a probe that still waits on it
+            self._connection.shutdown(socket.SHUT_RDWR)
         self._connection.close()
         if self._pair:
-            with contextlib.suppress(RuntimeError):
-                self._pair.close()
+            self._pair.close()
+
+    def _probed_pair(self, communicator: str, is_sender: bool) -> Pair:
+        address = self._connection.getsockname()[0]
+        rendezvous = Rendezvous(communicator, int(not is_sender), 2, address, False, self, self._timeout, 0, False)
+        pair, probe = self._backend.pair(rendezvous), torch.arange(_PROBE_NUMBERS, dtype=torch.float32)
+        if is_sender:
+            pair.send(probe.to(self._backend.device))
+            self.hear(Probed)
+            return pair
+        pair.receive(arrived := torch.zeros_like(probe, device=self._backend.device))
+        if not arrived.cpu().equal(probe):
+            raise ConnectionError("the probe came with wrong numbers")
+        self.say(Probed())
+        return pair
 
     # The store through which the two ends of a communicator find each other
 

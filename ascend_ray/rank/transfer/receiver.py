@@ -32,7 +32,8 @@ class KVReceiver(KVConnector):
         channel = Channel(connection, caches.backend, self.rules.timeout)
         begun: set[TransferState] = set()
         try:
-            channel.say(Welcome(caches.terms, list(caches.shards.values()), caches.backend.can_pair))
+            has_hccl = self.rules.may_use_hccl and caches.backend.can_pair
+            channel.say(Welcome(caches.terms, list(caches.shards.values()), has_hccl))
             manifest: Manifest = channel.hear(Manifest)
             if manifest.communicator:
                 channel.pair_up(manifest.communicator, is_sender=False)

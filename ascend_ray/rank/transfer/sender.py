@@ -153,6 +153,8 @@ class _Peer:
                 raise EngineError(f"the replicas differ in their {name}: {ours} and {theirs}")
         self._parts = self._choose(welcome.shards)
         communicator = f"pair/{secrets.token_hex(8)}" if try_hccl and welcome.has_hccl and self._parts else None
+        if self._rules.may_use_hccl and not (self._caches.backend.can_pair and welcome.has_hccl):
+            log.warning("HCCL needs an NPU at both ends, so caches go to %s by TCP", self._kv_endpoint)
         channel.say(Manifest(self._parts, communicator))
         if communicator:
             try:

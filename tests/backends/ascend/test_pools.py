@@ -1,5 +1,7 @@
 """Caches that move between emulated cards."""
 
+import threading
+
 import pytest
 import torch
 
@@ -12,17 +14,18 @@ A2 = SMALL | {"device": "emulated-a2"}
 
 
 @pytest.mark.parametrize(
-    ("name", "prefill", "decode", "transport"),
+    ("name", "prefill", "decode", "asked", "transport"),
     [
-        ("qwen3", A2, A2, "hccl"),
-        ("qwen3-next", A2 | {"tp": 2}, A2, "hccl"),
-        ("deepseek-v3.2", A2, A2 | {"tp": 2}, "hccl"),
-        ("qwen3-next", A2, SMALL | {"dtype": "bfloat16", "block_size": 128}, "tcp"),  # from a card to a CPU
+        ("qwen3", A2, A2, "hccl", "hccl"),
+        ("qwen3-next", A2 | {"tp": 2}, A2, "hccl", "hccl"),
+        ("deepseek-v3.2", A2, A2 | {"tp": 2}, "hccl", "hccl"),
+        ("qwen3-next", A2, SMALL | {"dtype": "bfloat16", "block_size": 128}, "hccl", "tcp"),  # to a CPU
+        ("qwen3", A2, A2, "auto", "tcp"),
     ],
-    ids=["dense", "hybrid", "latent", "staged"],
+    ids=["dense", "hybrid", "latent", "staged", "default"],
 )
-def test_through_the_pools(model, name, prefill, decode, transport):
-    with pools(model(name), prefill, decode) as fleet:
+def test_through_the_pools(model, name, prefill, decode, asked, transport):
+    with pools(model(name), prefill, decode, kv_transport=asked) as fleet:
         results = fleet.generate([PROMPTS[2], STREAM[20:149]], **SCORED)
         assert fleet.transfers == (2, 0)
         assert fleet.metric(BYTES, transport=transport) == fleet.metric(BYTES) > 0
@@ -36,7 +39,7 @@ def test_a_communicator_is_rebuilt_after_a_failure_and_given_up_after_a_wrong_pr
 
     def built(pair, *args):
         build(pair, *args)
-        pairs.append(pair)
+        pairs.append(pair._group.options.hccl_config["hccl_op_expansion_mode"])
 
     def sent(pair, x):
         if (fault := faults.pop(0) if faults else None) == "error":
@@ -46,14 +49,28 @@ def test_a_communicator_is_rebuilt_after_a_failure_and_given_up_after_a_wrong_pr
     monkeypatch.setattr(HcclPair, "__init__", built)
     monkeypatch.setattr(HcclPair, "send", sent)
     results, seen = [], []
-    with pools(model("qwen3"), A2, A2, kv_transfer_timeout=10) as fleet:
+    with pools(model("qwen3"), A2, A2, kv_transfer_timeout=10, kv_transport="hccl") as fleet:
         for start, planned in enumerate([[None, "error"], [], ["error"], ["zeros"]]):
             faults[:] = planned
             results += fleet.generate([STREAM[start : start + 70]], **SCORED)
             seen.append((*fleet.transfers, len(pairs), fleet.metric(BYTES, transport="tcp") > 0))
     assert seen == [(0, 1, 2, False), (1, 1, 4, False), (1, 2, 4, False), (2, 2, 6, True)]
-    assert {pair._group.options.hccl_config["hccl_op_expansion_mode"] for pair in pairs} == {1}
+    assert set(pairs) == {1}
     assert_close_to_transformers(model("qwen3"), results, "bfloat16")
+
+
+def test_a_probe_that_hangs_gives_way_to_tcp(model, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(HcclPair, "send", lambda pair, x: released.wait())  # as when a peer cannot be reached
+    try:
+        with pools(model("qwen3"), A2, A2, kv_transfer_timeout=2, kv_transport="hccl") as fleet:
+            results = []
+            while not fleet.transfers[0] and len(results) < 4:
+                results += fleet.generate([STREAM[len(results) :][:70]], **SCORED)
+            assert fleet.metric(BYTES, transport="tcp") == fleet.metric(BYTES) > 0
+    finally:
+        released.set()
+    assert_close_to_transformers(model("qwen3"), results[:1], "bfloat16")
 
 
 def test_the_310p_is_refused(model):

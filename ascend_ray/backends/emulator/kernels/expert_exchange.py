@@ -1,13 +1,25 @@
-"""MC2: sending tokens to the ranks that hold their experts, and back. The limits are the A2's full mesh."""
+"""MC2: sending tokens to the ranks that hold their experts, and back.
+
+The limits are from op-plugin's docs/zh/custom_APIs/torch_npu/torch_npu-npu_moe_distribute_dispatch_v2.md and CANN's
+moe_distribute_dispatch_v2_tiling.cpp. Where releases differ, the lowest holds.
+"""
+
+import os
 
 import torch
 from torch import Tensor
 
+from ascend_ray.backends.emulator.device import device
 from ascend_ray.backends.emulator.hccl import ProcessGroupHCCL, communicator
 from ascend_ray.backends.emulator.limits import HALVES, check, check_range, emulated_only, require, undefined
 from ascend_ray.backends.emulator.registry import A2, kernel
 
-_WORLD_SIZES = (*range(2, 9), 16, 32, 64, 128, 256)
+_WORLD_SIZES = {
+    "fullmesh": (*range(2, 9), 16, 32, 64, 128, 256),
+    "hierarchy": (16, 32, 64),
+    "fullmesh_v1": tuple(range(2, 769)),  # the A3's
+}
+_HIDDEN_SIZES = {"fullmesh": range(32, 7169, 32), "hierarchy": range(32, 10241, 32), "fullmesh_v1": range(1024, 8193)}
 _ASSIST_WIDTH = 128
 
 
@@ -26,24 +38,27 @@ def npu_moe_distribute_dispatch_v2(
     expert_token_nums_type: int = 1,
     comm_alg: str = "",
 ) -> tuple[Tensor, ...]:
-    group = _group(group_ep, ep_world_size, ep_rank_id, moe_expert_num, comm_alg)
+    group, algorithm = _group(group_ep, ep_world_size, ep_rank_id, moe_expert_num, comm_alg)
     pairs, sent = _outgoing(expert_ids, x_active_mask, moe_expert_num, ep_world_size)
     (tokens, k), local = expert_ids.shape, moe_expert_num // ep_world_size
     width = check("x", x, HALVES, (tokens, None)).shape[1]
-    require(width <= 7168 and width % 32 == 0, "the hidden size must be a multiple of 32 up to 7168")
+    sizes = _HIDDEN_SIZES[algorithm]
+    require(width in sizes, f"the hidden size must be a multiple of {sizes.step} from {sizes[0]} to {sizes[-1]}")
+    require(algorithm != "hierarchy" or expert_scales is not None, "a hierarchy needs expert_scales")
+    require(algorithm != "fullmesh_v1" or expert_scales is None, "the A3's full mesh takes no expert_scales")
     require(expert_token_nums_type in (0, 1), "expert_token_nums_type must be 0 or 1")
     if expert_scales is not None:
         check("expert_scales", expert_scales, torch.float32, expert_ids.shape)
     batch = global_bs or tokens * ep_world_size
     capacity = batch * min(local, k)
-    needed = 2 * (capacity * width * x.element_size() + (2 << 20))
+    needed = window_bytes(algorithm, batch // ep_world_size, ep_world_size, local, k, width)
     require(needed <= group.buffer_bytes(), f"the HCCL buffer must hold {needed} bytes")
 
     ones = [1] * ep_world_size
     header = torch.tensor([batch, tokens, tokens * k - len(pairs)]).expand(ep_world_size, -1)
-    batches, sizes, masked = group.exchange(header, ones, ones).T
-    require((batches == sizes.max() * ep_world_size).all(), "global_bs must be the largest batch times the ranks")
-    require((sizes == tokens).all() or not masked.any(), "when the ranks' batches differ, every token must be active")
+    batches, lengths, masked = group.exchange(header, ones, ones).T
+    require((batches == lengths.max() * ep_world_size).all(), "global_bs must be the largest batch times the ranks")
+    require((lengths == tokens).all() or not masked.any(), "when the ranks' batches differ, every token must be active")
     received = group.exchange(sent, ones, ones)
     splits = sent.sum(1).tolist(), received.sum(1).tolist()
     by_expert = torch.arange(local).repeat(ep_world_size).repeat_interleave(received.flatten()).argsort(stable=True)
@@ -79,14 +94,16 @@ def npu_moe_distribute_combine_v2(
     global_bs: int = 0,
     comm_alg: str = "",
 ) -> Tensor:
-    """The full mesh weights rows on arrival, so it has no use for `expand_scales`; `tp_send_counts` is reserved."""
-    group = _group(group_ep, ep_world_size, ep_rank_id, moe_expert_num, comm_alg)
+    """Rows are weighted on arrival, where a hierarchy would use `expand_scales`; `tp_send_counts` is reserved."""
+    group, algorithm = _group(group_ep, ep_world_size, ep_rank_id, moe_expert_num, comm_alg)
     pairs, expected = _outgoing(expert_ids, x_active_mask, moe_expert_num, ep_world_size)
     (tokens, k), local = expert_ids.shape, moe_expert_num // ep_world_size
     capacity = (global_bs or tokens * ep_world_size) * min(local, k)
     width = check("expand_x", expand_x, HALVES, (capacity, None)).shape[1]
     check("assist_info_for_combine", assist_info_for_combine, torch.int32, (capacity * _ASSIST_WIDTH,))
     check("expert_scales", expert_scales, torch.float32, expert_ids.shape)
+    if algorithm == "hierarchy":
+        check("expand_scales", expand_scales, torch.float32, (capacity,))
     ends = check("ep_send_counts", ep_send_counts, torch.int32, (None,))[:moe_expert_num].long()
     held = ends.diff(prepend=ends.new_zeros(1)).view(local, ep_world_size).T
 
@@ -102,13 +119,40 @@ def npu_moe_distribute_combine_v2(
     return out.to(expand_x.dtype)
 
 
-def _group(name: str, size: int, rank: int, experts: int, algorithm: str) -> ProcessGroupHCCL:
-    emulated_only(algorithm in ("", "fullmesh"), "the full mesh")
-    require(size in _WORLD_SIZES, "ep_world_size must be 2 to 8, or a power of two up to 256")
-    require(0 < experts <= 1024 and experts % size == 0, "moe_expert_num must be a multiple of the ranks, up to 1024")
-    group = communicator(name)
+def window_bytes(algorithm: str, tokens: int, ranks: int, local: int, k: int, width: int, shared: int = 1) -> int:
+    """CheckWinSize. `shared` is `shared_expert_num`."""
+
+    def align(size: int, to: int) -> int:
+        return (size + to - 1) // to * to
+
+    if algorithm == "fullmesh":
+        return 2 * (tokens * ranks * min(local, k) * width * 2 + (2 << 20))
+    if algorithm == "hierarchy":
+        return (local * ranks + ranks // 4) * align(tokens * (width * 2 + 4 * align(k, 8) * 4), 512) + (8 << 20)
+    dispatched = local * tokens * ranks * align(align(2 * width, 32) + 64, 512)
+    return 2 * (dispatched + (k + shared) * tokens * align(2 * width, 512))
+
+
+def check_layout(chip: str, algorithm: str, size: int, experts: int) -> str:
+    """Returns the algorithm that runs."""
+    if chip == "a3":
+        emulated_only(algorithm in ("", "fullmesh_v1"), "the A3's first full mesh")
+        algorithm, most_experts = "fullmesh_v1", 1024
+    else:
+        is_layered = (os.environ.get("HCCL_INTRA_PCIE_ENABLE"), os.environ.get("HCCL_INTRA_ROCE_ENABLE")) == ("1", "0")
+        algorithm, most_experts = algorithm or ("hierarchy" if is_layered else "fullmesh"), 512
+        require(algorithm in ("fullmesh", "hierarchy"), "comm_alg must be fullmesh or hierarchy")
+    require(size in _WORLD_SIZES[algorithm], f"ep_world_size cannot be {size} in a {algorithm}")
+    is_even = 0 < experts <= most_experts and experts % size == 0
+    require(is_even, f"moe_expert_num must be a multiple of the ranks, up to {most_experts}")
+    require(algorithm != "fullmesh" or experts // size <= 24, "a rank of the A2's full mesh has at most 24 experts")
+    return algorithm
+
+
+def _group(name: str, size: int, rank: int, experts: int, algorithm: str) -> tuple[ProcessGroupHCCL, str]:
+    algorithm, group = check_layout(device.chip, algorithm, size, experts), communicator(name)
     require((group.size(), group.rank()) == (size, rank), "ep_world_size and ep_rank_id must be the communicator's")
-    return group
+    return group, algorithm
 
 
 def _outgoing(expert_ids: Tensor, active: Tensor | None, experts: int, ranks: int) -> tuple[Tensor, Tensor]:
