@@ -165,9 +165,9 @@ def dispatch(
         x=x[own], expert_token_nums_type=_CUMULATIVE, **common, **factors if algorithm is _A2_HIERARCHY else {}
     )
     rows, _, assist, counts, received, _, scales = sent
-    way_back = (
-        common | factors | {"assist_info_for_combine": assist, "ep_send_counts": received, "expand_scales": scales}
-    )
+    way_back = common | factors | {"assist_info_for_combine": assist, "ep_send_counts": received}
+    if algorithm is not _A3_MESH:
+        way_back["expand_scales"] = scales
     return Arrivals(rows, ids, weights, Trip(counts, way_back, own.start))
 
 

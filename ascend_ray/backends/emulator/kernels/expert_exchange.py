@@ -102,6 +102,7 @@ def npu_moe_distribute_combine_v2(
     width = check("expand_x", expand_x, HALVES, (capacity, None)).shape[1]
     check("assist_info_for_combine", assist_info_for_combine, torch.int32, (capacity * _ASSIST_WIDTH,))
     check("expert_scales", expert_scales, torch.float32, expert_ids.shape)
+    require(algorithm != "fullmesh_v1" or expand_scales is None, "the A3's full mesh takes no expand_scales")
     if algorithm == "hierarchy":
         check("expand_scales", expand_scales, torch.float32, (capacity,))
     ends = check("ep_send_counts", ep_send_counts, torch.int32, (None,))[:moe_expert_num].long()
