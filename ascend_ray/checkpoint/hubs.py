@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
+from ascend_ray.checkpoint.model_config import read_json_object, weight_files
 from ascend_ray.console import log, progress
 from ascend_ray.errors import UserError
 
@@ -64,7 +65,16 @@ class Hub(Repository, ABC):
 
     def _list(self, call: Callable[[], _T]) -> _T:
         """One deadline for name look-up, connection and retries, which the libraries' own timeouts do not give."""
-        return in_background(call).result(_TIMEOUT_WITH_CACHE_S if self.folder.is_dir() else TIMEOUT_S)
+        return in_background(call).result(_TIMEOUT_WITH_CACHE_S if self._can_serve_from_cache() else TIMEOUT_S)
+
+    def _can_serve_from_cache(self) -> bool:
+        """Whether a tokenizer and all of the weights are here, so that a slow listing is not worth waiting for."""
+        with suppress(OSError, UserError, LookupError, AttributeError, TypeError):
+            names = LocalFolder(self.folder).files
+            weights = weight_files(names)[0]
+            shards = read_json_object(self.folder / weights)["weight_map"].values() if weights.endswith(".json") else []
+            return all((self.folder / name).is_file() for name in ("config.json", "tokenizer_config.json", *shards))
+        return False
 
     def _use_cache(self, error: Exception, *, warn: bool = True) -> None:
         """Go on without a listing, if anything is cached."""

@@ -299,6 +299,16 @@ def test_silent_hub_does_not_hold_up_a_cached_model(hub, source, monkeypatch, mo
 
 
 @both_hubs
+@pytest.mark.parametrize("lacking", [SHARDS | {INDEX}, {min(SHARDS)}, {n for n in NEEDED if "token" in n}])
+def test_slow_hub_is_waited_for_while_the_cache_is_incomplete(hub, source, tmp_path, monkeypatch, modelscope, lacking):
+    fetch_all(earlier := source(modelscope=modelscope))
+    for path in [*(earlier.fetch_config() / name for name in lacking), *tmp_path.glob("cache/*/listings/*")]:
+        path.unlink()
+    monkeypatch.setattr(hubs, "_TIMEOUT_WITH_CACHE_S", 0)  # which every listing outlasts
+    assert fetch_all(source(modelscope=modelscope)) == needed()
+
+
+@both_hubs
 def test_no_network_and_too_little_cached(hub, source, modelscope):
     source(modelscope=modelscope).fetch_config()
     hub.stop()
