@@ -3,7 +3,7 @@ model: /models/pangu-pro-moe-model
 servedModelName: pangu-pro-moe
 chip: 310p
 parallel: {tensor: 8, expert: true}
-options: {max-model-len: 8192, max-num-seqs: 32, trust-remote-code: true}
+options: {max-model-len: 8192, max-num-seqs: 32, trust-remote-code: true, reasoning-parser: pangu}
 weights: {hostPath: /data/models, readOnly: true}
 apiKey: {name: ascend-ray}
 worker: {memoryGi: 16}

@@ -57,7 +57,9 @@ class Tokenizer:
     def __init__(self, hf_tokenizer: Any) -> None:
         self.hf = hf_tokenizer
         self._added = dict(hf_tokenizer.added_tokens_decoder)
-        self.special_ids = frozenset(hf_tokenizer.all_special_ids) | {i for i, t in self._added.items() if t.special}
+        marked = {*hf_tokenizer.all_special_ids, *(number for number, token in self._added.items() if token.special)}
+        # Those that `decode` skips. A Python tokenizer keeps some, such as the marks around Pangu's thoughts.
+        self.special_ids = frozenset(i for i in marked if not hf_tokenizer.decode([i], skip_special_tokens=True))
         self.added_ids = {str(token): number for number, token in self._added.items()}
         decoder = getattr(getattr(hf_tokenizer, "backend_tokenizer", None), "decoder", None)
         self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
@@ -75,8 +77,12 @@ class Tokenizer:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception:
             config = PreTrainedConfig()
-        try:
-            return cls(AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=trust_remote_code))
+        try:  # beside a tekken.json it would prefer mistral_common, if installed, which takes no chat template
+            return cls(
+                AutoTokenizer.from_pretrained(
+                    folder, config=config, trust_remote_code=trust_remote_code, mistral_format=False
+                )
+            )
         except Exception as error:
             if not trust_remote_code and "trust_remote_code" in str(error):
                 raise UserError(f"{folder} has its own tokenizer code; allow it with --trust-remote-code") from None

@@ -33,6 +33,13 @@ def test_token_by_token_gives_back_the_text(tmp_path, dummy_prefix):
         assert "".join(characters.feed(tokenizer.token_bytes(token)) for token in ids) == " " * dummy_prefix + text
 
 
+def test_it_skips_what_its_own_decode_skips_and_so_keeps_the_marks_around_thoughts(tmp_path):
+    tokenizer = Tokenizer.load(pangu.save_tokenizer(tmp_path), trust_remote_code=True)
+    ids = tokenizer.encode("[unused16] the cat[unused17] the[unused10]", add_special_tokens=True)
+    text = b"".join(tokenizer.token_bytes(token) for token in ids if token not in tokenizer.special_ids).decode()
+    assert text == tokenizer.hf.decode(ids, skip_special_tokens=True) == "[unused16] the cat[unused17] the"
+
+
 def test_a_streamed_chat_is_what_sentencepiece_decodes(tiny):
     pieces = sentencepiece.SentencePieceProcessor(model_file=str(tiny("pangu") / "tokenizer.model"))
     # Random bytes are not text, and the two sides replace them differently.
