@@ -41,6 +41,7 @@ services:
       - /usr/local/bin/npu-smi:/usr/local/bin/npu-smi:ro
       - /usr/local/Ascend/driver:/usr/local/Ascend/driver:ro
       - /etc/ascend_install.info:/etc/ascend_install.info:ro
+      # - /etc/hccn.conf:/etc/hccn.conf:ro # the cards' addresses, where the host has the file
 
   prometheus:
     image: prom/prometheus:v3.5.0

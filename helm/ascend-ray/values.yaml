@@ -17,6 +17,10 @@ pools:
 # Any other option of `ascend-ray serve`, such as `max-model-len: 32768`.
 options: {}
 
+# More models behind the same port, by the names that requests use. Each has pods of its own, and takes `model`,
+# `parallel`, `replicas`, `options`, `chip: cpu`, and a `worker` that adds to the one below.
+extraModels: {}
+
 # A RayJob that runs one batch file instead of a service, with `replicas.min` copies. The files are on the claim, and a
 # retry resumes the output.
 batch:
@@ -34,7 +38,8 @@ image:
 rayVersion: "2.61.0" # the one in the image
 
 # With a claim or a host path, `model` may be a folder on it, and downloads are kept there. Every pod mounts it, so a
-# claim must be ReadWriteMany or ReadOnlyMany. With neither, each pod downloads from the hub.
+# claim must be ReadWriteMany or ReadOnlyMany. With neither, each pod downloads from the hub. A read-only one is searched
+# too, and each pod downloads only what it lacks.
 weights:
   claimName: ""
   hostPath: ""
@@ -53,6 +58,33 @@ npu:
   resourceName: "" # by default huawei.com/Ascend910, or huawei.com/Ascend310P
   perNode: 0 # by default 16 for an A3 and otherwise 8
   mountDriver: true # turn off if the Ascend container runtime does it
+  mountHccnConf: false # the node's /etc/hccn.conf, with the cards' addresses
+
+# For a device plug-in that runs with -volcanoType=true. The KubeRay operator needs batchScheduler.name=volcano.
+volcano:
+  enabled: false
+  queue: ""
+  annotations: {} # of the PodGroup, such as another huawei.com/schedule_policy
+
+# For every pod. `worker`, `gateway` and `head` take the same keys, and add to these as `kubectl patch` would: maps and
+# lists of named entries are merged, and anything else is replaced.
+pods:
+  labels: {}
+  annotations: {}
+  schedulerName: ""
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: "" # it must exist, and KubeRay lets the head's add and remove pods
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: []
+  hostNetwork: false # then no two such pods share a node; see also networkPolicy.nodes
+  podSecurityContext: {}
+  securityContext: {} # of the containers
+  extraVolumes: []
+  extraVolumeMounts: []
+  patch: {} # anything else, as part of a Ray pod: {spec: {containers: [{name: ray, envFrom: [...]}]}}
 
 # Pods that hold ranks. CPUs and memory are for each rank.
 worker:
@@ -92,13 +124,19 @@ ingress:
   enabled: false
   className: ""
   host: ""
+  extraHosts: []
+  paths: [/v1] # not /, since /metrics needs no key
   tlsSecretName: ""
   annotations: {}
 networkPolicy:
   enabled: true
   operatorNamespace: "" # KubeRay's; by default any
   clients: [] # NetworkPolicy peers that may reach port 8000; by default any
+  nodes: [] # with hostNetwork, the nodes' address ranges, such as 10.1.0.0/24
 podMonitor:
   enabled: auto # where the Prometheus operator is installed; or true or false
   interval: 15s
   labels: {}
+prometheusRule:
+  enabled: auto # files/alerts.yaml, wherever there is the PodMonitor; or true or false
+  labels: {} # beside the PodMonitor's

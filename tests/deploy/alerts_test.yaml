@@ -16,3 +16,15 @@ tests:
       - expr: count(ALERTS{alertstate="firing", model_name="m"})
         eval_time: 18m
         exp_samples: [{labels: "{}", value: 8}]
+  - interval: 1m
+    input_series:
+      - {series: 'up{job="ascend-ray"}', values: 1x15 0x15 1x5 stale}
+      - {series: 'up{job="another"}', values: 0x60}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 15m, exp_samples: []}
+      - &down
+        expr: count(ALERTS{alertname="AscendRayDown", alertstate="firing"})
+        eval_time: 30m
+        exp_samples: [{labels: "{}", value: 1}]
+      - {expr: ALERTS, eval_time: 35m, exp_samples: []}
+      - {<<: *down, eval_time: 55m} # the target is no longer listed

@@ -1,5 +1,7 @@
 import json
+import os
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -10,7 +12,8 @@ from ascend_ray.config.commands import BatchSettings
 from ascend_ray.config.server import ServerSettings
 from tests.models import test_published as published
 from tests.support import pangu
-from tests.support.chart import CHART, DEPLOY, api_server, cluster_and_options, declared_resources, render, run
+from tests.support.chart import CHART, DEPLOY, api_server, cluster_and_options, declared_resources, render, run, started
+from tests.support.server import wait_until
 
 pytestmark = pytest.mark.deploy
 NAMES = sorted(path.name.removesuffix(".values.yaml") for path in DEPLOY.glob("*.values.yaml"))
@@ -29,28 +32,22 @@ PANGU |= {
     "torch_dtype": "bfloat16",
 }
 CONFIGS = {"qwen3": published.NEXT, "deepseek": published.V3, "pangu": PANGU}
-EVERYTHING = {
-    "ingress": {"enabled": True, "host": "llm.example.com", "className": "nginx", "tlsSecretName": "tls"},
-    "hubToken": {"name": "hub"},
-    "rayAuth": {"secretName": "ray"},
-    "service": {"type": "LoadBalancer", "port": 80},
-    "worker": {"runtimeClassName": "ascend", "tolerations": [{"operator": "Exists"}], "nodeSelector": {"a": "b"}},
-    "networkPolicy": {"operatorNamespace": "kuberay", "clients": [{"podSelector": {}}]},
-    "image": {"pullSecrets": [{"name": "registry"}]},
-    "env": [{"name": "HCCL_BUFFSIZE", "value": "400"}],
-}
-POD_MONITORS = {  # a stand-in, which checks nothing but lets the kind exist
-    "apiVersion": "apiextensions.k8s.io/v1",
-    "kind": "CustomResourceDefinition",
-    "metadata": {"name": "podmonitors.monitoring.coreos.com"},
-    "spec": yaml.safe_load("""
-        group: monitoring.coreos.com
-        scope: Namespaced
-        names: {kind: PodMonitor, plural: podmonitors}
-        versions:
-          - {name: v1, served: true, storage: true,
-             schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}}"""),
-}
+EVERYTHING = Path(__file__).with_name("everything.values.yaml")
+
+
+def stand_in(kind):
+    """A definition of the Prometheus operator's that checks nothing, but lets the kind exist."""
+    return yaml.safe_load(f"""
+        apiVersion: apiextensions.k8s.io/v1
+        kind: CustomResourceDefinition
+        metadata: {{name: {kind.lower()}s.monitoring.coreos.com}}
+        spec:
+          group: monitoring.coreos.com
+          scope: Namespaced
+          names: {{kind: {kind}, plural: {kind.lower()}s}}
+          versions:
+            - {{name: v1, served: true, storage: true,
+               schema: {{openAPIV3Schema: {{type: object, x-kubernetes-preserve-unknown-fields: true}}}}}}""")
 
 
 @pytest.fixture(scope="module")
@@ -65,16 +62,19 @@ def kubernetes(request, tmp_path_factory):
         yield
 
 
-def accept_as_pods(cluster):
-    """A resource definition checks a pod's shape, but not its sense."""
-    groups = [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
-    pods = [
+def as_pods(cluster):
+    return [
         {"apiVersion": "v1", "kind": "Pod"}
         | group["template"]
-        | {"metadata": group["template"]["metadata"] | {"name": f"p{n}"}}
-        for n, group in enumerate(groups)
+        | {"metadata": group["template"]["metadata"] | {"name": group.get("groupName", "head")}}
+        for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
     ]
-    run("kubectl", "create", "--dry-run=server", "--validate=strict", "-f", "-", input=yaml.safe_dump_all(pods))
+
+
+def accept_as_pods(cluster):
+    """A resource definition checks a pod's shape, but not its sense."""
+    pods = yaml.safe_dump_all(as_pods(cluster))
+    run("kubectl", "create", "--dry-run=server", "--validate=strict", "-f", "-", input=pods)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -86,20 +86,75 @@ def test_it_installs(kubernetes, name):
     accept_as_pods(spec.get("rayClusterSpec") or spec["rayClusterConfig"])
 
 
-def test_it_upgrades_to_every_option(kubernetes, tmp_path):
-    (more := tmp_path / "more.yaml").write_text(json.dumps(EVERYTHING))
+def test_it_upgrades_to_every_option(kubernetes):
     values = "-f", DEPLOY / "deepseek-v3-pools-a2.values.yaml"
     run("helm", "install", "all", CHART, *values)
-    run("kubectl", "create", "-f", "-", input=json.dumps(POD_MONITORS))
+    run("kubectl", "create", "-f", "-", input=yaml.safe_dump_all(map(stand_in, ("PodMonitor", "PrometheusRule"))))
     run("kubectl", "wait", "--for=condition=Established", "--timeout=180s", "crd", "--all")
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "ascend"}, "handler": "a"}
     run("kubectl", "create", "-f", "-", input=json.dumps(runtime))
-    run("helm", "upgrade", "all", CHART, *values, "-f", more)
-    made = run("kubectl", "get", "ingress,networkpolicy,podmonitor", "-l", "ascend-ray/release=all", "-o", "name")
-    assert len(made.split()) == 3
-    objects = render("deepseek-v3-pools-a2", "-f", more)
+    run("kubectl", "create", "priorityclass", "serving", "--value=1000")
+    run("helm", "upgrade", "all", CHART, *values, "-f", EVERYTHING)
+    kinds = "ingress,networkpolicy,podmonitor,prometheusrule"
+    assert len(run("kubectl", "get", kinds, "-l", "ascend-ray/release=all", "-o", "name").split()) == 4
+    objects = render("deepseek-v3-pools-a2", "-f", EVERYTHING)
+    run(
+        "kubectl", "create", "--dry-run=server", "--validate=strict", "-f", "-", input=json.dumps(objects["RayService"])
+    )
     accept_as_pods(cluster_and_options(objects)[0])
     run("kubectl", "create", "--dry-run=server", "--validate=strict", "-f", "-", input=json.dumps(objects["Pod"]))
+
+
+def test_the_service_sends_nothing_to_pods_with_ranks(kubernetes, tmp_path):
+    """KubeRay labels every pod for the Service (common/pod.go), and Kubernetes' own controller lists the endpoints."""
+    objects, inside = render("deepseek-v3-pools-a2"), ("kubectl", "-n", "endpoints")
+    service = {"apiVersion": "v1", "kind": "Service"} | objects["RayService"]["spec"]["serveService"]
+    service["spec"]["selector"] = {"ascend-ray/release": "test"}
+    pods = as_pods(cluster_and_options(objects)[0])
+    for pod in pods:
+        pod["spec"]["nodeName"] = "node"
+    node = {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node"}}
+    run("kubectl", "create", "namespace", "endpoints")
+    run(*inside, "create", "-f", "-", input=yaml.safe_dump_all([node, service, *pods]))
+    for number, pod in enumerate(pods, 1):
+        status = {"podIPs": [{"ip": f"10.1.0.{number}"}], "conditions": [{"type": "Ready", "status": "True"}]}
+        run(
+            *inside,
+            "patch",
+            "pod",
+            pod["metadata"]["name"],
+            "--subresource=status",
+            "-p",
+            json.dumps({"status": status}),
+        )
+
+    def ports():
+        slices = json.loads(run(*inside, "get", "endpointslices", "-o", "json"))["items"]
+        return {
+            endpoint["targetRef"]["name"]: [port["port"] for port in each["ports"] or []]
+            for each in slices
+            for endpoint in each["endpoints"] or []
+        }
+
+    flags = f"--kubeconfig={os.environ['KUBECONFIG']}", "--secure-port=0", "--leader-elect=false"
+    with started(["kube-controller-manager", "--controllers=endpointslice", *flags], tmp_path / "log"):
+        wait_until(lambda: len(ports()) == len(pods))
+    assert ports() == {"head": [8000], "gateway": [8000], "prefill": [], "decode": []}
+
+
+def test_the_alerts_of_a_release_read_only_its_own_job(tmp_path):
+    rules = render("cpu-trial", "-n", "team", "--set", "podMonitor.enabled=true,prometheusRule.enabled=true")
+    (tmp_path / "rules.yaml").write_text(json.dumps(rules["PrometheusRule"]["spec"]))
+    symptoms = yaml.safe_load(Path(__file__).with_name("alerts_test.yaml").read_text())["tests"][0]
+    cases = []
+    for job, firing in (("team/test", len(rules["PrometheusRule"]["spec"]["groups"][0]["rules"])), ("team/other", 1)):
+        series = [
+            each | {"series": each["series"].replace("{", f'{{job="{job}",')} for each in symptoms["input_series"]
+        ]
+        check = {"expr": 'count(ALERTS{alertstate="firing"})', "eval_time": "18m", "exp_samples": [{"value": firing}]}
+        cases.append({"interval": "1m", "input_series": series, "promql_expr_test": [check]})  # `up` is always absent
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": cases}))
+    assert "SUCCESS" in run("promtool", "test", "rules", tmp_path / "test.yaml")
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -113,14 +168,14 @@ def test_it_agrees_with_plan(name, smol, tmp_path, capsys):
 
     config = CONFIGS.get(name.partition("-")[0]) or json.loads((smol / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config))
-    given = {key: value for key, value in given.items() if not key.endswith("-file")}
+    given = {key: value for key, value in given.items() if not key.endswith(("-file", "extra-models"))}
     (tmp_path / "plan.yaml").write_text(json.dumps(given | {"model": str(tmp_path), "device": chip}))
     assert main(["plan", "--config", str(tmp_path / "plan.yaml"), "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["notices"] == []
 
     for group in cluster["workerGroupSpecs"]:
-        if group["groupName"] != "gateway":
+        if group["groupName"] in ("engine", "prefill", "decode"):
             limits = group["template"]["spec"]["containers"][0]["resources"]["limits"]
             ranks = int(limits["cpu"]) // given["cpu-threads"] if chip == "cpu" else declared_resources(group)["NPU"]
             assert [int(count) for key, count in limits.items() if "Ascend" in key] == [ranks] * (chip != "cpu")
@@ -177,6 +232,23 @@ def test_text_stays_text_and_the_environment_is_that_for_bare_metal():
         ("options.tensor_parallel_size=2", "the chart derives this"),
         ("batch.enabled=true", "batch.claimName"),
         ("weights.claimName=a,weights.hostPath=/b", "not both"),
+        ("options.max-modle-len=1", "options.max-modle-len: unknown option"),
+        ("options.tensor-parralel-size=1", "unknown option"),
+        ("options.enable_lora=true", "merge the adapter"),
+        ("options.port=80", "not an option of a service"),
+        ("options.routing=soonest,batch.enabled=true,batch.claimName=a", "not an option of a batch"),
+        ("options.extra-models.a=b", "under extraModels"),
+        ("extraModels.a.options.seed=1", "'model'"),
+        ("extraModels.a.model=b,extraModels.a.options.sed=1", "extraModels.a.options.sed: unknown"),
+        ("extraModels.a.model=b,extraModels.a.options.log-format=json", "not an option of an extra model"),
+        ("extraModels.a.model=b,extraModels.a.replicas.min=2", "extraModels.a: min is 2"),
+        ("extraModels.a.model=b,batch.enabled=true,batch.claimName=a", "one model"),
+        ("head.lables.a=b", "'lables' not allowed"),
+        ("pods.patch.hostIPC=true", "'hostIPC' not allowed"),
+        ("worker.hostNetwork=true", "networkPolicy.nodes"),
+        ("volcano.queue=a", "need volcano.enabled"),
+        ("volcano.enabled=true,head.schedulerName=a", "schedulerName is volcano"),
+        ("prometheusRule.enabled=true", "needs the PodMonitor"),
     ],
 )
 def test_a_mistake_is_refused(values, message):

@@ -67,6 +67,14 @@ def application():
     return found
 
 
+def passes(probe, address):
+    """As the kubelet asks: at the pod's address, and without Ray's token."""
+    url = "http://{}:{port}{path}".format(address, **probe["httpGet"])
+    with contextlib.suppress(OSError), urllib.request.urlopen(url, timeout=probe["timeoutSeconds"]):
+        return True
+    return False
+
+
 def test_tls_is_refused_where_haproxy_would_speak_plain_http(tiny, tmp_path):
     key, certificate = self_signed(tmp_path)
     flags = "-dp", "2", "--ray-address", two_nodes.ADDRESS, "--ssl-keyfile", key, "--ssl-certfile", certificate
@@ -136,9 +144,10 @@ def test_prometheus_scrapes_it_and_every_query_names_a_metric(tmp_path):
         wait_until(lambda: (ask("rate(vllm:generation_tokens_total[1m])") or {}).get("result"))
         for query in queries:
             assert ask(query), query
-            for name in re.findall(r"\w+:\w+", query) or pytest.fail(query):
+            for name in re.findall(r"\w+:\w+|\bup\b", query) or pytest.fail(query):
                 assert ask(name)["result"], name
-        assert ask("ALERTS")["result"] == []
+        assert ask('ALERTS{alertname!="AscendRayDown"}')["result"] == []  # which is pending before the first scrape
+        assert ask(next(query for query in queries if "up{" in query))["result"] == []
 
 
 def test_each_alert_fires_on_its_symptom():
@@ -181,3 +190,11 @@ def test_a_pod_that_is_deleted_first_sends_its_replica_away():
             env=os.environ | {"RAY_ADDRESS": two_nodes.ADDRESS},
         )
     wait_until(lambda: not Client("http://127.0.0.1:8000", KEY).replicas(state="ready"))
+
+
+def test_a_pod_without_a_replica_has_no_proxy_and_is_ready_all_the_same():
+    pod = cluster_and_options(render("cpu-trial"))[0]["workerGroupSpecs"][-1]["template"]
+    [container] = pod["spec"]["containers"]
+    kuberays_own = {"httpGet": {"port": 8000, "path": "/-/healthz"}, "timeoutSeconds": 5}
+    wait_until(lambda: not passes(kuberays_own, WORKER))
+    assert all(passes(container[f"{kind}Probe"], WORKER) for kind in ("startup", "liveness", "readiness"))

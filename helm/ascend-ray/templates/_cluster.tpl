@@ -4,7 +4,11 @@
 rayVersion: {{ $v.rayVersion | quote }}
 {{- if not $v.batch.enabled }}
 enableInTreeAutoscaling: true
-autoscalerOptions: {version: v2, idleTimeoutSeconds: 60}
+autoscalerOptions:
+  version: v2
+  idleTimeoutSeconds: 60
+  imagePullPolicy: {{ $v.image.pullPolicy }}
+  securityContext: {{ include "ascend-ray.layered" (list $v.pods $v.head) | fromJson | include "ascend-ray.securityContext" }}
 {{- end }}
 {{- if $v.rayAuth.enabled }}
 authOptions:
@@ -22,7 +26,7 @@ gcsFaultToleranceOptions:
 {{- end }}
 headGroupSpec:
   rayStartParams: {num-cpus: "0", object-store-memory: "268435456"}
-  template: {{- include "ascend-ray.pod" (dict "root" . "role" "head" "own" $v.head "resources" $v.head.resources) | nindent 4 }}
+  template: {{ include "ascend-ray.pod" (dict "root" . "role" "head" "layers" (list $v.pods $v.head) "resources" $v.head.resources) }}
 workerGroupSpecs:
   {{- if not $v.batch.enabled }}
   - groupName: gateway
@@ -33,15 +37,19 @@ workerGroupSpecs:
       num-cpus: "0"
       object-store-memory: "268435456"
       resources: {{ dict "ascend-ray-gateway" 1 | toJson | quote | squote }}
-    template: {{- include "ascend-ray.pod" (dict "root" . "role" "gateway" "own" $v.gateway "resources" $v.gateway.resources) | nindent 6 }}
+    template: {{ include "ascend-ray.pod" (dict "root" . "role" "gateway" "layers" (list $v.pods $v.gateway) "resources" $v.gateway.resources) }}
   {{- end }}
   {{- range $name, $pool := include "ascend-ray.pools" . | fromJson }}
   {{- $ranks := int $pool.ranksPerPod }}
-  {{- $cpus := mul $ranks $v.worker.cpus }}
-  {{- $limits := dict "cpu" (toString $cpus) "memory" (printf "%dGi" (add (mul $ranks $v.worker.memoryGi) $v.worker.sharedMemoryGi)) }}
+  {{- $layers := list $v.pods $v.worker $pool.worker | compact }}
+  {{- $own := include "ascend-ray.layered" $layers | fromJson }}
+  {{- $cpus := mul $ranks $own.cpus }}
+  {{- $limits := dict "cpu" (toString $cpus) "memory" (printf "%dGi" (add (mul $ranks $own.memoryGi) $own.sharedMemoryGi)) }}
   {{- $declared := dict (printf "ascend-ray-%s" $name) 1 }}
-  {{- if ne $v.chip "cpu" }}
-    {{- $_ := set $limits ($v.npu.resourceName | default (eq $v.chip "310p" | ternary "huawei.com/Ascend310P" "huawei.com/Ascend910")) (toString $ranks) }}
+  {{- $cards := 0 }}
+  {{- if ne $pool.chip "cpu" }}{{/* MindCluster's scheduler gives out an A3's dies in pairs */}}
+    {{- $cards = and $v.volcano.enabled (eq $v.chip "a3") | ternary (add $ranks (mod $ranks 2)) $ranks }}
+    {{- $_ := set $limits (include "ascend-ray.npuResource" $v) (toString $cards) }}
     {{- $_ := set $declared "NPU" $ranks }}
   {{- end }}
   {{- $first := max 1 $pool.min }}
@@ -54,6 +62,6 @@ workerGroupSpecs:
       num-cpus: {{ quote $cpus }}
       object-store-memory: "268435456"
       resources: {{ toJson $declared | quote | squote }}
-    template: {{- include "ascend-ray.pod" (dict "root" $ "role" $name "own" $v.worker "resources" (dict "requests" $limits "limits" $limits)) | nindent 6 }}
+    template: {{ include "ascend-ray.pod" (dict "root" $ "role" $name "layers" $layers "cards" $cards "resources" (dict "requests" $limits "limits" $limits)) }}
   {{- end }}
 {{- end }}

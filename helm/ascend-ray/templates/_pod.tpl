@@ -1,9 +1,23 @@
-{{/* A pod of the cluster. Takes root, role, own (its values) and resources. */}}
+{{/* A pod of the cluster, as JSON. Takes root, role, layers (its values), resources and, if it has any, cards. */}}
 {{- define "ascend-ray.pod" -}}
 {{- $v := .root.Values }}
+{{- $own := include "ascend-ray.layered" .layers | fromJson }}
+{{- $pod := include "ascend-ray.plainPod" (set . "own" $own) | fromYaml }}
+{{- with $pod.Error }}{{ fail . }}{{ end }}
+{{- include "ascend-ray.passThrough" (dict "pod" $pod "own" $own) }}
+{{- range .layers }}{{ include "ascend-ray.merge" (list $pod (.patch | default dict)) }}{{ end }}
+{{- if $v.volcano.enabled }}{{ include "ascend-ray.onVolcano" (dict "pod" $pod "cards" .cards) }}{{ end }}
+{{- if and $pod.spec.hostNetwork $v.networkPolicy.enabled (not $v.networkPolicy.nodes) }}
+  {{- fail "a pod with hostNetwork speaks from its node's address, so list the nodes' ranges in networkPolicy.nodes" }}
+{{- end }}
+{{- toJson $pod }}
+{{- end }}
+
+{{- define "ascend-ray.plainPod" -}}
+{{- $v := .root.Values }}
 {{- $hasRanks := not (has .role (list "head" "gateway")) }}
-{{- $volumes := include "ascend-ray.volumes" (dict "v" $v "role" .role "hasRanks" $hasRanks) | fromYamlArray }}
-{{- $annotations := deepCopy (.own.annotations | default dict) }}
+{{- $volumes := include "ascend-ray.volumes" (dict "v" $v "role" .role "own" .own "cards" .cards) | fromYamlArray }}
+{{- $annotations := dict }}
 {{- if eq $v.upgrade "new-cluster" }}{{/* KubeRay would apply a change of the Serve config alone in place */}}
   {{- $_ := set $annotations "ascend-ray/options" (include "ascend-ray.options" .root | sha256sum) }}
 {{- end -}}
@@ -14,26 +28,40 @@ spec:
   terminationGracePeriodSeconds: {{ add $v.drainSeconds 30 }}
   enableServiceLinks: false
   imagePullSecrets: {{ toJson $v.image.pullSecrets }}
-  nodeSelector: {{ toJson .own.nodeSelector }}
-  tolerations: {{ toJson .own.tolerations }}
-  {{- with .own.runtimeClassName }}
-  runtimeClassName: {{ quote . }}
+  {{- if and (or $v.weights.claimName $v.weights.hostPath) $v.weights.readOnly }}
+  initContainers:
+    - name: link-cache
+      image: {{ include "ascend-ray.image" .root }}
+      imagePullPolicy: {{ $v.image.pullPolicy }}
+      command: [sh, -c, {{ .root.Files.Get "files/link-cache.sh" | toJson }}, link-cache, {{ quote $v.weights.mountPath }}, /cache]
+      resources: {limits: {cpu: 200m, memory: 256Mi}}
+      volumeMounts:
+        - {name: cache, mountPath: /cache}
+        - {name: weights, mountPath: {{ quote $v.weights.mountPath }}, readOnly: true}
   {{- end }}
   containers:
     - name: ray
       image: {{ include "ascend-ray.image" .root }}
       imagePullPolicy: {{ $v.image.pullPolicy }}
-      securityContext: {allowPrivilegeEscalation: false}
       resources: {{ toJson .resources }}
+      {{- if $hasRanks }}
+      # KubeRay's own probe asks Serve's proxy, which a pod without a replica lacks. KubeRay also labels every pod for
+      # the Service, but that sends nothing to a pod without the port `serve`.
+      readinessProbe:
+        httpGet: {path: /api/healthz, port: 52365}
+        periodSeconds: 5
+        timeoutSeconds: 5
+        failureThreshold: 10
+      {{- else }}
       ports:
         - {name: serve, containerPort: 8000}
         {{- if eq .role "head" }}
         - {name: gcs-server, containerPort: 6379}
         - {name: dashboard, containerPort: 8265}
         {{- end }}
+      {{- end }}
       env: {{- include "ascend-ray.env" $v | nindent 8 }}
-      # KubeRay adds the readiness probe. Neither of these waits for the model, and a load that fills the disk's
-      # queue or the cores gets five minutes.
+      # Neither of these waits for the model, and a load that fills the disk's queue or the cores gets five minutes.
       startupProbe:
         httpGet: {path: /api/healthz, port: 52365}
         periodSeconds: 5
@@ -66,7 +94,7 @@ spec:
 {{- if and $v.weights.claimName $v.weights.hostPath }}{{ fail "set weights.claimName or weights.hostPath, not both" }}{{ end }}
 - name: shared-mem
   mountPath: /dev/shm
-  emptyDir: {medium: Memory, sizeLimit: {{ .hasRanks | ternary $v.worker.sharedMemoryGi 1 }}Gi}
+  emptyDir: {medium: Memory, sizeLimit: {{ .own.sharedMemoryGi | default 1 }}Gi}
 - {name: cache, mountPath: /cache, emptyDir: {}}
 {{- if or $v.weights.claimName $v.weights.hostPath }}
 - name: weights
@@ -83,7 +111,10 @@ spec:
   mountPath: /batch
   persistentVolumeClaim: {claimName: {{ required "batch.claimName must name the claim with the files" $v.batch.claimName | quote }}}
 {{- end }}
-{{- if and .hasRanks (ne $v.chip "cpu") $v.npu.mountDriver }}
+{{- if and .cards $v.npu.mountHccnConf }}
+- {name: hccn, mountPath: /etc/hccn.conf, readOnly: true, hostPath: {path: /etc/hccn.conf, type: File}}
+{{- end }}
+{{- if and .cards $v.npu.mountDriver }}
 {{- range $number, $path := list "/usr/local/Ascend/driver" "/usr/local/dcmi" "/usr/local/bin/npu-smi" "/etc/ascend_install.info" }}
 - {name: driver-{{ $number }}, mountPath: {{ $path }}, readOnly: true, hostPath: {path: {{ $path }}}}
 {{- end }}

@@ -1,6 +1,7 @@
 {{- if .Values.ingress.enabled }}
 {{- if .Values.batch.enabled }}{{ fail "a batch has no endpoint for an ingress" }}{{ end }}
 {{- $own := .Values.ingress }}
+{{- $hosts := prepend $own.extraHosts (required "ingress.host must name the host" $own.host) }}
 {{- $streaming := dict "nginx.ingress.kubernetes.io/proxy-read-timeout" "3600" "nginx.ingress.kubernetes.io/proxy-body-size" "32m" }}
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -14,15 +15,18 @@ spec:
   {{- end }}
   {{- with $own.tlsSecretName }}
   tls:
-    - {secretName: {{ quote . }}, hosts: [{{ quote $own.host }}]}
+    - {secretName: {{ quote . }}, hosts: {{ toJson $hosts }}}
   {{- end }}
   rules:
-    - host: {{ required "ingress.host must name the host" $own.host | quote }}
+    {{- range $hosts }}
+    - host: {{ quote . }}
       http:
         paths:
-          # Only the API: /metrics needs no key.
-          - path: /v1
+          {{- range $own.paths }}
+          - path: {{ quote . }}
             pathType: Prefix
             backend:
-              service: {name: {{ include "ascend-ray.name" . }}, port: {name: serve}}
+              service: {name: {{ include "ascend-ray.name" $ }}, port: {name: serve}}
+          {{- end }}
+    {{- end }}
 {{- end }}

@@ -13,6 +13,9 @@ spec:
     - from:
         - podSelector:
             matchLabels: {{- include "ascend-ray.selector" . | nindent 14 }}
+        {{- range .Values.networkPolicy.nodes }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
     - ports: [{port: 8000}]
       {{- with .Values.networkPolicy.clients }}
       from: {{ toJson . }}

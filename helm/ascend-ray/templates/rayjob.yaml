@@ -3,9 +3,7 @@
 {{- $config := merge $files (include "ascend-ray.options" . | fromJson) | toJson }}
 apiVersion: ray.io/v1
 kind: RayJob
-metadata:
-  name: {{ include "ascend-ray.name" . }}
-  labels: {{- include "ascend-ray.labels" . | nindent 4 }}
+metadata: {{ include "ascend-ray.clusterMetadata" . }}
 spec:
   # The options travel as a variable, so that no shell reads them.
   entrypoint: bash -c 'printenv BATCH_CONFIG | ascend-ray run-batch --config /dev/stdin'

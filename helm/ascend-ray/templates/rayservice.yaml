@@ -1,9 +1,7 @@
 {{- if not .Values.batch.enabled }}
 apiVersion: ray.io/v1
 kind: RayService
-metadata:
-  name: {{ include "ascend-ray.name" . }}
-  labels: {{- include "ascend-ray.labels" . | nindent 4 }}
+metadata: {{ include "ascend-ray.clusterMetadata" . }}
 spec:
   upgradeStrategy:
     type: {{ eq .Values.upgrade "new-cluster" | ternary "NewCluster" "None" }}
@@ -16,7 +14,7 @@ spec:
     spec:
       type: {{ .Values.service.type }}
       ports:
-        - {name: serve, port: {{ .Values.service.port }}, targetPort: 8000}
+        - {name: serve, port: {{ .Values.service.port }}, targetPort: serve}
   serveConfigV2: | {{- include "ascend-ray.serveConfig" . | nindent 4 }}
   rayClusterConfig: {{- include "ascend-ray.cluster" . | trim | nindent 4 }}
 {{- end }}

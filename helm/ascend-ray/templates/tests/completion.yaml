@@ -1,4 +1,10 @@
 {{- if not .Values.batch.enabled }}
+{{- $pod := include "ascend-ray.testPod" . | fromYaml }}
+{{- include "ascend-ray.passThrough" (dict "pod" $pod "own" (include "ascend-ray.layered" (list (omit .Values.pods "extraVolumes" "extraVolumeMounts")) | fromJson)) }}
+{{ toYaml $pod }}
+{{- end }}
+
+{{- define "ascend-ray.testPod" -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -14,7 +20,6 @@ spec:
     - name: completion
       image: {{ include "ascend-ray.image" . }}
       imagePullPolicy: {{ .Values.image.pullPolicy }}
-      securityContext: {allowPrivilegeEscalation: false}
       args: [chat, --url, "http://{{ include "ascend-ray.name" . }}:{{ .Values.service.port }}/v1", --quick, Say hello.]
       {{- if .Values.apiKey.name }}
       env:

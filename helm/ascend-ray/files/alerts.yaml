@@ -1,0 +1,66 @@
+groups:
+  - name: ascend-ray
+    rules:
+      - alert: AscendRayDown
+        expr: max by (job) (up{job="ascend-ray"}) == 0 or absent(up{job="ascend-ray"})
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job }}: the server cannot be scraped, so no other alert can fire"
+          description: It is down, or still loading its model. See `ascend-ray status`, or describe the RayService.
+      - alert: AscendRayStalled
+        expr: max by (model_name) (ascend_ray:longest_stall_seconds) > 60
+        for: 0m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }}: a replica has work but finishes no step"
+          description: It is replaced after --stall-timeout. The log will name the late rank.
+      - alert: AscendRayNoReplica
+        expr: sum by (model_name) (ascend_ray:num_requests_held) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }}: requests wait, and no replica is ready"
+          description: See `ascend-ray status`. A replica that stays `starting` may be waiting for devices.
+      - alert: AscendRayReplicasFailing
+        expr: max by (model_name) (increase(ascend_ray:replica_failures_total[30m])) > 1.5
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: replicas keep failing"
+          description: The log names the node and device of each failed rank.
+      - alert: AscendRayOperatorFallback
+        expr: max by (model_name) (ascend_ray:operator_fallbacks) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: a fused operator failed its self-check"
+          description: Replies are right but slower. Run `ascend-ray doctor` on the node.
+      - alert: AscendRayQueueing
+        expr: histogram_quantile(0.9, sum by (model_name, le) (rate(vllm:request_queue_time_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: one request in ten waits over 10 s for a seat"
+          description: Raise --max-replicas, or --max-num-seqs if the cache has room.
+      - alert: AscendRayRefusing
+        expr: sum by (model_name) (rate(ascend_ray:requests_refused_total[5m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model_name }}: the queue is full, and requests are refused"
+          description: Add replicas.
+      - alert: AscendRayPreempting
+        expr: sum by (model_name) (rate(vllm:num_preemptions_total[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: sequences lose their pages and are recomputed"
+          description: Lower --max-num-seqs, or give the cache more memory.
+      - alert: AscendRayTransfersFailing
+        expr: sum by (model_name) (rate(ascend_ray:kv_transfer_failures_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model_name }}: caches do not reach the decode pool"
+          description: Decoders recompute those prompts. The log gives the cause of each failure.

@@ -1,0 +1,77 @@
+{{/* The options of `ascend-ray serve` or `run-batch`, as JSON. */}}
+{{- define "ascend-ray.options" -}}
+{{- $v := .Values }}
+{{- $known := .Files.Get "files/options.json" | fromJson }}
+{{- $o := dict "model" $v.model }}
+{{- $extras := dict }}
+{{- with $v.servedModelName }}{{ $_ := set $o "served-model-name" . }}{{ end }}
+{{- if eq $v.weights.hub "modelscope" }}{{ $_ := set $o "use-modelscope" true }}{{ end }}
+{{- range $name, $pool := include "ascend-ray.pools" . | fromJson }}
+  {{- if $pool.extra }}
+    {{- $values := get $v.extraModels $pool.extra }}
+    {{- $own := dict "model" $values.model }}
+    {{- include "ascend-ray.addPoolOptions" (dict "to" $own "v" $v "pool" $pool "prefix" "") }}
+    {{- include "ascend-ray.addGivenOptions" (dict "to" $own "given" $values.options "path" (printf "extraModels.%s.options" $pool.extra) "known" $known "use" "an extra model") }}
+    {{- $_ := set $extras $pool.extra $own }}
+  {{- else }}
+    {{- include "ascend-ray.addPoolOptions" (dict "to" $o "v" $v "pool" $pool "prefix" (eq $name "engine" | ternary "" (print $name "-"))) }}
+  {{- end }}
+{{- end }}
+{{- with $extras }}{{ $_ := set $o "extra-models" . }}{{ end }}
+{{- if not $v.batch.enabled }}
+  {{- $_ := set $o "api-server-count" $v.gateway.replicas }}
+  {{- $_ := set $o "shutdown-timeout" $v.drainSeconds }}
+  {{- $_ := set $o "dedicated-nodes" true }}
+{{- end }}
+{{- include "ascend-ray.addGivenOptions" (dict "to" $o "given" $v.options "path" "options" "known" $known "use" ($v.batch.enabled | ternary "a batch" "a service")) }}
+{{- toJson $o }}
+{{- end }}
+
+{{- define "ascend-ray.addPoolOptions" -}}
+{{- $pool := .pool }}
+{{- $_ := set .to "device" (eq $pool.chip "cpu" | ternary "cpu" "npu") }}
+{{- if eq $pool.chip "cpu" }}{{ $_ := set .to "cpu-threads" (dig "worker" "cpus" .v.worker.cpus $pool) }}{{ end }}
+{{- $_ := set .to "pipeline-parallel-size" $pool.pipeline }}
+{{- $_ := set .to "enable-expert-parallel" $pool.expert }}
+{{- $_ := set .to (print .prefix "tensor-parallel-size") $pool.tensor }}
+{{- if .v.batch.enabled }}
+  {{- $_ := set .to "data-parallel-size" (mul $pool.data (max 1 $pool.min)) }}
+{{- else }}
+  {{- $_ := set .to (print .prefix "data-parallel-size") $pool.data }}
+  {{- $_ := set .to (print .prefix "min-replicas") $pool.min }}
+  {{- $_ := set .to (print .prefix "max-replicas") $pool.max }}
+  {{- if ne $pool.min $pool.max }}{{ $_ := set .to (print .prefix "downscale-delay") $pool.downscaleDelay }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* The command would refuse the same names, but only once the pods hold cards. */}}
+{{- define "ascend-ray.addGivenOptions" -}}
+{{- range $given, $value := .given }}
+  {{- $name := regexReplaceAll "^-+" (replace "_" "-" $given) "" }}
+  {{- $uses := get $.known.uses $name }}
+  {{- $refused := get $.known.refused $name }}
+  {{- $problem := "" }}
+  {{- if eq $name "extra-models" }}
+    {{- $problem = "list them under extraModels, which gives each its pods" }}
+  {{- else if or (hasKey $.to $name) (and $uses (regexMatch "parallel-size$|replicas$|^api-key$" $name)) }}
+    {{- $problem = "the chart derives this from its other values" }}
+  {{- else if $refused }}
+    {{- if not (or (kindIs "invalid" $value) (has (toString $value | lower) $refused.harmless)) }}{{ $problem = $refused.reason }}{{ end }}
+  {{- else if not (hasKey $.known.uses $name) }}
+    {{- $problem = "unknown option; docs/options.md lists them" }}
+  {{- else if not (has $.use $uses) }}
+    {{- $problem = print "not an option of " $.use }}
+  {{- end }}
+  {{- with $problem }}{{ fail (printf "%s.%s: %s" $.path $given .) }}{{ end }}
+  {{- $_ := set $.to $name $value }}
+{{- end }}
+{{- end }}
+
+{{- define "ascend-ray.serveConfig" -}}
+proxy_location: EveryNode
+http_options: {host: 0.0.0.0, port: 8000}
+applications:
+  - name: ascend-ray
+    import_path: ascend_ray.cluster.deploy:build
+    args: {{ include "ascend-ray.options" . }}
+{{- end }}

@@ -1,0 +1,75 @@
+"""The options and the weights that the chart hands to the application."""
+
+import json
+import shutil
+
+import pytest
+from huggingface_hub import constants
+
+from ascend_ray.checkpoint.source import ModelSource
+from tests.support.chart import CHART, cluster_and_options, declared_resources, render, run
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
+
+def test_the_list_of_options_is_current():
+    from tests.deploy import chart_options
+
+    assert (CHART / "files/options.json").read_text() == chart_options.render(), "run `make docs`"
+
+
+@pytest.mark.deploy
+def test_what_the_command_accepts_passes():
+    given = {"--max_model_len": "8k", "swap-space": 4, "kv-cache-dtype": "auto", "nnodes": 1, "enable-lora": False}
+    options = cluster_and_options(render("cpu-trial", "--set-json", f"options={json.dumps(given)}"))[1]
+    assert [options[name.strip("-").replace("_", "-")] for name in given] == list(given.values())
+
+
+@pytest.mark.deploy
+def test_each_extra_model_finds_the_pods_that_were_sized_for_it(tiny):
+    from ray.serve._private.build_app import build_app
+
+    from ascend_ray.cluster.deploy import build
+
+    model = str(tiny("chat"))
+    extras = {
+        "b": {"model": model, "parallel": {"tensor": 2}, "replicas": {"min": 0, "max": 3}},
+        "a/x": {"model": model, "chip": "cpu", "worker": {"cpus": 3}, "options": {"max_num_seqs": 5}},
+        "C": {"model": model},
+    }
+    flags = "--set", f"model={model},chip=a2,options.max-num-seqs=7", "--set-json", f"extraModels={json.dumps(extras)}"
+    cluster, options = cluster_and_options(render("cpu-trial", *flags))
+    groups = {group["groupName"]: group for group in cluster["workerGroupSpecs"]}
+    deployments = {each.name: each for each in build_app(build(options), name="ascend-ray").deployments}
+    assert deployments.keys() == groups.keys()
+    for name, deployment in deployments.items():
+        assert deployment.ray_actor_options["resources"].keys() <= declared_resources(groups[name]).keys()
+    sizes = [
+        (declared_resources(group).get("NPU"), group["rayStartParams"]["num-cpus"], group["maxReplicas"])
+        for group in map(groups.get, ("engine-1", "engine-2", "engine-3"))
+    ]
+    assert dict(zip(options["extra-models"], sizes, strict=True)) == {
+        "C": (1, "2", 1),
+        "a/x": (None, "3", 1),
+        "b": (2, "4", 3),
+    }
+    assert deployments["engine-3"]._deployment_config.autoscaling_config.max_replicas == 3
+    assert options["extra-models"]["a/x"].items() >= {"device": "cpu", "cpu-threads": 3, "max-num-seqs": 5}.items()
+
+
+@pytest.mark.deploy
+def test_a_hub_name_is_found_on_a_read_only_claim(smol, tmp_path, monkeypatch):
+    claim, cache = tmp_path / "the claim", tmp_path / "cache"
+    stored = claim / "huggingface/hub" / smol.parents[1].name
+    shutil.copytree(smol.parents[1], stored, symlinks=True)
+    values = f"weights.claimName=a,weights.readOnly=true,weights.mountPath={claim}"
+    pod = cluster_and_options(render("cpu-trial", "--set", values))[0]["headGroupSpec"]["template"]["spec"]
+    *command, target = pod["initContainers"][0]["command"]
+    assert target == "/cache"  # where the image has HF_HOME
+    for _ in range(2):  # a pod may run it again
+        run(*command, cache)
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    source = ModelSource("HuggingFaceTB/SmolLM2-135M-Instruct", download_dir=str(cache / "huggingface/hub"))
+    assert (source.fetch_weights() / "model.safetensors").resolve().is_relative_to(claim)
+    assert not (cache / "huggingface/hub" / stored.name / "refs/main").is_symlink()  # the library rewrites it

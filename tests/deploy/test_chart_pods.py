@@ -1,0 +1,111 @@
+"""What the chart's values do to its pods. test_chart.py has an API server accept the same pods."""
+
+import json
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.chart import cluster_and_options, declared_resources, render
+
+pytestmark = pytest.mark.deploy
+EVERYTHING = Path(__file__).with_name("everything.values.yaml")
+
+
+def pods_of(objects):
+    cluster = cluster_and_options(objects)[0]
+    groups = cluster["headGroupSpec"], *cluster["workerGroupSpecs"]
+    return {group.get("groupName", "head"): group["template"] for group in groups}
+
+
+def mounts(pod):
+    return {each["mountPath"] for each in pod["spec"]["containers"][0]["volumeMounts"]}
+
+
+def cards(pod):
+    limits = pod["spec"]["containers"][0]["resources"]["limits"]
+    return sum(int(count) for name, count in limits.items() if name.startswith("huawei.com/"))
+
+
+@pytest.fixture(scope="module")
+def objects():
+    return render("deepseek-v3-pools-a2", "-f", EVERYTHING)
+
+
+def test_every_pod_takes_the_common_values(objects):
+    given = yaml.safe_load(EVERYTHING.read_text())["pods"]
+    for pod in (*pods_of(objects).values(), objects["Pod"]):
+        assert pod["metadata"]["labels"].items() >= {*given["labels"].items(), ("ascend-ray/release", "test")}
+        assert pod["metadata"]["annotations"].items() >= given["annotations"].items()
+        for name in ("priorityClassName", "serviceAccountName", "affinity", "topologySpreadConstraints"):
+            assert pod["spec"][name] == given[name]
+        assert pod["spec"]["securityContext"] == given["podSecurityContext"]
+        for container in (pod["spec"]["containers"][0], *pod["spec"].get("initContainers", ())):
+            assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    assert cluster_and_options(objects)[0]["autoscalerOptions"]["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+    for pod in pods_of(render("cpu-trial", "--set", "pods.schedulerName=ours")).values():
+        assert pod["spec"]["schedulerName"] == "ours"
+
+
+def test_a_role_adds_to_them_for_its_own_pods(objects):
+    head, decode, extra = map(pods_of(objects).get, ("head", "decode", "engine-1"))
+    assert ("role" in head["metadata"]["labels"], "role" in decode["metadata"]["labels"]) == (False, True)
+    assert [each["spec"]["tolerations"][0].get("key") for each in (head, decode)] == ["all", None]
+    assert [each["spec"]["nodeSelector"] for each in (decode, extra)] == [{"a": "b"}, {"a": "c"}]
+    assert [each["spec"]["hostNetwork"] for each in (head, decode, extra)] == [False, True, False]
+    assert decode["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"
+    assert mounts(head) == {"/dev/shm", "/cache", "/models", "/templates"}
+    assert mounts(extra) == mounts(head) | {"/etc/ca"}
+    assert mounts(decode) > mounts(extra) | {"/etc/hccn.conf", "/usr/local/dcmi"}
+
+
+def test_escalation_is_forbidden_unless_the_container_is_privileged():
+    pods = pods_of(render("cpu-trial", "--set", "worker.securityContext.privileged=true"))
+    contexts = [pods[name]["spec"]["containers"][0]["securityContext"] for name in ("head", "engine")]
+    assert contexts == [{"allowPrivilegeEscalation": False}, {"privileged": True}]
+
+
+def test_a_patch_merges_by_name_and_null_removes(objects):
+    spec = pods_of(objects)["gateway"]["spec"]
+    ray, sidecar = spec["containers"]
+    assert sidecar == {"name": "logs", "image": "logs"}
+    assert [each["name"] for each in ray["env"][-2:]] == ["HCCL_BUFFSIZE", "A"]
+    assert (ray["livenessProbe"]["failureThreshold"], ray["livenessProbe"]["periodSeconds"]) == (40, 15)
+    assert "enableServiceLinks" not in spec
+
+
+def test_pods_with_ranks_have_a_readiness_probe_of_their_own(objects):
+    probed = [name for name, pod in pods_of(objects).items() if "readinessProbe" in pod["spec"]["containers"][0]]
+    assert probed == ["decode", "engine-1", "prefill"]
+
+
+@pytest.mark.parametrize("name", ["qwen3-next-80b-a2", "qwen3-next-80b-batch"])
+@pytest.mark.parametrize(
+    ("values", "policy", "resource"),
+    [
+        ("chip=a2", "chip8-node8", "Ascend910"),
+        ("chip=a2,npu.perNode=16", "chip8-node16", "Ascend910"),
+        ("chip=a3", "chip2-node16", "Ascend910"),
+        ("chip=310p", None, "Ascend310P"),
+    ],
+)
+def test_the_group_tells_mindclusters_scheduler_what_it_needs(name, values, policy, resource):
+    """The names are those of ascend-for-volcano's common/util/constants.go, and of KubeRay's volcano_scheduler.go."""
+    objects = render(name, "--set", f"{values},volcano.enabled=true,volcano.queue=q,worker.priorityClassName=p")
+    metadata = (objects.get("RayService") or objects["RayJob"])["metadata"]
+    assert metadata["annotations"].get("huawei.com/schedule_policy") == policy
+    assert metadata["annotations"]["volcano.sh/schedule.plugin"] == resource
+    assert (metadata["labels"]["volcano.sh/queue-name"], metadata["labels"]["ray.io/priority-class-name"]) == ("q", "p")
+    for pod in pods_of(objects).values():
+        assert pod["spec"]["schedulerName"] == "volcano"
+        assert (pod["metadata"]["annotations"].get("huawei.com/skip-ascend-plugin") == "enabled") == (not cards(pod))
+
+
+def test_only_volcano_rounds_an_a3s_dies_up_to_pairs():
+    plain, volcano = (
+        render("qwen3-next-80b-a2", "--set", f"chip=a3,parallel.tensor=1,volcano.enabled={on}")
+        for on in ("false", "true")
+    )
+    assert [cards(pods_of(each)["engine"]) for each in (plain, volcano)] == [1, 2]
+    assert declared_resources(cluster_and_options(volcano)[0]["workerGroupSpecs"][-1])["NPU"] == 1
+    assert "volcano" not in json.dumps(plain)
