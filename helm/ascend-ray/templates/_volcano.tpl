@@ -11,7 +11,7 @@
   {{- end }}
   {{- if has $v.chip (list "a2" "a3") }}{{/* or the node is taken for a first 910, with two rings of four (npu/factory.go) */}}
     {{- $perNode := include "ascend-ray.perNode" $v | int }}
-    {{- $policy := printf "chip%d-node%d" (eq $v.chip "a3" | ternary 2 8) (gt $perNode 8 | ternary 16 8) }}
+    {{- $policy := eq $v.chip "a3" | ternary "chip2-node16" (gt $perNode 8 | ternary "chip8-node16" "chip8-node8") }}
     {{- $_ := set $annotations "huawei.com/schedule_policy" $policy }}
   {{- end }}
   {{- include "ascend-ray.merge" (list $annotations $v.volcano.annotations) }}
