@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.api.completions.test_known_failures import APPLES, COMPLETIONS, KETTLE
+from tests.support.bodies import APPLES, COMPLETIONS, KETTLE
 from tests.support.server import Server
 
 pytestmark = pytest.mark.slow

@@ -157,7 +157,8 @@ async def api_key(server: ServerClient) -> str:
 
 async def cancellation(server: ServerClient) -> str:
     before, aborted = (await server.client.fetch("/load"))["server_load"], await _aborted(server)
-    body = {"model": server.model, "prompt": _PROMPT} | _GREEDY | {"max_tokens": server.context - 32}
+    room = server.context - len((await server.post("/tokenize", prompt=_PROMPT))["tokens"])
+    body = {"model": server.model, "prompt": _PROMPT} | _GREEDY | {"max_tokens": room}
     async with contextlib.aclosing(server.client.stream(body)) as stream:
         await anext(stream)
     deadline = time.monotonic() + _CANCEL_PATIENCE_S

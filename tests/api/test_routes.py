@@ -3,7 +3,7 @@ import json
 import pytest
 
 import ascend_ray
-from tests.api.completions.test_known_failures import APPLES, CHAT, COMPLETIONS, HELLO, KETTLE
+from tests.support.bodies import APPLES, CHAT, COMPLETIONS, HELLO, KETTLE
 from tests.support.server import parse_events, wait_until
 
 

@@ -1,6 +1,6 @@
 """Every route survives what schemathesis makes of its schema. Models that do not chat are fuzzed beside their tests."""
 
-from tests.api.completions.test_known_failures import APPLES, CHAT, COMPLETIONS, HELLO, KETTLE
+from tests.support.bodies import APPLES, CHAT, COMPLETIONS, HELLO, KETTLE
 from tests.support.fuzzing import fuzz
 from tests.support.server import Server
 

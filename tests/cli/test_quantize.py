@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 
@@ -9,7 +10,7 @@ from ascend_ray.quantize import writer
 from tests.checkpoint.test_quantised import PROMPTS, SHORT, assert_close_to_twin
 from tests.support import quantised
 from tests.support.checkpoints import with_tensors
-from tests.support.harness import Harness, reference_logprobs
+from tests.support.harness import Harness, reference_logprobs, reference_model
 
 
 def quantize(source, target, *flags):
@@ -17,7 +18,7 @@ def quantize(source, target, *flags):
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])
-@pytest.mark.parametrize("name", ["qwen2", "qwen3-next", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3-next", "deepseek-v3", "mixtral"])
 def test_the_library_reads_what_we_write_as_we_do(even, tmp_path, monkeypatch, name, scheme):
     monkeypatch.setattr(writer, "SHARD_BYTES", 100_000)
     assert quantize(even(name), tmp_path / "out", "--scheme", scheme, "--no-measure-loss") == 0
@@ -36,6 +37,41 @@ def test_quantising_while_loading_gives_the_same_model(tiny, smol, tmp_path, nam
     assert quantize(tiny(name), tmp_path, "--no-measure-loss", "--tokenizer", smol) == 0
     stored, loaded = Harness(tmp_path), Harness(tiny(name), quantization="w8a8")
     assert stored.info.dtype == "float32, W8A8"
+    assert stored.generate(PROMPTS, **SHORT) == loaded.generate(PROMPTS, **SHORT)
+
+
+def written_experts(source, target):
+    """The modules of the experts in a quantised copy, which must all be integers."""
+    assert quantize(source, target, "--no-measure-loss") == 0
+    tensors = quantised.all_tensors(target)
+    modules = {name.rpartition(".")[0] for name in tensors if ".experts." in name}
+    assert {tensors[f"{each}.weight"].dtype for each in modules} == {torch.int8}
+    assert all(f"{each}.weight_scale" in tensors for each in modules)
+    return modules
+
+
+def test_mixtrals_experts_keep_their_own_names(tiny, tmp_path):
+    stored = {name.removesuffix(".weight") for name in quantised.all_tensors(tiny("mixtral")) if ".experts." in name}
+    assert {name.rpartition(".")[2] for name in stored} == {"w1", "w2", "w3"}
+    assert written_experts(tiny("mixtral"), tmp_path) == stored
+    assert Harness(tmp_path).generate(PROMPTS, **SHORT) == Harness(tiny("mixtral"), quantization="w8a8").generate(
+        PROMPTS, **SHORT
+    )
+
+
+@pytest.mark.parametrize(("name", "layers", "experts"), [("qwen3-moe", (1, 3), 13), ("mixtral", (0, 1), 7)])
+def test_fused_experts_are_written_one_by_one(tiny, tmp_path, name, layers, experts):
+    def as_in_memory(tensors):
+        tensors.clear()
+        tensors.update({key: each.clone() for key, each in reference_model(tiny(name)).state_dict().items()})
+        assert tensors["model.layers.1.mlp.experts.gate_up_proj"].dim() == 3
+
+    fused = with_tensors(tiny(name), tmp_path / "fused", as_in_memory)
+    assert written_experts(fused, tmp_path / "out") == {
+        f"model.layers.{layer}.mlp.experts.{expert}.{part}_proj"
+        for layer, expert, part in itertools.product(layers, range(experts), ("gate", "up", "down"))
+    }
+    stored, loaded = Harness(tmp_path / "out"), Harness(tiny(name), quantization="w8a8")
     assert stored.generate(PROMPTS, **SHORT) == loaded.generate(PROMPTS, **SHORT)
 
 

@@ -7,6 +7,8 @@ from tests.compatibility.features import FEATURES, IMPOSSIBLE, POOLS_OF_COPIES, 
 CHANGE_ROUNDING = both("tp", "ep", "dbo", "portable")
 COARSE_RUNS = [both("w8a8", "logprobs", "graphs", "tp"), both("w8a8", "logprobs", "dp", "ep", "dbo", "portable")]
 TOO_MANY_RANKS = both("tp", "pp", "dp")
+# The evidence for these lies in the experts, and no model with both windows and images has any.
+NO_EXPERTS = [both("window", "images", name) for name in ("dp", "ep", "w8a8")]
 
 
 def vouched_for(run):
@@ -23,8 +25,10 @@ def _completed(run):
         run |= {"dp"}
     if "mtp" in run and not run & {"hybrid", "latent"}:
         run |= {"latent"}
+    if run >= both("window", "pooling"):  # pages are given up between steps
+        run |= {"chunks"}
     is_coarse = "w8a8" in run and run & CHANGE_ROUNDING
-    return None if is_coarse or any(run >= each for each in [*IMPOSSIBLE, TOO_MANY_RANKS]) else run
+    return None if is_coarse or any(run >= each for each in [*IMPOSSIBLE, *NO_EXPERTS, TOO_MANY_RANKS]) else run
 
 
 def _cover():

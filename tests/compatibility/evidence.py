@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from ascend_ray.backends.cpu.graph import CpuGraph
+from ascend_ray.engine.cache.paged import WindowGroup
 from ascend_ray.layers.delta_net import GatedDeltaNet
 from ascend_ray.layers.experts import SparseMLP
 from ascend_ray.layers.latent_attention import LatentAttention
@@ -38,6 +39,19 @@ class Witness:
         spy(CpuGraph, "replay", lambda *_: self.seen.add("graphs"))
         spy(Forward, "_fill", self._note_micro_batches)
         spy(Runner, "submit", self._note_step)
+        self._watch_windows(monkeypatch)
+
+    def _watch_windows(self, monkeypatch):
+        """A sequence that still runs holds fewer pages than before, and the pool has more to give."""
+        trim = WindowGroup.trim
+
+        def wrapper(group, sequence):
+            held, available = set(group.held_pages()), group._pool.available
+            trim(group, sequence)
+            if self.is_watching and set(group.held_pages()) < held and group._pool.available > available:
+                self.seen.add("window")
+
+        monkeypatch.setattr(WindowGroup, "trim", wrapper)
 
     def _note_micro_batches(self, shapes, forward, batch, size, *_):
         if len(shapes) > 1 and batch.counts.sum() > -(-size // 2):  # the second half is more than padding

@@ -24,6 +24,7 @@ FEATURES = {
     "penalties": ("Penalties", "Presence, frequency and repetition"),
     "hybrid": ("Recurrent state", "A model like Qwen3-Next"),
     "latent": ("Latent attention", "A model like DeepSeek V3"),
+    "window": ("Sliding windows", "A model like Mistral"),
     "images": ("Images", "A model like Qwen3-VL"),
     "pooling": ("Embeddings", "A decoder with `--runner pooling`"),
     "portable": ("Portable back end", "`--device portable`"),
@@ -46,6 +47,8 @@ def pairs_of(features):
 NOT_APPLICABLE = {
     **dict.fromkeys(pairs_of(DRAFTERS), "A model has one drafter."),
     both("hybrid", "latent"): "No supported architecture has both.",
+    both("hybrid", "window"): "No supported architecture has both.",
+    both("latent", "window"): "No supported architecture has both.",
     both("images", "latent"): "No supported architecture has both.",
     both("graphs", "portable"): "The portable back end runs every step eagerly.",
     both("graphs", "pooling"): "Only decode steps are captured, and an embedding has none.",
@@ -56,6 +59,7 @@ REFUSED_AT_START = [
     *(both("pp", drafter) for drafter in DRAFTERS),
     *(both("pooling", drafter) for drafter in DRAFTERS),
     both("pooling", "pools"),
+    both("window", "mtp"),
     both("images", "mtp"),
 ]
 REFUSED_IN_A_REQUEST = [

@@ -4,12 +4,16 @@ import asyncio
 import functools
 import random
 
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.gateway.grammars.builder import GrammarBuilder, GrammarSpec
 from ascend_ray.protocol.requests import Grammar
+from ascend_ray.rank.planning.model_spec import ModelSpec
 from tests.support import checkpoints, drafts, multimodal
 
 # Two prompts fit in TIGHT_PAGES, and then neither can finish unless the other is preempted.
 PROMPT_TOKENS, REPLY_TOKENS, CONTEXT, TIGHT_PAGES = 27, 33, 80, 5
+# A page has left the window before the last one of a reply is taken. An embedding has only its prompt for that.
+WINDOW, LONG_PROMPT_TOKENS = {"use_sliding_window": True, "sliding_window": 21}, 75
 PATTERN = "([a-m][0-9][N-Z])"  # which the grammar repeats
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 1.0, "repetition_penalty": 1.5}
 _END_OF_SEQUENCE = 299
@@ -32,7 +36,7 @@ _ALL_OFF = {"enforce_eager": True, "enable_prefix_caching": False, "max_num_batc
 
 
 class Models:
-    """All have experts, and share a tokenizer with one token for each byte."""
+    """They share a tokenizer with one token for each byte. All have experts, but the one with windows and images."""
 
     def __init__(self, root):
         self._root = root
@@ -42,11 +46,17 @@ class Models:
         }
         self._eagle3 = drafts.Eagle3(self._text["qwen3-moe"], root / "eagle3").config
         self._with_mtp = {name: self._add_mtp(name) for name in _RECIPES.values()}
+        self._windowed = checkpoints.copy_with(
+            self._text["qwen3-moe"], root / "window", config=lambda config: config.update(WINDOW)
+        )
+        self._windowed_seeing = multimodal.save("qwen2_5_vl", root / "window-seeing", max_window_layers=2, **WINDOW)
         self.tokenizer = multimodal.model_text(self._seeing).tokenizer
 
     def folder(self, features):
         if name := next((name for feature, name in _RECIPES.items() if feature in features), None):
             return (self._with_mtp if "mtp" in features else self._text)[name]
+        if "window" in features:
+            return self._windowed_seeing if "images" in features else self._windowed
         return self._seeing if "images" in features else self._text["qwen3-moe"]
 
     def engine_options(self, features):
@@ -56,14 +66,19 @@ class Models:
         for drafter in ({"method": "ngram"}, {"method": "mtp"}, self._eagle3):
             if drafter["method"] in features:
                 options["speculative_config"] = drafter | {"num_speculative_tokens": 2, "adaptive": False}
+        if features >= {"preemption", "window"}:  # each group of layers takes pages of its own
+            folder = self.folder(features)
+            _, declared = ModelSpec.read(folder, EngineSettings.from_flat(model=str(folder), **options)).whole
+            options["num_gpu_blocks_override"] *= len(declared.paged_groups)
         return options
 
     def prompts(self, features):
         """Three, each with its media. Those with images differ in nothing else."""
         if "images" not in features:
-            return [(random.Random(seed).choices(range(1000), k=PROMPT_TOKENS), []) for seed in range(3)]
+            length = LONG_PROMPT_TOKENS if features >= {"window", "pooling"} else PROMPT_TOKENS
+            return [(random.Random(seed).choices(range(1000), k=length), []) for seed in range(3)]
         cases = (multimodal.Case("Look: {image}, well?", {"image": multimodal.picture(n, 32, 24)}) for n in range(3))
-        prompts = [case.prepare(self._seeing) for case in cases]
+        prompts = [case.prepare(self.folder(features)) for case in cases]
         assert {len(token_ids) for token_ids, _ in prompts} == {PROMPT_TOKENS}
         return prompts
 

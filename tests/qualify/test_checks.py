@@ -52,7 +52,7 @@ FAULTS = {
     "tool call": replacing("paint", "faint"),
     "responses": replacing('"text": "', '"text": "x', lambda body: not body),
     "bad requests": lambda body, reply: reply,
-    "cancellation": replacing(r"\d+", lambda found: str(next(COUNT))),
+    "cancellation": replacing(r"\d+", lambda found: str(next(COUNT)), lambda body: not body),
 }
 
 
@@ -62,6 +62,12 @@ def test_a_behaviour(server, name, monkeypatch):
     monkeypatch.setattr("ascend_ray.qualify.behaviours._CANCEL_PATIENCE_S", 0)
     with pytest.raises(StepFailedError):
         run(server, BEHAVIOURS[name], FAULTS[name])
+
+
+def test_cancellation_leaves_room_for_a_prompt_of_many_tokens(server, monkeypatch):
+    """A tokenizer of bytes makes 43 of the usual prompt."""
+    monkeypatch.setattr("ascend_ray.qualify.behaviours._PROMPT", " apple" * 43)
+    assert "is aborted" in run(server, BEHAVIOURS["cancellation"])
 
 
 @pytest.mark.parametrize("path", [consistency.batched, consistency.cached])

@@ -16,8 +16,8 @@ from PIL import Image
 
 from ascend_ray import LLM, SamplingParams
 from ascend_ray.gateway.media.decoding import read_image, read_video
-from tests.api.chat.test_structured_output import CHAT
 from tests.support import multimodal
+from tests.support.bodies import CHAT
 from tests.support.harness import TOLERANCE
 from tests.support.multimodal import FRAMES, HEARD, IDS, MARKS, SOUND, TWO_IMAGES, data_url, picture
 from tests.support.server import Server

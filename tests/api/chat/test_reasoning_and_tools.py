@@ -5,9 +5,9 @@ import itertools
 import pytest
 import torch
 
-from tests.api.chat.test_structured_output import CHAT
-from tests.api.responses.test_responses import checked_events
 from tests.support import checkpoints
+from tests.support.bodies import CHAT
+from tests.support.responses import checked_events
 from tests.support.server import Server
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]

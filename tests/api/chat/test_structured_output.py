@@ -3,27 +3,15 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
 
 import jsonschema
 import openai
-import pydantic
 import pytest
 
 from benchmarks.schemas import schema
-from tests.api.completions.test_known_failures import COMPLETIONS
+from tests.support.bodies import CHAT, COMPLETIONS, Weather
 
-CHAT = "/v1/chat/completions"
 ASK = {"model": "smol", "messages": [{"role": "user", "content": "What is the weather in Paris?"}], "max_tokens": 200}
-
-
-class Place(pydantic.BaseModel):
-    city: Literal["Paris", "Zürich"]
-
-
-class Weather(pydantic.BaseModel):
-    place: Place
-    degrees: int = pydantic.Field(ge=-30, le=45)
 
 
 TOOLS = [openai.pydantic_function_tool(Weather), {"type": "function", "function": {"name": "wait"}}]

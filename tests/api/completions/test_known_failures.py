@@ -4,12 +4,8 @@ import math
 
 import pytest
 
+from tests.support.bodies import APPLES, CHAT, COMPLETIONS, HELLO, KETTLE
 from tests.support.server import wait_until
-
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-KETTLE = {"prompt": "The kettle is on"}
-APPLES = {"temperature": 0, "logit_bias": {"11977": 100}}
-HELLO = {"messages": [{"role": "user", "content": "Say hello."}]}
 
 
 def whole_and_streamed(server, body):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from ascend_ray.api.completions.request import CompletionRequest
 from ascend_ray.api.http.bodies import WEIGHT, JsonShape
 from ascend_ray.gateway.text.tokenizer import Tokenizer
-from tests.api.completions.test_known_failures import CHAT, COMPLETIONS, HELLO
+from tests.support.bodies import CHAT, COMPLETIONS, HELLO
 from tests.support.server import Server
 
 FLAGS = {"body-size": "400k", "body-nesting": 5, "body-values": 300, "prompts": 6, "n": 3, "logprobs": 2}

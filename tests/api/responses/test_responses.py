@@ -1,31 +1,19 @@
 """The Responses API, through the openai client and against its types."""
 
 import asyncio
-import json
 
 import openai
-import pydantic
 import pytest
-from openai.types.responses import Response, ResponseStreamEvent
+from openai.types.responses import Response
 
 from ascend_ray.gateway.response_store import ResponseStore, Snapshot
-from tests.api.chat.test_structured_output import Weather
+from tests.support.bodies import Weather
+from tests.support.responses import RESPONSES, checked_events
 from tests.support.server import wait_until
 
-RESPONSES = "/v1/responses"
 ASK = {"model": "smol", "input": "Name a colour.", "temperature": 0, "max_output_tokens": 8}
 ENDLESS = {"input": "Go on.", "max_output_tokens": 8000, "extra_body": {"ignore_eos": True}}
 TOOL = {"type": "function", "name": "Weather", "parameters": Weather.model_json_schema()}
-
-
-def checked_events(server, body):
-    with server.open(RESPONSES, body | {"stream": True}) as response:
-        blocks = [block.splitlines() for block in response.read().decode().split("\n\n")[:-1]]
-    events = [json.loads(data.removeprefix("data: ")) for _, data in blocks]
-    assert [(name, number) for number, (name, _) in enumerate(blocks)] == [
-        (f"event: {event['type']}", event["sequence_number"]) for event in events
-    ]
-    return [*map(pydantic.TypeAdapter(ResponseStreamEvent).validate_python, events)]
 
 
 def test_it_answers_as_chat_does_and_continues_a_conversation(server):

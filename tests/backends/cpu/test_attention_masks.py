@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from ascend_ray.backends.cpu import CpuBackend, available_isas
 from ascend_ray.backends.operands import KeyValueCache, RowCache
-from tests.backends.cpu.test_kernels import CLOSE, make_batch, portable
+from tests.support.kernels import CLOSE, make_batch, portable
 
 SIZE, SCALE = 22, 0.3
 

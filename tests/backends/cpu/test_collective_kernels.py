@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.backends.cpu.test_kernels import ints, matrix, portable, sampling_batch
+from tests.support.kernels import ints, matrix, portable, sampling_batch
 
 PATIENCE = 0.0, 5.0
 

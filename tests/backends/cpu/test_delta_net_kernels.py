@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from ascend_ray.backends.operands import DeltaGates, StateCache
-from tests.backends.cpu.test_kernels import CLOSE, make_batch, portable
+from tests.support.kernels import CLOSE, make_batch, portable
 
 TABLE = torch.zeros(3, 20, dtype=torch.int32)
 # (cached, new) for three sequences. The second starts again in a slot that has been used.

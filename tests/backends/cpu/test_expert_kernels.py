@@ -7,7 +7,18 @@ import torch
 from torch.testing import assert_close
 
 from ascend_ray.backends.operands import ExpertRouter, Experts, RoutingRule
-from tests.backends.cpu.test_kernels import CLOSE, each_dtype, ints, make_batch, matrix, portable, stack
+from tests.support.kernels import (
+    CLOSE,
+    DECODE,
+    PREFILL,
+    each_dtype,
+    ints,
+    make_batch,
+    matrix,
+    portable,
+    random_choices,
+    stack,
+)
 
 RULES = [
     RoutingRule(experts=1, top_k=1),
@@ -17,7 +28,6 @@ RULES = [
     RoutingRule(experts=152, top_k=8, sigmoid=True, groups=8, kept_groups=3, judged_by=2, renormalise=True, scale=2.5),
     RoutingRule(experts=21, top_k=3, groups=3, kept_groups=3, one_per_group=True),
 ]
-PREFILL, DECODE = (make_batch([(0, count)], ints([[0]]), 16) for count in (2, 1))
 
 
 def routers(backends, rule, size):
@@ -57,10 +67,6 @@ def random_experts(backends, count, hidden, width, dtype=torch.float32):
     gate_up = (torch.randn(count, 2 * width, hidden) * hidden**-0.5).to(dtype)
     down = (torch.randn(count, hidden, width) * width**-0.5).to(dtype)
     return [Experts(stack(backend, gate_up), stack(backend, down)) for backend in backends]
-
-
-def random_choices(tokens, count, top_k):
-    return torch.rand(tokens, count).topk(top_k).indices.int(), torch.rand(tokens, top_k)
 
 
 @each_dtype

@@ -10,7 +10,7 @@ from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.rank.planning.model_spec import ModelSpec
 from ascend_ray.rank.step.buffers import BatchBuffers, Shape
-from tests.backends.cpu.test_kernels import ints, make_batch, matrix, sampling_batch
+from tests.support.kernels import ints, make_batch, matrix, sampling_batch
 
 
 @pytest.fixture

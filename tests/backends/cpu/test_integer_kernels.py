@@ -9,8 +9,7 @@ from torch.testing import assert_close
 from ascend_ray.backends.operands import Experts
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
-from tests.backends.cpu.test_expert_kernels import DECODE, PREFILL, random_choices
-from tests.backends.cpu.test_kernels import CLOSE, portable
+from tests.support.kernels import CLOSE, DECODE, PREFILL, portable, random_choices
 
 SCHEMES = [
     Scheme(8),

@@ -9,32 +9,9 @@ from torch.testing import assert_close
 
 from ascend_ray.backends.base import NOT_FINITE
 from ascend_ray.backends.cpu import available_isas
-from ascend_ray.backends.operands import Batch, KeyValueCache, SamplingBatch
+from ascend_ray.backends.operands import KeyValueCache
 from ascend_ray.backends.portable import PortableBackend
-
-portable = PortableBackend(torch.float32)
-each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-CLOSE = {"atol": 2e-5, "rtol": 2e-5}
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32)
-
-
-def matrix(backend, values):
-    stored = backend.new_matrix(*values.shape)
-    cut = len(values) // 3 + 1
-    for first, rows in ((cut, values[cut:]), (0, values[:cut])):
-        if len(rows):
-            backend.write_rows(stored, first, rows)
-    return stored
-
-
-def stack(backend, values):
-    stored = backend.new_matrix(*values.shape[1:], len(values))
-    for index, rows in enumerate(values):
-        backend.write_rows(stored[index], 0, rows)
-    return stored
+from tests.support.kernels import CLOSE, each_dtype, ints, make_batch, matrix, portable, sampling_batch
 
 
 def test_the_kernels_were_built():
@@ -105,17 +82,6 @@ def test_gates_and_small_operators(native, size):
         assert_close(getattr(native(), name)(*args), getattr(portable, name)(*args), **CLOSE)
 
 
-def make_batch(spans, page_table, page_size):
-    """`spans` holds (cached, new) token counts, one for each row of `page_table`."""
-    positions = [(row, p) for row, (cached, new) in enumerate(spans) for p in range(cached, cached + new)]
-    slots = [page_table[row, p // page_size].item() * page_size + p % page_size for row, p in positions]
-    starts = np.cumsum([0, *(new for _, new in spans)], dtype=np.int32)
-    lengths = np.array([sum(span) for span in spans], np.int32)
-    positions = ints([p for _, p in positions])
-    states = len(spans) - torch.arange(len(spans)).int()
-    return Batch(positions, positions, ints(slots), ints(starts), ints(lengths), states, page_table, starts, lengths)
-
-
 def poisoned_cache(backend, heads, size, pages, page_size):
     cache = KeyValueCache(heads, size)
     backend.allocate_pages([KeyValueCache(1, 8), cache], pages, page_size)
@@ -183,13 +149,6 @@ def test_long_attention_is_right_and_does_not_depend_on_chunking(native):
     whole = run(native(), [])
     assert_close(whole, run(portable, []), **CLOSE)
     assert torch.equal(whole, run(native(), [1, 2, 77, 128, 129, 505, 520, 1023, 1024, 1025, 1099]))
-
-
-def sampling_batch(rows):
-    temperature, top_p, min_p, top_k = zip(*rows, strict=True)
-    seeds = torch.randint(-(2**31), 2**31, (2, len(rows))).int()
-    floats = (torch.tensor(column, dtype=torch.float32) for column in (temperature, top_p, min_p))
-    return SamplingBatch(*floats, ints(top_k), seeds, torch.randint(10_000, (len(rows),)).int())
 
 
 @pytest.mark.parametrize("size", [1, 7, 100, 5003])

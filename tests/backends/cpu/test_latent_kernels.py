@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from ascend_ray.backends.operands import RowCache
 from ascend_ray.backends.portable import PortableBackend
-from tests.backends.cpu.test_kernels import CLOSE, each_dtype, ints, make_batch, matrix, portable, stack
+from tests.support.kernels import CLOSE, each_dtype, ints, make_batch, matrix, portable, stack
 
 STEPS = [[(0, 1), (0, 24), (0, 53)], [(1, 18), (24, 1), (53, 20)], [(19, 1), (25, 1), (73, 1)]]
 

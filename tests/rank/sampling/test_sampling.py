@@ -13,7 +13,7 @@ from ascend_ray.protocol.requests import Sampling
 from ascend_ray.protocol.steps import NewRequest
 from ascend_ray.rank.sampling.sampler import Sampler
 from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
-from tests.checkpoint.test_loading import with_tensors
+from tests.support.checkpoints import with_tensors
 from tests.support.harness import Harness, faulty_cache, reference_logprobs, reference_model
 
 DRAWS = 20_000
