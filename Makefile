@@ -55,6 +55,7 @@ lint: setup
 docs: setup
 	$(BIN)/python -m ascend_ray.cli.reference > docs/options.md
 	$(BIN)/python -m tests.compatibility.table > docs/compatibility.md
+	$(BIN)/python -m tests.backends.operator_table
 
 # Builds the peers in build/bench, and measures for about 45 minutes. Nothing else should run meanwhile.
 bench: setup

@@ -1,56 +1,54 @@
 """The shapes at which a model uses operators, as its layers declare them. The self-check tries each."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from ascend_ray.backends.operands import RoutingRule
 from ascend_ray.checkpoint.schemes import Scheme
 
 
-@dataclass(frozen=True)
-class Norm:
+class _Spec(Struct, frozen=True, tag=True, tag_field="kind"):
+    """The names of these classes and their fields are part of the format of `doctor --report`."""
+
+
+class Norm(_Spec, frozen=True):
     size: int
 
 
-@dataclass(frozen=True)
-class Mlp:
+class Mlp(_Spec, frozen=True):
     hidden_size: int
     width: int
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(_Spec, frozen=True):
     heads: int
     kv_heads: int
     size: int
     rotary_size: int
+    window: int | None = None
 
 
-@dataclass(frozen=True)
-class Latent:
+class Latent(_Spec, frozen=True):
     heads: int
     rank: int
     rotary_size: int
     top_k: int | None
 
 
-@dataclass(frozen=True)
-class Index:
+class Index(_Spec, frozen=True):
     heads: int
     size: int
     rotary_size: int
     top_k: int
 
 
-@dataclass(frozen=True)
-class DeltaRule:
+class DeltaRule(_Spec, frozen=True):
     key_heads: int
     key_size: int
     heads: int
     size: int
 
 
-@dataclass(frozen=True)
-class Mixture:
+class Mixture(_Spec, frozen=True):
     rule: RoutingRule
     hidden_size: int
     width: int
@@ -58,15 +56,13 @@ class Mixture:
     schemes: tuple[Scheme | None, Scheme | None] = (None, None)  # of the two products
 
 
-@dataclass(frozen=True)
-class IntegerProduct:
+class IntegerProduct(_Spec, frozen=True):
     rows: int
     columns: int
     scheme: Scheme
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(_Spec, frozen=True):
     vocabulary: int
 
 

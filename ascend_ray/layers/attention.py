@@ -53,7 +53,7 @@ class Attention:
         self.qkv = Linear(scope, inputs or shape.hidden_size, parts, bias=qkv_bias)
         self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
-        scope.uses(op_specs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1]))
+        scope.uses(op_specs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1], window))
         self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size, window), kv_heads.own)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -1,22 +1,150 @@
-"""The Ascend back end: its norms, DeltaNet and sampling, on top of the rest."""
+"""The Ascend back end. Each fused operator, and the layout of what it keeps, is the form that the table chooses."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.ascend.attention import AscendAttention
-from ascend_ray.backends.ascend.mixture import AscendMixture
-from ascend_ray.backends.base import NOT_FINITE
-from ascend_ray.backends.operands import Batch, DeltaGates, Matrix, SamplingBatch, StateCache
-from ascend_ray.backends.portable import sampling
+from ascend_ray.backends.ascend import mc2, table
+from ascend_ray.backends.ascend.card import Card
+from ascend_ray.backends.ascend.device import NZ_FORMAT, NZ_TILE, AscendDevice
+from ascend_ray.backends.ascend.forms import Selection
+from ascend_ray.backends.ascend.operators import (
+    attention,
+    delta_rule,
+    latent,
+    mixture,
+    norms,
+    products,
+    rotary,
+    routing,
+    sampling,
+)
+from ascend_ray.backends.op_specs import Heads, OpSpec
+from ascend_ray.backends.operands import (
+    Arrivals,
+    Batch,
+    DeltaGates,
+    ExpertRouter,
+    Experts,
+    KeyValueCache,
+    Matrix,
+    PagedCache,
+    RoutingRule,
+    RowCache,
+    SamplingBatch,
+    StateCache,
+)
+from ascend_ray.backends.portable.mixture import shared_ids, with_shared
+from ascend_ray.checkpoint.schemes import Scheme
+from ascend_ray.errors import UserError
+from ascend_ray.parallel.mesh import Mesh
 
-_MOST_SEQUENCES = 4096
-_L2_EPS = 1e-6
-_SPARE_CONTENDERS = 32  # beyond top_k, for tokens that tie with its last
 
+class AscendBackend(AscendDevice):
+    """It begins with every form. The self-check replaces `forms`, before any weight or cache is laid out."""
 
-class AscendBackend(AscendAttention, AscendMixture):
-    """An operator whose name is not in `fused` takes its portable form. The convolution is always composed."""
+    def __init__(self, card: Card, dtype: torch.dtype, disabled: Iterable[str] = ()) -> None:
+        super().__init__(card, dtype, Selection(card.chip, dtype, table.NAMES, disabled))
+
+    @classmethod
+    def meta(cls, card: Card, dtype: torch.dtype, disabled: Iterable[str] = ()) -> Self:
+        """With the real layouts and sizes, but no memory."""
+        return cls(replace(card, device=torch.device("meta")), dtype, disabled)
+
+    # Memory
+
+    def new_matrix(self, rows: int, columns: int, count: int | None = None, scheme: Scheme | None = None) -> Matrix:
+        if scheme and scheme.bits not in self.card.traits.weight_bits:
+            raise UserError(f"a {self.card.chip.upper()} has no operator for {scheme}; use a W8A8 checkpoint")
+        if scheme or not count:
+            return super().new_matrix(rows, columns, count, scheme)
+        return Matrix(self._allocate((count, columns, rows), self.dtype), rows, columns, transposed=True)
+
+    def write_rows(self, matrix: Matrix, first_row: int, rows: Tensor) -> None:
+        self.bind_thread()
+        super().write_rows(matrix.upright(), first_row, rows.to(self.dtype))
+
+    def finish_matrix(self, matrix: Matrix) -> None:
+        if not matrix.scheme:
+            self.forms.choose(products.FLOAT_WEIGHTS, (matrix.rows, matrix.columns)).run(self, matrix)
+        elif matrix.data.dim() == 3:
+            self.forms.choose(products.GROUPED_PRODUCT, matrix.scheme).lay_out(self, matrix)
+        else:
+            self.forms.choose(products.INTEGER_LINEAR, matrix.scheme).lay_out(self, matrix)
+
+    def choose_page_size(self, op_specs: Iterable[OpSpec]) -> int:
+        widest = max((spec.size for spec in op_specs if isinstance(spec, Heads)), default=1)
+        largest = self.card.traits.largest_page
+        return 64 if largest and widest * self.default_page_size > largest else self.default_page_size
+
+    def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None:
+        """Zeroed, because a kernel may multiply the unused part of a page by a weight of zero."""
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(num_pages, page_size, *shape, dtype=self.dtype, device=self.device)
+
+        def tiled(width: int) -> Any:
+            size = num_pages, width // NZ_TILE, page_size, NZ_TILE
+            return self.ops.empty_with_format(size=size, dtype=self.dtype, device=self.device, acl_format=NZ_FORMAT)
+
+        for cache in caches:
+            if isinstance(cache, RowCache):
+                is_apart = self.forms.choose(latent.LATENT_ATTENTION, cache.size).layout == latent.ROTARY_APART
+                apart = cache.rotary_size if is_apart else 0
+                cache.rows, cache.rotary_rows = zeros(cache.size - apart), zeros(apart) if apart else None
+            elif self.is_tiled(cache):
+                cache.keys, cache.values = (tiled(cache.heads * cache.head_size).zero_() for _ in range(2))
+            else:
+                cache.keys, cache.values = zeros(cache.heads, cache.head_size), zeros(cache.heads, cache.head_size)
+
+    def page_layout(self, cache: PagedCache) -> Hashable:
+        return super().page_layout(cache), isinstance(cache, KeyValueCache) and self.is_tiled(cache)
+
+    def is_tiled(self, cache: KeyValueCache) -> bool:
+        shape = attention.CacheShape(cache.head_size, cache.window)
+        return self.forms.choose(attention.ATTENTION, shape).layout == attention.TILED
+
+    def state_bytes(self, caches: Sequence[StateCache]) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in map(self._state_layout, caches))
+
+    def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> list[Tensor]:
+        """The kernels want each layer's slots together."""
+        alike, pools = defaultdict(list), []
+        for cache in caches:
+            alike[self._state_layout(cache)].append(cache)
+        for (shape, dtype), members in alike.items():
+            pool = torch.zeros(len(members), num_slots, *shape, dtype=dtype, device=self.device)
+            for cache, slots in zip(members, pool, strict=True):
+                cache.slots = slots
+            pools.append(pool.transpose(0, 1))
+        return pools
+
+    def _state_layout(self, cache: StateCache) -> tuple[tuple[int, ...], torch.dtype]:
+        match cache.shape:
+            case heads, key_size, size if self._is_narrow(cache):
+                return (heads, size, key_size), torch.bfloat16
+            case _, _:
+                return cache.shape, self.dtype  # a convolution's window holds inputs as they came
+        return cache.shape, torch.float32
+
+    def _is_narrow(self, cache: StateCache) -> bool:
+        form = self.forms.choose(delta_rule.DELTA_RULE, cache.shape)
+        return len(cache.shape) == 3 and form.layout == delta_rule.NARROW_STATE
+
+    def read_state(self, cache: StateCache, slot: int) -> Tensor:
+        state = super().read_state(cache, slot)
+        return state.mT if self._is_narrow(cache) else state
+
+    def write_state(self, cache: StateCache, slot: int, state: Tensor) -> None:
+        super().write_state(cache, slot, state.mT if self._is_narrow(cache) else state)
+
+    # Operators composed of plain ones
 
     def embed(self, token_ids: Tensor, table: Matrix, first_id: int = 0) -> Tensor:
         if self.comms.tensor.size == 1:
@@ -25,18 +153,6 @@ class AscendBackend(AscendAttention, AscendMixture):
 
     def head_linear(self, x: Tensor, weights: Matrix) -> Tensor:
         return torch.bmm(x.transpose(0, 1), weights.data).transpose(0, 1).contiguous()
-
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        if "rms_norm" not in self.fused:
-            return super().rms_norm(x, weight, eps)
-        normalised: Tensor = self.ops.npu_rms_norm(x.contiguous(), weight, eps)[0]
-        return normalised
-
-    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        if "rms_norm" not in self.fused:
-            return super().add_rms_norm(x, residual, weight, eps)
-        normalised, _, total = self.ops.npu_add_rms_norm(x, residual, weight, eps)
-        return normalised, total
 
     def gated_rms_norm(self, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
         return self.rms_norm(x, weight, eps) * functional.silu(gate)
@@ -48,71 +164,94 @@ class AscendBackend(AscendAttention, AscendMixture):
         cache.slots[batch.state_slots] = history[:, 1:]
         return functional.silu((history * taps).sum(dim=1))
 
+    def cache_rows(self, parts: Sequence[Tensor], cache: RowCache, batch: Batch) -> None:
+        if cache.rotary_rows is None:
+            super().cache_rows(parts, cache, batch)
+        else:
+            cache.rows.flatten(0, 1)[batch.cache_slots], cache.rotary_rows.flatten(0, 1)[batch.cache_slots] = parts
+
+    # Operators of the table
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None) -> Tensor:
+        if not weight.scheme:
+            return functional.linear(x, weight.data, bias)
+        out = self.forms.choose(products.INTEGER_LINEAR, weight.scheme).run(self, x, weight)
+        return out if bias is None else out + bias
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.forms.choose(norms.NORM, x.shape[-1]).run(self, x, weight, eps)
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        return self.forms.choose(norms.ADD_NORM, x.shape[-1]).run(self, x, residual, weight, eps)
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        return self.forms.choose(mixture.SWIGLU, gate_up.shape[1]).run(self, gate_up)
+
+    def rotary(self, x: Tensor, cos_sin: Tensor, batch: Batch) -> Tensor:
+        return self.forms.choose(rotary.LONE_ROTARY, (x.shape[2], cos_sin.shape[1])).run(self, x, cos_sin, batch)
+
+    def rotary_and_cache(
+        self, query: Tensor, key: Tensor, value: Tensor, cos_sin: Tensor, cache: KeyValueCache, batch: Batch
+    ) -> Tensor:
+        rotation = self.forms.choose(rotary.ROTARY, (cache.head_size, cos_sin.shape[1]))
+        query, key = rotation.run(self, query, key, cos_sin, batch)
+        write = self.forms.choose(attention.CACHE_WRITE, attention.CacheShape(cache.head_size, cache.window))
+        write.run(self, cache, key, value, batch)
+        return query
+
+    def attention(self, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
+        form = self.forms.choose(attention.ATTENTION, attention.CacheShape(cache.head_size, cache.window))
+        return form.run(self, query, cache, batch, scale)
+
+    def latent_attention(
+        self, query: Tensor, rotary_query: Tensor, cache: RowCache, batch: Batch, scale: float, selected: Tensor | None
+    ) -> Tensor:
+        form = self.forms.choose(latent.LATENT_ATTENTION, cache.size)
+        return form.run(self, query, rotary_query, cache, batch, scale, selected)
+
+    def select_tokens(self, query: Tensor, head_weights: Tensor, cache: RowCache, batch: Batch, count: int) -> Tensor:
+        return self.forms.choose(latent.INDEXER, cache.size).run(self, query, head_weights, cache, batch, count)
+
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, cache: StateCache, batch: Batch
     ) -> Tensor:
-        if "delta_rule" not in self.fused:
-            return super().delta_rule(query, key, value, gates, cache, batch)
-        size, slots, device = key.shape[2], batch.state_slots, self.device
-        # A root mean square, scaled by a constant, is the length.
-        ones = self.constant(("ones", size), lambda: torch.ones(size, dtype=self.dtype, device=device))
-        shrink = self.constant(("shrink", size), lambda: ones * size**-0.5)
-        unit = self.rms_norm(torch.stack([query, key]), shrink, _L2_EPS / size).unbind()
-        zero = self.constant("zero", lambda: torch.zeros(1, device=device))
-        log_decay = torch.addcmul(
-            zero, functional.softplus(gates.time_step + gates.time_bias), gates.decay_rate, value=-1
-        )
-        inputs = [x.to(torch.bfloat16).contiguous() for x in (*unit, value)]
-        options = {"beta": gates.strength.sigmoid().to(torch.bfloat16), "g": log_decay, "scale": size**-0.5}
+        return self.forms.choose(delta_rule.DELTA_RULE, cache.shape).run(self, query, key, value, gates, cache, batch)
 
-        if batch.is_decode:
-            query_lens, padding = divmod(len(slots), batch.query_len)
-            longs, counts = (self._full(_MOST_SEQUENCES, length) for length in (batch.query_len, 1))
-            counts = torch.cat([longs[:query_lens], counts[:padding]]) if padding else longs[:query_lens]
-            output: Tensor = self.ops.npu_recurrent_gated_delta_rule(
-                *inputs, cache.slots, actual_seq_lengths=counts, ssm_state_indices=slots, **options
-            )
-        else:
-            counts, states = batch.query_starts[1:] - batch.query_starts[:-1], cache.slots.index_select(0, slots)
-            output, cache.slots[slots] = self.ops.npu_chunk_gated_delta_rule(
-                *inputs, initial_state=states, actual_seq_lengths=counts, **options
-            )
-        return output.to(value.dtype)
+    def route(self, x: Tensor, router: ExpertRouter, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Padding rows take experts too, since the operators know no id for none."""
+        rule, wide = router.rule, router.rule.groups > 1 or router.rule.sigmoid
+        logits = functional.linear(*(part.float() if wide else part for part in (x, router.matrix.data)))
+        form = self.forms.choose(routing.ROUTING, rule) if router.gains is None else routing.ROUTING.last_resort
+        ids, weights = form.run(self, logits[:, : rule.experts], router)
+        if router.load is not None:
+            is_real = batch.state_slots.clamp(max=1) if batch.is_decode else torch.ones_like(batch.positions)
+            router.load.index_add_(0, ids.flatten(), is_real[:, None].expand_as(ids).flatten())
+        if not rule.shared:
+            return ids, weights
+        always = self.constant(("shared", rule), lambda: shared_ids(rule, self.device))
+        return with_shared(ids, weights, logits[:, rule.experts :], always)
 
-    def _full(self, size: int, value: int) -> Tensor:
-        return self.constant(
-            ("full", size, value), lambda: torch.full((size,), value, dtype=torch.int32, device=self.device)
-        )
+    def experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts, addend: Tensor | None, batch: Batch
+    ) -> Tensor:
+        return mixture.run(self, x, ids, weights, experts, addend, batch)
+
+    def dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
+    ) -> Callable[[], Arrivals]:
+        return self.forms.choose(mixture.EXCHANGE, None).run(self, x, ids, weights, mesh, rule, batch)
+
+    def serve_arrivals(self, arrivals: Arrivals, experts: Experts, batch: Batch) -> Tensor:
+        if isinstance(arrivals.way_back, mc2.Trip):
+            groups = products.Groups(arrivals.way_back.counts, products.CUMULATIVE)
+            return mixture.run_sorted(self, arrivals.x, experts, groups)
+        return self.experts(arrivals.x, arrivals.ids.clamp(min=0), arrivals.weights, experts, None, batch)
+
+    def combine(self, results: Tensor, arrivals: Arrivals, batch: Batch) -> Callable[[], Tensor]:
+        if not isinstance(arrivals.way_back, mc2.Trip):
+            return super().combine(results, arrivals, batch)
+        own = mc2.combine(self.ops, results, arrivals, batch)
+        return lambda: own
 
     def sample(self, logits: Tensor, params: SamplingBatch, ids: Tensor | int = 0) -> Tensor:
-        """The portable draw in int32, with no more work than the batch's options need."""
-        if "sample" not in self.fused:
-            return super().sample(logits, params, ids)
-        if params.is_greedy:
-            peak, likeliest = logits.max(dim=1)
-            return likeliest.int().masked_fill(~peak.isfinite(), NOT_FINITE)
-        if isinstance(ids, int):
-            first = ids
-            ids = torch.arange(first, first + logits.shape[1], dtype=torch.int32, device=self.device).expand_as(logits)
-        contenders = params.largest_top_k + _SPARE_CONTENDERS
-        if not params.largest_top_k or contenders >= logits.shape[1]:
-            return sampling.draw(logits, params, _hashes(params, ids.int()), is_filtered=params.is_filtered)
-        best, columns = logits.topk(contenders)
-        chosen = sampling.draw(best, params, _hashes(params, ids.gather(1, columns).int()), is_filtered=True)
-        tokens: Tensor = columns.gather(1, chosen.clamp(min=0)[:, None].long())[:, 0].int()
-        return tokens.masked_fill((chosen == NOT_FINITE) | logits.amax(dim=1).isnan(), NOT_FINITE)
-
-
-def _hashes(params: SamplingBatch, tokens: Tensor) -> Tensor:
-    key0 = _mix(params.seeds[0] + params.positions)[:, None]
-    return _shift(_mix(_mix(tokens + key0) ^ _mix(params.seeds[1][:, None] ^ key0)), 1)
-
-
-def _mix(x: Tensor) -> Tensor:
-    x = (x ^ _shift(x, 16)) * 0x7FEB352D
-    x = (x ^ _shift(x, 15)) * (0x846CA68B - 2**32)
-    return x ^ _shift(x, 16)
-
-
-def _shift(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & (0xFFFFFFFF >> bits)
+        return self.forms.choose(sampling.SAMPLING, None).run(self, logits, params, ids)

@@ -3,15 +3,14 @@
 import contextlib
 import sys
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
+from ascend_ray.backends.ascend.chips import CHIPS, Chip, Traits
 from ascend_ray.errors import UserError
 from ascend_ray.host import npu_host
 
-Chip = Literal["a2", "a3", "310p"]
-_SOC_VERSIONS: dict[Chip, range] = {"310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}
 _NO_DEVICE = torch.device("meta")
 
 
@@ -21,6 +20,10 @@ class Card:
     device: torch.device = _NO_DEVICE
     ops: Any = None  # torch_npu; None on the meta device, which only knows sizes
     is_emulated: bool = False
+
+    @property
+    def traits(self) -> Traits:
+        return CHIPS[self.chip]
 
     @property
     def runtime(self) -> Any:
@@ -33,7 +36,7 @@ class Card:
         return visible[self.device.index] if visible else self.device.index
 
     def choose_dtype(self, wanted: torch.dtype, is_explicit: bool) -> torch.dtype:
-        usable = [torch.float16] if self.chip == "310p" else [torch.bfloat16, torch.float16]
+        usable = self.traits.dtypes
         if wanted not in usable and is_explicit:
             lacking, best = (str(dtype).removeprefix("torch.") for dtype in (wanted, usable[0]))
             raise UserError(f"the {self.chip}'s operators take no {lacking}; use --dtype {best}")
@@ -58,10 +61,10 @@ def open_card(device: str, number: int | None = None, strict_emulation: bool = F
     ops.npu.set_compile_mode(jit_compile=False)  # only prebuilt operators can be captured, and none stalls a request
 
     version = ops.npu.get_soc_version()
-    chip = next((chip for chip, versions in _SOC_VERSIONS.items() if version in versions), None)
+    chip = next((chip for chip, traits in CHIPS.items() if version in traits.soc_versions), None)
     if chip is None:
         raise UserError(f"the {ops.npu.get_device_name(index)} is not supported: only Atlas A2, A3 and 300I Duo are")
-    ops.npu.config.allow_internal_format = chip == "310p"
+    ops.npu.config.allow_internal_format = CHIPS[chip].has_nz_layout
     is_emulated = device.startswith("emulated-")
     return Card(chip, torch.device("cpu") if is_emulated else torch.device("npu", index), ops, is_emulated)
 

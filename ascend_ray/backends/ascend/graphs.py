@@ -14,6 +14,8 @@ from ascend_ray.backends.operands import Batch
 
 _GRAPH_SIZES = [1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048]
 _STREAMS = 1800  # of about 2048 on a device; a graph takes one, and two more for each communicator in it
+Adjust = Callable[[NDArray[np.int32]], NDArray[np.int32]]
+_Lengths = tuple[NDArray[np.int32], Adjust]
 
 
 class Graphs:
@@ -21,17 +23,17 @@ class Graphs:
         self._card = card
         self._pool: Any = None
         self._replayed: Any = None  # an event at the end of the latest replay of any graph
-        self._captured_lengths: list[NDArray[np.int32]] | None = None
+        self._captured_lengths: list[_Lengths] | None = None
 
     @property
     def is_capturing(self) -> bool:
         return self._captured_lengths is not None
 
-    def host_lengths(self, batch: Batch) -> list[int]:
+    def host_lengths(self, batch: Batch, adjust: Adjust = np.asarray) -> list[int]:
         """For an operator that takes its lengths from the host. A graph must give it new ones at each replay."""
         if self._captured_lengths is not None:
-            self._captured_lengths.append(batch.host_lengths)
-        return list(batch.host_lengths.tolist())
+            self._captured_lengths.append((batch.host_lengths, adjust))
+        return list(adjust(batch.host_lengths).tolist())
 
     def sizes(self, max_sequences: int, graphs_each: int, communicators: int) -> list[int]:
         sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
@@ -48,7 +50,7 @@ class Graphs:
         runtime, graph = self._card.runtime, self._card.runtime.NPUGraph()
         self._pool = self._pool or runtime.graph_pool_handle()
         self._replayed = self._replayed or runtime.Event()
-        lengths: list[NDArray[np.int32]] = []
+        lengths: list[_Lengths] = []
         self._captured_lengths = lengths
         try:
             with runtime.graph(graph, pool=self._pool, auto_dispatch_capture=True):
@@ -62,15 +64,18 @@ class Graphs:
 
 
 class _NpuGraph:
-    def __init__(self, graph: Any, outputs: tuple[Tensor, ...], lengths: list[NDArray[np.int32]], done: Any) -> None:
+    def __init__(self, graph: Any, outputs: tuple[Tensor, ...], lengths: list[_Lengths], done: Any) -> None:
         self._graph, self._outputs, self._done = graph, outputs, done
-        # One update serves all calls, unless they belong to two micro-batches.
-        self._lengths = lengths[:1] if all(each is lengths[0] for each in lengths) else lengths
+        # One update serves all calls, unless they belong to two micro-batches or have different windows.
+        keys = [(id(array), adjust) for array, adjust in lengths]
+        self._lengths = dict(zip(keys, lengths, strict=True))
+        self._calls = keys if len(self._lengths) > 1 else keys[:1]
 
     def replay(self) -> tuple[Tensor, ...]:
         if self._lengths:
             self._done.synchronize()  # or the new lengths could reach the previous replay
-            self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": each.tolist()} for each in self._lengths])
+            now = {key: adjust(array).tolist() for key, (array, adjust) in self._lengths.items()}
+            self._graph.update(cpu_update_input=[{"actual_seq_lengths_kv": now[key]} for key in self._calls])
         self._graph.replay()
         self._done.record()
         return self._outputs

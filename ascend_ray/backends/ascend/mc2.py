@@ -21,7 +21,7 @@ from ascend_ray.parallel.communicator import Communicator
 from ascend_ray.parallel.mesh import Mesh
 
 if TYPE_CHECKING:
-    from ascend_ray.backends.ascend.check_cases import Bench
+    from ascend_ray.backends.ascend.checks.bench import Bench
 
 _CUMULATIVE = 0  # the form of the experts' counts
 _MOST_TOKENS, _MOST_CHOICES = 256, 16

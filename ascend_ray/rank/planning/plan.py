@@ -10,7 +10,8 @@ from typing import NamedTuple
 import msgspec
 
 from ascend_ray.backends.ascend.backend import AscendBackend
-from ascend_ray.backends.ascend.card import Card, Chip, is_ascend, open_card
+from ascend_ray.backends.ascend.card import Card, is_ascend, open_card
+from ascend_ray.backends.ascend.chips import Chip
 from ascend_ray.config.commands import PlanSettings
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.topology import count_ranks, served_models

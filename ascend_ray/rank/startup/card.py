@@ -8,9 +8,11 @@ from functools import partial
 import torch
 from msgspec import structs
 
-from ascend_ray.backends.ascend import mc2, self_check
+from ascend_ray.backends.ascend import mc2
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card, open_card
+from ascend_ray.backends.ascend.checks import trials
+from ascend_ray.backends.ascend.checks.bench import Reach
 from ascend_ray.backends.base import Backend
 from ascend_ray.checkpoint.loader import Tracker
 from ascend_ray.console import progress
@@ -23,6 +25,7 @@ from ascend_ray.protocol.requests import MAX_ITEM_TOKENS
 from ascend_ray.rank.planning.budget import Budget, Memory, make_budget
 from ascend_ray.rank.startup import warm_up
 from ascend_ray.rank.startup.phases import RankStartup
+from ascend_ray.rank.step.buffers import padding_pages
 
 _EMULATED_CACHE_BYTES = 256 << 20  # caches are zeroed, so an emulated card would otherwise take all of the host
 _GRAPH_TOLERANCE = 0.1
@@ -45,6 +48,16 @@ def open_launch_card(launch: Launch) -> tuple[Card, list[str]]:
     return card, set_defaults(is_310p=card.chip == "310p")
 
 
+def reach_of(limits: Limits) -> Reach:
+    return Reach(
+        context=limits.max_model_len,
+        sequences=limits.max_rows,
+        tokens=limits.max_step_tokens,
+        pages=1 + limits.num_pages + padding_pages(limits),
+        state_slots=limits.state_slots,
+    )
+
+
 class CardStartup(RankStartup):
     backend: AscendBackend
 
@@ -52,14 +65,21 @@ class CardStartup(RankStartup):
         backend, settings = self.backend, self._settings
         wanted = self.model_spec.build(self._meta_backend(), 1, self._mesh)[1].op_specs
         with self._stopwatch.phase("self-check"):
-            page_size, use_graphs = self.budget.limits.page_size, not settings.model.enforce_eager
-            reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs)
-            reports += self_check.check_mc2(backend, wanted, self._mesh)
+            limits = self.budget.limits
+            plan = trials.Plan(
+                specs=list(wanted),
+                page_size=limits.page_size,
+                use_graphs=not settings.model.enforce_eager,
+                reach=reach_of(limits),
+            )
+            self._reports = reports = list(trials.try_forms(backend, plan))
+            trials.select(backend, reports)
+            reports += filter(None, [trials.try_mc2(backend, plan.specs, self._mesh)])
         self.fallbacks = {report.name: report.problem for report in reports if report.problem}
 
     def load(self, limits: Limits, fallbacks: dict[str, str], track: Tracker = progress) -> None:
         """All ranks drop what any has dropped, since each routes and samples for itself and they must round alike."""
-        self.backend.fused -= fallbacks.keys() | ({"mc2"} if "integer_experts" in fallbacks else set())
+        trials.select(self.backend, self._reports, list(fallbacks))
         self.fallbacks = {}
         for name, problem in fallbacks.items():
             self._fall_back(name, problem, f"the fused operator {name} is replaced by a slower form")
@@ -113,7 +133,7 @@ class CardStartup(RankStartup):
 
     def _meta_backend(self) -> AscendBackend:
         meta_backend = AscendBackend.meta(self.backend.card, self.backend.dtype)
-        meta_backend.fused = self.backend.fused
+        meta_backend.forms = self.backend.forms
         return meta_backend
 
     def _make_budget(self, measured_room: int | None = None) -> Budget:
@@ -127,7 +147,7 @@ class CardStartup(RankStartup):
     def _check_graphs(self) -> None:
         if not self.runner.forward.graph_sizes:
             return
-        error = self_check.relative_error(*warm_up.replayed_and_eager(self.runner))
+        error = trials.relative_error(*warm_up.replayed_and_eager(self.runner))
         if error > _GRAPH_TOLERANCE:
             self._fall_back("graphs", f"a replay differs from an eager step by {error:.2g}", "steps run eagerly")
             for forward in warm_up.forwards_of(self.runner):

@@ -9,11 +9,10 @@ from pathlib import Path
 import torch
 
 from ascend_ray.backends import create_backend, op_specs
-from ascend_ray.backends.ascend import self_check
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import is_ascend
+from ascend_ray.backends.ascend.checks.trials import OperatorReport, Plan, try_forms
 from ascend_ray.backends.ascend.hccl import HcclCommunicator
-from ascend_ray.backends.ascend.self_check import OperatorReport
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import RoutingRule
 from ascend_ray.config.engine import EngineSettings
@@ -67,7 +66,7 @@ def check_device(settings: EngineSettings, folder: Path | None) -> tuple[str, li
         wanted = list(model_spec.build(meta_backend, 1, replace(Mesh.planned(settings), stages=1))[1].op_specs)
     page_size = settings.cache.block_size or backend.choose_page_size(wanted)
     use_graphs = isinstance(backend, AscendBackend) and not settings.model.enforce_eager
-    reports = self_check.check_operators(backend, wanted, page_size, use_graphs=use_graphs, timed=True)
+    reports = list(try_forms(backend, Plan(specs=wanted, page_size=page_size, use_graphs=use_graphs, is_timed=True)))
     return backend.describe_device(), reports
 
 

@@ -17,6 +17,7 @@ from ascend_ray.backends.emulator.registry import A2, kernel
 
 LATENT_SIZE, ROPE_SIZE = 512, 64
 LATENT_HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
+_MASKS = (torch.int8, torch.uint8, torch.bool)
 
 
 @kernel(A2)
@@ -33,6 +34,8 @@ def npu_fused_infer_attention_score(
     key_rope: Tensor | None = None,
     num_heads: int = 1,
     scale: float = 1.0,
+    pre_tokens: int = 2147483647,
+    next_tokens: int = 2147483647,
     input_layout: str = "BSH",
     num_key_value_heads: int = 0,
     sparse_mode: int = 0,
@@ -40,9 +43,13 @@ def npu_fused_infer_attention_score(
 ) -> tuple[Tensor, Tensor]:
     emulated_only(input_layout in ("TND", "BSND", "BSH"), "the layouts TND, BSND and BSH")
     emulated_only(block_table is not None, "paged attention")
-    emulated_only(sparse_mode == 3 or (sparse_mode == 0 and atten_mask is None), "sparse_mode 3, or 0 with no mask")
-    if sparse_mode == 3:
-        check_causal_mask(check("atten_mask", atten_mask, (torch.int8, torch.uint8, torch.bool), contiguous=True), 1)
+    is_one_token = input_layout != "TND" and query.shape[1] == 1
+    emulated_only(
+        sparse_mode in (3, 4) or (sparse_mode == 0 and (atten_mask is None or is_one_token)),
+        "sparse_mode 3 and 4, and 0 with a mask only for one-token queries",
+    )
+    if sparse_mode:
+        check_causal_mask(check("atten_mask", atten_mask, _MASKS, contiguous=True), 1)
     packed, kv_heads = input_layout == "TND", num_key_value_heads or num_heads
     shapes = {"TND": (None, num_heads, None), "BSND": (None, None, num_heads, None), "BSH": (None, None, None)}
     check("query", query, HALVES, shapes[input_layout], contiguous=True)
@@ -84,12 +91,27 @@ def npu_fused_infer_attention_score(
         sequences, lengths = _padded_spans(query, actual_seq_lengths), _per_sequence(actual_seq_lengths_kv, len(query))
     table = check("block_table", block_table, torch.int32, (len(sequences), None))
 
+    # op-plugin's docs/zh/custom_APIs/torch_npu/torch_npu-npu_fused_infer_attention_score.md: a one-token query ignores
+    # sparse_mode and pre_tokens, and its own mask must cover the whole block table.
+    is_band = sparse_mode == 4 and not is_one_token
+    if is_band and all(span.stop - span.start == 1 for span in sequences):
+        undocumented("a band for one-token queries")
+    own_masks = None
+    if sparse_mode == 0 and atten_mask is not None:
+        own_masks = check("atten_mask", atten_mask, _MASKS, (len(table), 1, 1, None), contiguous=True)[:, 0].bool()
+        require(own_masks.shape[2] >= table.shape[1] * block_size, "atten_mask must cover the block table")
+
     out = undefined(len(rows), num_heads, value_size, dtype=query.dtype)
-    for span, blocks, length in zip(sequences, table, lengths, strict=True):
+    for row, (span, blocks, length) in enumerate(zip(sequences, table, lengths, strict=True)):
         seen = read(keys, blocks, length, kv_heads)
         if ropes is not None:
             seen = torch.cat([seen, read(ropes, blocks, length)], -1)
         hidden = future(span.stop - span.start, length) & (sparse_mode == 3)
+        if is_band:  # what it hides is still read, so a NaN there spreads
+            distance = torch.arange(length - len(hidden), length)[:, None] - torch.arange(length)
+            hidden = (distance > pre_tokens) | (-distance > next_tokens)
+        elif own_masks is not None:
+            hidden = own_masks[row, :, :length]
         out[span] = attend(rows[span], seen, read(values, blocks, length, kv_heads), scale, hidden)
     return out if packed else out.view(query.shape), undefined(0)
 

@@ -7,6 +7,8 @@ from ascend_ray.backends.emulator.device import device
 from ascend_ray.backends.emulator.limits import FLOATS, INDICES, check, check_range, emulated_only, require
 from ascend_ray.backends.emulator.registry import A2, BOTH, ONLY_310P, kernel
 
+first_table: list[Tensor] = []
+
 
 @kernel(A2)
 def npu_mrope(
@@ -33,13 +35,30 @@ def npu_mrope(
 def _npu_rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
 ) -> None:
+    """It keeps the first table for the life of the process (op-plugin's op_plugin/ops/atb/RopeAtb.cpp)."""
     check("query", query, torch.float16, contiguous=True)
     check("key", key, torch.float16, contiguous=True)
+    if not first_table:
+        first_table.append(cos_sin_cache.clone())
+    cos_sin_cache = first_table[0]
     require(cos_sin_cache.shape[-1] == head_size, "the whole head is rotated, so the cache must be head_size wide")
     require(head_size % 16 == 0, "head_size must be a multiple of 16")
     new_query, new_key = _by_position(positions, query, key, cos_sin_cache, head_size, halves=is_neox_style)
     query.copy_(new_query)
     key.copy_(new_key)
+
+
+@kernel(BOTH)
+def npu_apply_rotary_pos_emb(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """In place, though its schema does not say so (op-plugin's op_plugin/ops/opapi/ApplyRotaryPosEmbNpuOpApi.cpp)."""
+    batch, tokens, _, size = check("query", query, FLOATS, (None,) * 4, contiguous=True).shape
+    require(size in (64, 128), "the head size must be 64 or 128")
+    check("key", key, query.dtype, (batch, tokens, None, size), contiguous=True)
+    for name, table in (("cos", cos), ("sin", sin)):
+        check(name, table, query.dtype, (batch, tokens, 1, size), contiguous=True)
+    for x in (query, key):
+        x.copy_(_rotate(x.float(), cos.float(), sin.float(), halves=True))
+    return query, key
 
 
 @kernel(BOTH)

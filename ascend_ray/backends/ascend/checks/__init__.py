@@ -1,0 +1,1 @@
+"""The self-check: small uses of each form, compared with the portable operator."""

@@ -1,0 +1,1 @@
+"""Each operator's fused forms, and its rows of the table."""

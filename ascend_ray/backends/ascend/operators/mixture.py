@@ -1,0 +1,154 @@
+"""Experts as grouped products, and the exchange of tokens between their ranks."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.ascend import mc2
+from ascend_ray.backends.ascend.checks import cases
+from ascend_ray.backends.ascend.chips import A2_A3, ONLY_310P
+from ascend_ray.backends.ascend.device import AscendDevice
+from ascend_ray.backends.ascend.forms import Form, Operator
+from ascend_ray.backends.ascend.operators.products import COUNTS, CUMULATIVE, GROUPED_PRODUCT, Groups
+from ascend_ray.backends.op_specs import Mixture, Mlp, OpSpec
+from ascend_ray.backends.operands import Arrivals, Batch, Experts, RoutingRule
+from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.parallel.mesh import Mesh
+
+
+def run(
+    backend: AscendDevice,
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    addend: Tensor | None,
+    batch: Batch,
+) -> Tensor:
+    products = (backend.forms.choose(GROUPED_PRODUCT, stack.scheme) for stack in (experts.gate_up, experts.down))
+    if any(form is GROUPED_PRODUCT.last_resort for form in products):
+        upright = Experts(experts.gate_up.upright(), experts.down.upright(), experts.first, experts.total)
+        return PortableBackend.experts(backend, x, ids, weights.float(), upright, addend, batch)
+    if len(experts.down.data) == experts.total:
+        out = _all_here(backend, x, ids, weights.to(x.dtype), experts)
+    else:
+        out = backend.forms.choose(REMOTE_EXPERTS, None).run(backend, x, ids, weights.to(x.dtype), experts)
+    return out if addend is None else out + addend
+
+
+def run_sorted(backend: AscendDevice, rows: Tensor, experts: Experts, groups: Groups) -> Tensor:
+    first, second = (backend.forms.choose(GROUPED_PRODUCT, stack.scheme) for stack in (experts.gate_up, experts.down))
+    activated = backend.swiglu(first.run(backend, rows, experts.gate_up, groups))
+    return second.run(backend, activated, experts.down, groups)
+
+
+def _sort_and_run(
+    backend: AscendDevice, x: Tensor, ids: Tensor, experts: Experts, first: int, total: int
+) -> tuple[Tensor, Tensor]:
+    """The results in order of expert, and each choice's place among them."""
+    count = len(experts.down.data)
+    kind = COUNTS if backend.card.traits.has_expert_counts and count > 1 else CUMULATIVE
+    rows, places, sizes, _ = backend.ops.npu_moe_init_routing_v2(
+        x.contiguous(),
+        ids.contiguous(),
+        active_num=ids.numel(),
+        expert_num=total,
+        expert_tokens_num_type=kind,
+        expert_tokens_num_flag=True,
+        active_expert_range=[first, first + count],
+    )
+    return run_sorted(backend, rows, experts, Groups(sizes.long(), kind)), places
+
+
+def _all_here(backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    results, places = _sort_and_run(backend, x, ids, experts, 0, len(experts.down.data))
+    out: Tensor = backend.ops.npu_moe_token_unpermute(results, places, weights)
+    return out
+
+
+def _skip_remote(backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """Rows past the groups are undefined. A remote choice points at one of its own token's, with no weight."""
+    results, places = _sort_and_run(backend, x, ids, experts, experts.first, experts.total)
+    places = places.view(ids.shape)
+    is_remote, stand_in = places < 0, places.amax(dim=1, keepdim=True)
+    places = torch.where(is_remote, stand_in.clamp(min=0), places).flatten()
+    out: Tensor = backend.ops.npu_moe_token_unpermute(results, places, weights.masked_fill(is_remote, 0))
+    return out.masked_fill(stand_in < 0, 0)
+
+
+def _compute_remote(backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """A remote choice takes an expert that is here, with no weight."""
+    local = (ids - experts.first).clamp(0, len(experts.down.data) - 1)
+    return _all_here(backend, x, local, weights.masked_fill(local + experts.first != ids, 0), experts)
+
+
+def _swiglu(backend: AscendDevice, gate_up: Tensor) -> Tensor:
+    activated: Tensor = backend.ops.npu_swiglu(gate_up)
+    return activated
+
+
+def _gather(
+    backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
+) -> Callable[[], Arrivals]:
+    return PortableBackend.dispatch(backend, x, ids, weights.float(), mesh, rule, batch)
+
+
+def _all_to_all(
+    backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, mesh: Mesh, rule: RoutingRule, batch: Batch
+) -> Callable[[], Arrivals]:
+    if arrivals := mc2.dispatch(backend.ops, backend.comms.experts, x, ids, weights, mesh, rule, batch):
+        return lambda: arrivals
+    return _gather(backend, x, ids, weights, mesh, rule, batch)
+
+
+def _widths(spec: OpSpec) -> list[int]:
+    return [2 * spec.width] if isinstance(spec, Mlp | Mixture) else []
+
+
+SWIGLU = Operator[int, Tensor](
+    "SwiGLU",
+    _widths,
+    [
+        Form(name="swiglu", run=_swiglu, calls=("npu_swiglu",), chips=A2_A3, cases=cases.MLP),
+        Form(
+            name="swiglu",
+            run=_swiglu,
+            calls=("npu_swiglu",),
+            chips=ONLY_310P,
+            serves=lambda columns: columns % 32 == 0,
+            shapes="Widths that are multiples of 16",
+            cases=cases.MLP,
+        ),
+    ],
+    PortableBackend.swiglu,
+)
+REMOTE_EXPERTS = Operator[None, Tensor](
+    "Skipping other ranks' experts",
+    lambda spec: [None] if isinstance(spec, Mixture) and spec.has_remote_experts else [],
+    [
+        Form(
+            name="remote_experts",
+            run=_skip_remote,
+            calls=("npu_moe_init_routing_v2", "npu_moe_token_unpermute"),
+            needs=("experts",),
+            cases=cases.REMOTE_EXPERTS,
+        )
+    ],
+    _compute_remote,
+)
+EXCHANGE = Operator[None, Callable[[], Arrivals]](
+    "Tokens between experts' ranks",
+    lambda spec: [],  # all ranks of a group must try it together, which `check_mc2` does
+    [
+        Form(
+            name="mc2",
+            run=_all_to_all,
+            calls=("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"),
+            chips=A2_A3,
+            shapes="Small steps, where [all-to-all](parallel.md#data-parallelism) is chosen",
+            needs=("experts", "integer_experts"),
+        )
+    ],
+    _gather,
+)

@@ -1,0 +1,229 @@
+"""Products with weights, and the layouts that they want. Weights are loaded in the portable layout.
+
+int8 inputs are used with int8 weights. With 4 bits, and in a 310P's linear layers, the documented operators take the
+inputs as floats, which is only more exact.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ascend_ray.backends.ascend.checks import cases
+from ascend_ray.backends.ascend.chips import A2_A3, ONLY_310P
+from ascend_ray.backends.ascend.device import NZ_FORMAT, NZ_TILE, AscendDevice
+from ascend_ray.backends.ascend.forms import Form, Operator
+from ascend_ray.backends.op_specs import IntegerProduct, Mixture, Mlp, OpSpec
+from ascend_ray.backends.operands import Matrix
+from ascend_ray.backends.portable import integers
+from ascend_ray.checkpoint.schemes import Scheme
+
+CUMULATIVE, COUNTS = 0, 1
+_INTEGER_TOLERANCE = 0.1  # rounding inputs to int8, or not, moves an expert's result by up to about 0.04
+
+
+class Groups(NamedTuple):
+    sizes: Tensor  # each expert's rows
+    kind: int  # CUMULATIVE or COUNTS
+
+
+def _int8_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Tensor:
+    x = x.contiguous()
+    if weight.static_input:
+        inverse, offset, scale = weight.static_input
+        rounded, scales = backend.ops.npu_quantize(x, inverse, offset, torch.qint8, -1, False), scale.repeat(len(x))
+    else:
+        rounded, scales = backend.ops.npu_dynamic_quant(x)
+    options = {"pertoken_scale": scales, "bias": weight.offsets, "output_dtype": x.dtype}
+    out: Tensor = backend.ops.npu_quant_matmul(rounded, weight.data, weight.scales, **options)
+    return out
+
+
+def _lay_out_int8_linear(backend: AscendDevice, matrix: Matrix) -> None:
+    if matrix.static_input:
+        scale, offset = matrix.static_input
+        matrix.offsets = (-int(offset) * matrix.data.sum(dim=1)).int()
+        inverse, shift = (torch.full((matrix.columns,), each).to(backend.dtype) for each in (1 / scale, offset))
+        undone = 1 / inverse[:1].float()  # the operator wants the input's type, which has rounded the inverse
+        matrix.static_input = tuple(each.to(backend.device) for each in (inverse, shift, undone))
+    matrix.data, matrix.scales = matrix.data.T, matrix.scales.flatten()
+
+
+def _weight_only_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Tensor:
+    assert weight.scheme
+    group = weight.scheme.group if weight.scheme.group < weight.columns else 0
+    out: Tensor = backend.ops.npu_weight_quant_batchmatmul(
+        x.contiguous(), weight.data, weight.scales, antiquant_group_size=group
+    )
+    return out
+
+
+def _lay_out_weight_only_linear(backend: AscendDevice, matrix: Matrix) -> None:
+    matrix.data, matrix.scales = _by_column(backend, matrix), matrix.scales.T.to(backend.dtype).contiguous()
+
+
+def _grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, groups: Groups, **options: Any) -> Tensor:
+    products: list[Tensor] = backend.ops.npu_grouped_matmul(
+        [rows],
+        [stack.data],
+        group_list=groups.sizes,
+        group_list_type=groups.kind,
+        group_type=0,
+        split_item=2,
+        **options,
+    )
+    return products[0]
+
+
+def _int8_grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, groups: Groups) -> Tensor:
+    rounded, scales = backend.ops.npu_dynamic_quant(rows)
+    options = {"scale": [stack.scales], "per_token_scale": [scales]}
+    return _grouped(backend, rounded, stack, groups, output_dtype=rows.dtype, **options)
+
+
+def _lay_out_int8_stack(backend: AscendDevice, stack: Matrix) -> None:
+    _transpose_stack(backend, stack, torch.float32 if backend.dtype == torch.float16 else backend.dtype)
+
+
+def _weight_only_grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, groups: Groups) -> Tensor:
+    options = {"antiquant_scale": [stack.scales], "antiquant_offset": [stack.offsets]}
+    return _grouped(backend, rows, stack, groups, output_dtype=rows.dtype, **options)
+
+
+def _lay_out_weight_only_stack(backend: AscendDevice, stack: Matrix) -> None:
+    _transpose_stack(backend, stack, backend.dtype)
+    stack.offsets = torch.zeros_like(stack.scales)
+
+
+def _tiled_grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, groups: Groups) -> Tensor:
+    out: Tensor = backend.ops.npu_quant_grouped_matmul_dequant(rows, stack.data, stack.scales, groups.sizes)
+    return out
+
+
+def _lay_out_tiled_stack(backend: AscendDevice, stack: Matrix) -> None:
+    _tile(backend, stack)
+    stack.scales = stack.scales.squeeze(2)
+
+
+def _tile(backend: AscendDevice, matrix: Matrix) -> None:
+    matrix.data = backend.ops.npu_format_cast(matrix.data, NZ_FORMAT)
+
+
+def _transpose_stack(backend: AscendDevice, stack: Matrix, scale_type: torch.dtype) -> None:
+    stack.data = torch.stack([_by_column(backend, stack[expert]) for expert in range(len(stack.data))])
+    stack.scales = stack.scales.mT.squeeze(1).to(scale_type).contiguous()
+
+
+def _by_column(backend: AscendDevice, matrix: Matrix) -> Tensor:
+    assert matrix.scheme
+    values = integers.whole_values(matrix).T
+    packed: Tensor = (
+        values if matrix.scheme.bits == 8 else backend.ops.npu_convert_weight_to_int4pack(values.int().contiguous())
+    )
+    return packed
+
+
+def _takes_int8(scheme: Scheme | None) -> bool:
+    return bool(scheme and (scheme.bits, scheme.group) == (8, 0) and scheme.inputs != "float")
+
+
+def _never(backend: AscendDevice, *arguments: object) -> Tensor:
+    raise AssertionError("without a grouped product, the experts are portable as a whole")
+
+
+def _weight_sizes(spec: OpSpec) -> list[tuple[int, int]]:
+    return [(2 * spec.width, spec.hidden_size)] if isinstance(spec, Mlp | Mixture) else []
+
+
+FLOAT_WEIGHTS = Operator[tuple[int, int], None](
+    "Layout of float weights",
+    _weight_sizes,
+    [
+        Form(
+            name="nz_weights",
+            run=_tile,
+            calls=("npu_format_cast",),
+            chips=ONLY_310P,
+            serves=lambda sizes: not any(size % NZ_TILE for size in sizes),
+            shapes="Sizes that are multiples of 16",
+            cases=cases.FLOAT_WEIGHTS,
+        )
+    ],
+    lambda backend, matrix: None,
+)
+INTEGER_LINEAR = Operator[Scheme, Tensor](
+    "Integer linear layer",
+    lambda spec: [spec.scheme] if isinstance(spec, IntegerProduct) else [],
+    [
+        Form(
+            name="integer_linear",
+            run=_int8_linear,
+            lay_out=_lay_out_int8_linear,
+            calls=("npu_dynamic_quant", "npu_quantize", "npu_quant_matmul"),
+            chips=A2_A3,
+            serves=_takes_int8,
+            shapes="W8A8",
+            cases=cases.INTEGER_LINEAR,
+        ),
+        Form(
+            name="integer_linear",
+            run=_weight_only_linear,
+            lay_out=_lay_out_weight_only_linear,
+            calls=("npu_weight_quant_batchmatmul",),
+            shapes="Any, with inputs as floats",
+            cases=cases.INTEGER_LINEAR,
+        ),
+    ],
+    lambda backend, x, weight: integers.multiply(x, weight),
+)
+GROUPED_PRODUCT = Operator[Scheme | None, Tensor](
+    "Experts",
+    lambda spec: [None, *spec.schemes] if isinstance(spec, Mixture) else [],
+    [
+        Form(
+            name="experts",
+            run=_grouped,
+            calls=("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"),
+            serves=lambda scheme: scheme is None,
+            shapes="Float weights",
+            cases=cases.EXPERTS,
+        ),
+        Form(
+            name="integer_experts",
+            run=_int8_grouped,
+            lay_out=_lay_out_int8_stack,
+            calls=("npu_dynamic_quant", "npu_grouped_matmul"),
+            chips=A2_A3,
+            serves=_takes_int8,
+            shapes="W8A8",
+            needs=("experts",),
+            cases=cases.INTEGER_EXPERTS,
+            tolerance=_INTEGER_TOLERANCE,
+        ),
+        Form(
+            name="integer_experts",
+            run=_weight_only_grouped,
+            lay_out=_lay_out_weight_only_stack,
+            calls=("npu_grouped_matmul",),
+            chips=A2_A3,
+            serves=bool,
+            shapes="Other integer weights, with inputs as floats",
+            needs=("experts",),
+            cases=cases.INTEGER_EXPERTS,
+            tolerance=_INTEGER_TOLERANCE,
+        ),
+        Form(
+            name="integer_experts",
+            run=_tiled_grouped,
+            lay_out=_lay_out_tiled_stack,
+            calls=("npu_quant_grouped_matmul_dequant",),
+            chips=ONLY_310P,
+            serves=bool,
+            shapes="W8A8",
+            needs=("experts",),
+            cases=cases.INTEGER_EXPERTS,
+            tolerance=_INTEGER_TOLERANCE,
+        ),
+    ],
+    _never,
+)

@@ -1,0 +1,76 @@
+"""Sliding-window attention on the A2 and A3.
+
+The pages behind a window belong to other sequences by now, and a mask does not stop a NaN in them. So each sequence's
+page table is cut to begin at the first page that it sees, and its length is counted from there.
+"""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ascend_ray.backends.ascend.device import AscendDevice
+from ascend_ray.backends.ascend.operators import fused_attention as fused
+from ascend_ray.backends.operands import Batch, KeyValueCache
+
+Ints = NDArray[np.int32]
+
+
+def attend_mixed(backend: AscendDevice, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
+    """The documentation has the band ignored for one-token queries, but vllm-ascend decodes this way."""
+    pages, lengths = _visible_pages(backend, cache, batch)
+    options = fused.mixed(batch) | fused.causal(backend, cache.window)
+    return fused.attend(
+        backend, query, cache.keys.flatten(2), cache.values.flatten(2), pages, lengths, scale, **options
+    )
+
+
+def attend_by_sequence(
+    backend: AscendDevice, query: Tensor, cache: KeyValueCache, batch: Batch, scale: float
+) -> Tensor:
+    """As documented: a band for chunks, and a mask of its own for each one-token query."""
+    assert cache.window
+    pages, lengths = _visible_pages(backend, cache, batch)
+    stored, page_size, outputs = (cache.keys.flatten(2), cache.values.flatten(2)), cache.keys.shape[1], []
+    for rows, chunk in fused.equal_chunks(query, batch):
+        options = fused.causal(backend, cache.window)
+        if chunk.shape[1] == 1:
+            behind = (batch.lengths[rows] - cache.window).clamp(min=0) % page_size
+            places = torch.arange(pages.shape[1] * page_size, dtype=torch.int32, device=backend.device)
+            options = {"atten_mask": places < behind.view(-1, 1, 1, 1)}
+        outputs.append(
+            fused.attend(backend, chunk, *stored, pages[rows], lengths[rows], scale, input_layout="BSND", **options)
+        )
+    return fused.join(outputs)
+
+
+def _visible_pages(backend: AscendDevice, cache: KeyValueCache, batch: Batch) -> tuple[Tensor, list[int]]:
+    assert cache.window
+    window, page_size, table = cache.window, cache.keys.shape[1], batch.page_table
+    if batch.is_decode:
+        first_ends, longest = batch.lengths, 1
+        lengths = backend.graphs.host_lengths(batch, _decode_lengths(window, page_size))
+    else:
+        counts = np.diff(batch.host_query_starts)
+        first_ends, longest = batch.lengths - (batch.query_starts[1:] - batch.query_starts[:-1]) + 1, int(counts.max())
+        lengths = _from_first_page(window + counts - 1, page_size, batch.host_lengths).tolist()
+    count = min(table.shape[1], -(-(window + longest - 2) // page_size) + 1)
+    steps = backend.constant(
+        ("window", window, page_size, count), lambda: torch.arange(count, device=backend.device) * page_size - window
+    )
+    columns = (first_ends.clamp(min=window)[:, None] + steps) // page_size
+    return table.gather(1, columns.clamp(max=table.shape[1] - 1)), lengths
+
+
+@functools.cache
+def _decode_lengths(window: int, page_size: int) -> Callable[[Ints], Ints]:
+    """The same object for all layers, so that a replay works it out once."""
+    return functools.partial(_from_first_page, window, page_size)
+
+
+def _from_first_page(seen: Ints | int, page_size: int, lengths: Ints) -> Ints:
+    shortened: Ints = lengths - np.maximum(lengths - seen, 0) // page_size * page_size
+    return shortened

@@ -1,0 +1,39 @@
+"""Every operator that has a fused form. Selection, the self-check, `doctor` and docs/ascend.md all read this."""
+
+from typing import Any
+
+from ascend_ray.backends.ascend.forms import Form, Operator
+from ascend_ray.backends.ascend.operators import (
+    attention,
+    delta_rule,
+    latent,
+    mixture,
+    norms,
+    products,
+    rotary,
+    routing,
+    sampling,
+)
+
+# The self-check takes them in this order, so one may rely on those above it.
+OPERATORS: list[Operator[Any, Any]] = [
+    norms.NORM,
+    norms.ADD_NORM,
+    mixture.SWIGLU,
+    rotary.ROTARY,
+    rotary.LONE_ROTARY,
+    attention.CACHE_WRITE,
+    attention.ATTENTION,
+    latent.LATENT_ATTENTION,
+    latent.INDEXER,
+    delta_rule.DELTA_RULE,
+    routing.ROUTING,
+    products.GROUPED_PRODUCT,
+    mixture.REMOTE_EXPERTS,
+    products.FLOAT_WEIGHTS,
+    products.INTEGER_LINEAR,
+    sampling.SAMPLING,
+    mixture.EXCHANGE,
+]
+FORMS: list[Form[Any, Any]] = [form for operator in OPERATORS for form in operator.forms]
+NAMES = list(dict.fromkeys(form.name for form in FORMS))
