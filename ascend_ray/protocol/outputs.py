@@ -46,7 +46,7 @@ class EngineStats(Struct, array_like=True):
     waiting: int = 0
     cache_usage: float = 0.0
     queued_tokens: int = 0  # of prompts, still to be read
-    # The rest count from the previous frame, and go to only one of the gateways.
+    # The rest count from the previous outputs, and go to only one of the gateways.
     step_tokens: int = 0
     preemptions: int = 0
     prefix_queries: int = 0
@@ -66,7 +66,7 @@ class EngineOutputs(Struct, tag=True, omit_defaults=True):
     sequences: list[SequenceOutput]
     stats: EngineStats
     dp_rank: int = 0
-    received: int = 0  # this gateway's sequences, since the previous frame
+    received: int = 0  # this gateway's sequences, since the previous outputs
     admitted: list[str] = []  # sent before their first step, in case it is the engine's last
     returned: list[str] = []
     kv_loads: dict[str, Transfer] = {}  # by sequence: the ranks are ready for its cache

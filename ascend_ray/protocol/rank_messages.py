@@ -1,4 +1,4 @@
-"""What an engine and the ranks of its group say to each other. A rank answers every order, in turn."""
+"""What an engine and the ranks of its group say to each other. A rank answers every step, in turn."""
 
 from msgspec import Struct
 
@@ -18,7 +18,7 @@ class Hello(Struct, tag=True):
 
 
 class Join(Struct, tag=True):
-    """Connect to the other ranks. The answer is Room."""
+    """Connect to the other ranks, and go through the phases of start-up. The last ends with an EngineInfo."""
 
     launch: Launch
     rank: int
@@ -26,36 +26,25 @@ class Join(Struct, tag=True):
 
 
 class Room(Struct, tag=True):
+    """What a rank can hold. The engine answers with the limits that all ranks can meet, and all their fallbacks."""
+
     limits: Limits
     fallbacks: dict[str, str] = {}
 
 
-class Load(Struct, tag=True):
-    """Read the weights, with the limits that all ranks can meet and all their fallbacks. The answer is Done."""
-
-    limits: Limits
-    fallbacks: dict[str, str]
+class Loaded(Struct, tag=True):
+    """The engine answers when every rank has its weights."""
 
 
-class Measure(Struct, tag=True):
-    """The answer is Room."""
-
-
-class Capture(Struct, tag=True):
-    """Allocate the caches and capture the graphs. The answer is WarmUp, with the sizes and caches of this rank."""
-
-    limits: Limits
-
-
-class WarmUp(Struct, tag=True):
-    """With the graphs that all ranks have, and the caches of each rank of this DP rank. The answer is EngineInfo."""
+class Captured(Struct, tag=True):
+    """The engine answers with the graphs that all ranks have, and the caches of each rank of this DP rank."""
 
     graph_sizes: list[int]
     shards: list[list[CacheShard]] = []
 
 
-class Done(Struct, tag=True):
-    """Also the answer to a Step. Only one rank of each DP rank has its result."""
+class Done(Struct, tag=True, omit_defaults=True):
+    """The answer to a Step. Only one rank of each DP rank has its result."""
 
     result: StepResult | None = None
     expert_load: list[int] | None = None
@@ -64,7 +53,7 @@ class Done(Struct, tag=True):
 class Alive(Struct, tag=True):
     """Sent every second during start-up."""
 
-    percent_loaded: int
+    percent_loaded: int | None  # while it reads weights
 
 
 class Put(Struct, tag=True):
@@ -86,5 +75,6 @@ class Stuck(Struct, tag=True):
     message: str
 
 
-ToRank = Join | Load | Measure | Capture | WarmUp | Step | Put
-FromRank = Hello | Room | WarmUp | Done | EngineInfo | Alive | Put | Take | RankEvent | Stuck | Failure | LogLine
+PhaseResult = Room | Loaded | Captured
+ToRank = Join | PhaseResult | Step | Put
+FromRank = Hello | PhaseResult | Done | EngineInfo | Alive | Put | Take | RankEvent | Stuck | Failure | LogLine

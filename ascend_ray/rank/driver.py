@@ -22,9 +22,7 @@ def begin_startup(launch: Launch, mesh: Mesh, isa: str | None = None) -> RankSta
 def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
     """For an engine that has a single rank."""
     startup = begin_startup(launch, Mesh.of(launch))
-    startup.check_operators()
-    startup.load(startup.budget.limits, startup.fallbacks)
-    info = startup.warm_up(startup.capture(startup.measure()), [startup.shards()])
+    info = startup.run()
     return startup.runner, info
 
 

@@ -36,7 +36,7 @@ class RankService:
         self._connection, self._place = connection, place
         self._commands = wire.Inbox(connection, rank_messages.ToRank, "the engine")
         self._sending = threading.Lock()
-        self._percent_loaded = 0
+        self._percent_loaded: int | None = None
 
     def run(self) -> None:
         try:
@@ -81,21 +81,11 @@ class RankService:
             startup = begin_startup(launch, mesh, _common_isa(join))
             largest = _largest_message(startup, mesh)
             startup.backend.comms = connect_communicators(startup, join, self, largest)
-            startup.check_operators()
-            load: rank_messages.Load = self._ask(rank_messages.Room(startup.budget.limits, startup.fallbacks))
-        if source and launch.settings.model.load_format != "dummy":
-            source.fetch_weights()
-        startup.load(load.limits, load.fallbacks, self._track)
-        self._ask(rank_messages.Done())
-        capture: rank_messages.Capture = self._ask(rank_messages.Room(startup.measure()))
-        warm_up: rank_messages.WarmUp = self._ask(
-            rank_messages.WarmUp(startup.capture(capture.limits), [startup.shards()])
-        )
-        self._send(startup.warm_up(warm_up.graph_sizes, warm_up.shards))
+            self._send(startup.run(self._ask, source.fetch_weights if source else None, self._track))
         return startup.runner, mesh
 
     def _find_model(self, launch: Launch) -> tuple[Launch, ModelSource | None]:
-        """A node that lacks a hub's model gets the very revision that the gateway has."""
+        """A node that lacks a hub's model gets the very revision that the gateway has, and a source for its weights."""
         folder = Path(launch.folder)
         with contextlib.suppress(UserError):
             if (folder / "config.json").exists() and (launch.revision is None or index_tensors(folder)):
@@ -105,11 +95,14 @@ class RankService:
         if not launch.settings.parallel.ray_address:
             return launch, None
         source = ModelSource.from_settings(launch.settings.replace(revision=launch.revision))
-        return structs.replace(launch, folder=str(source.fetch_config())), source
+        launch = structs.replace(launch, folder=str(source.fetch_config()))
+        return launch, None if launch.settings.model.load_format == "dummy" else source
 
     def _ask(self, message: object) -> Any:
         self._send(message)
-        return self._commands.take()
+        answer = self._commands.take()
+        self._percent_loaded = None
+        return answer
 
     def _send(self, message: object) -> None:
         with self._sending:

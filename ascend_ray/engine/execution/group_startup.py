@@ -1,5 +1,6 @@
-"""Leads the ranks of a group through their start-up, phase by phase."""
+"""The engine's part in the start-up of a group: after each of the ranks' phases, it tells them what all can do."""
 
+import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -24,16 +25,11 @@ def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
     rendezvous = _Rendezvous(ranks, max(launches[0].settings.scheduler.stall_timeout, _LEAST_PATIENCE_S))
     hellos: list[rank_messages.Hello] = rendezvous.ask([])
     ranks.places = {rank: hello.place for rank, hello in enumerate(hellos)}
-    rooms = rendezvous.ask([rank_messages.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])
-    fallbacks = {name: problem for room in rooms for name, problem in room.fallbacks.items()}
-    with progress("Loading weights, in percent of each rank's", 100 * len(ranks)) as advance:
-        rendezvous.ask([rank_messages.Load(_common_limits(rooms), fallbacks)] * len(ranks), advance)
-    rooms = rendezvous.ask([rank_messages.Measure()] * len(ranks))
-    captured = rendezvous.ask([rank_messages.Capture(_common_limits(rooms))] * len(ranks))
-    sizes = sorted(set.intersection(*(set(each.graph_sizes) for each in captured)))
-    meshes = (Mesh.of(launch, rank) for rank, launch in enumerate(launches))
-    shards = ([own for rank in mesh.model_parallel_group for own in captured[rank].shards] for mesh in meshes)
-    infos: list[EngineInfo] = rendezvous.ask([rank_messages.WarmUp(sizes, each) for each in shards])
+    results = rendezvous.ask([rank_messages.Join(launch, rank, hellos) for rank, launch in enumerate(launches)])
+    meshes = [Mesh.of(launch, rank) for rank, launch in enumerate(launches)]
+    while not isinstance(results[0], EngineInfo):
+        results = rendezvous.ask(_agree(results, meshes))
+    infos: list[EngineInfo] = results
     return structs.replace(
         max(infos, key=lambda info: info.weight_bytes),
         state_bytes=max(info.state_bytes for info in infos),
@@ -44,6 +40,18 @@ def start_group(ranks: RankSockets, launches: Sequence[Launch]) -> EngineInfo:
         fallbacks={name: problem for info in infos for name, problem in info.fallbacks.items()},
         dp_size=launches[0].dp_size,
     )
+
+
+def _agree(results: list[Any], meshes: list[Mesh]) -> Sequence[rank_messages.PhaseResult]:
+    """From the result of each rank, what each goes on with."""
+    if isinstance(results[0], rank_messages.Room):
+        fallbacks = {name: problem for room in results for name, problem in room.fallbacks.items()}
+        return [rank_messages.Room(_common_limits(results), fallbacks)] * len(results)
+    if isinstance(results[0], rank_messages.Captured):
+        sizes = sorted(set.intersection(*(set(each.graph_sizes) for each in results)))
+        shards = ([own for rank in mesh.model_parallel_group for own in results[rank].shards] for mesh in meshes)
+        return [rank_messages.Captured(sizes, each) for each in shards]
+    return results
 
 
 def _common_limits(rooms: list[rank_messages.Room]) -> Limits:
@@ -58,9 +66,12 @@ class _Rendezvous:
         self._ranks, self._patience = ranks, patience
         self._values: dict[str, bytes] = {}
         self._takers: defaultdict[str, list[int]] = defaultdict(list)
-        self._percents = [0] * len(ranks)
 
-    def ask(self, commands: Sequence[object], advance: Callable[[int], None] = lambda amount: None) -> list[Any]:
+    def ask(self, commands: Sequence[object]) -> list[Any]:
+        with contextlib.closing(_LoadProgress(len(self._ranks))) as loading:
+            return self._gather(commands, loading)
+
+    def _gather(self, commands: Sequence[object], loading: "_LoadProgress") -> list[Any]:
         ranks = self._ranks
         answers: dict[int, Any] = {}
         for rank, command in enumerate(commands):
@@ -70,8 +81,7 @@ class _Rendezvous:
             for rank, message in ranks.receive(1.0):
                 heard[rank] = time.monotonic()
                 if isinstance(message, rank_messages.Alive):
-                    advance(message.percent_loaded - self._percents[rank])
-                    self._percents[rank] = message.percent_loaded
+                    loading.record(rank, message.percent_loaded)
                 elif isinstance(message, rank_messages.Put | rank_messages.Take):
                     self._serve_store(rank, message)
                 else:
@@ -89,3 +99,21 @@ class _Rendezvous:
         if message.key in self._values:
             for taker in self._takers.pop(message.key, []):
                 self._ranks.send(taker, self._values[message.key])
+
+
+class _LoadProgress:
+    """Shown from the first heartbeat of a rank that is reading weights."""
+
+    def __init__(self, ranks: int) -> None:
+        self._percents, self._shown = [0] * ranks, contextlib.ExitStack()
+        self._advance: Callable[[int], None] | None = None
+
+    def record(self, rank: int, percent: int | None) -> None:
+        if percent is not None:
+            label, total = "Loading weights, in percent of each rank's", 100 * len(self._percents)
+            self._advance = self._advance or self._shown.enter_context(progress(label, total))
+            self._advance(percent - self._percents[rank])
+            self._percents[rank] = percent
+
+    def close(self) -> None:
+        self._shown.close()

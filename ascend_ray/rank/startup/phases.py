@@ -1,9 +1,11 @@
 """Takes a rank from settings to ready: budget, back end, weights, caches, graphs, warm-up."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from ascend_ray.backends import create_backend
 from ascend_ray.backends.base import Backend
@@ -17,6 +19,7 @@ from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.events import EngineInfo, Place
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
+from ascend_ray.protocol.rank_messages import Captured, Loaded, Room
 from ascend_ray.protocol.transfer import CacheShard
 from ascend_ray.rank.features.registry import build_features
 from ascend_ray.rank.planning.budget import Budget, budget_for_host, describe_cuts
@@ -36,8 +39,6 @@ from ascend_ray.rank.transfer.sender import KVSender
 
 
 class RankStartup:
-    """Its phases are called in order. The ranks of a group agree on each one's result before the next."""
-
     def __init__(self, launch: Launch, mesh: Mesh, isa: str | None = None) -> None:
         self._launch, self._settings, self._mesh = launch, launch.settings, mesh
         self._stopwatch = Stopwatch()
@@ -53,6 +54,23 @@ class RankStartup:
         self._require_fit()
         folder, steps = self._settings.observability.profile, self._settings.observability.profile_steps
         self._profile = Profile(self.backend, folder, steps, mesh.rank) if folder else None
+
+    def run(
+        self,
+        agree: Callable[[Any], Any] = lambda own: own,
+        fetch_weights: Callable[[], object] | None = None,
+        track: Tracker = progress,
+    ) -> EngineInfo:
+        """All the phases. `agree` turns this rank's result of one into the group's, with which the next begins."""
+        self.check_operators()
+        room: Room = agree(Room(self.budget.limits, self.fallbacks))
+        if fetch_weights:
+            fetch_weights()
+        self.load(room.limits, room.fallbacks, track)
+        agree(Loaded())
+        room = agree(Room(self.measure()))
+        captured: Captured = agree(Captured(self.capture(room.limits), [self.shards()]))
+        return self.warm_up(captured.graph_sizes, captured.shards)
 
     def prepare_all_to_all(self) -> bool:
         """Whether tokens can reach their experts that way. It is called before any communicator is made."""
