@@ -8,6 +8,7 @@ from ascend_ray.api import schemas
 from ascend_ray.api.common.readers import Readers
 from ascend_ray.api.http.errors import json_response
 from ascend_ray.gateway.service import Service
+from ascend_ray.protocol.control import ResetPrefixCache, StartProfile, StopProfile
 
 
 def add_operator_routes(app: FastAPI, service: Service, readers: Readers) -> None:
@@ -46,3 +47,22 @@ def add_operator_routes(app: FastAPI, service: Service, readers: Readers) -> Non
     @app.post("/is_scaling_elastic_ep")
     async def is_scaling_elastic_ep() -> Response:
         return json_response({"is_scaling_elastic_ep": service.is_resizing})
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache(reset_running_requests: bool = False, reset_external: bool = False) -> Response:
+        """On every replica of every model. No cache lies outside them, so `reset_external` adds nothing."""
+        await service.call(ResetPrefixCache(reset_running_requests), service.gateways)
+        return json_response({"success": True})
+
+    if profiled := [each for each in service.gateways if each.model.settings.observability.profiler_config]:
+
+        @app.post("/start_profile")
+        async def start_profile() -> Response:
+            await service.call(StartProfile(), profiled)
+            return Response()
+
+        @app.post("/stop_profile")
+        async def stop_profile() -> Response:
+            """Answers when every rank has written its trace."""
+            await service.call(StopProfile(), profiled)
+            return Response()

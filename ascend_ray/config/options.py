@@ -12,6 +12,7 @@ from msgspec import inspect
 
 from ascend_ray.config.engine import EngineSettings, Speculation
 from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.profiler import read_profiler_config
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
 from ascend_ray.config.vllm_options import IGNORED, IGNORED_SPECULATION, UNSUPPORTED
@@ -86,6 +87,11 @@ def resolve(settings_type: type[Resolved], given: Mapping[str, Any], *, as_flags
         values["speculative_config"] = _read_speculation(
             values["speculative_config"], spell("speculative_config", as_flags)
         )
+    if profiler := values.pop("profiler_config", None):
+        if issubclass(settings_type, ServerSettings):
+            values["profiler_config"] = read_profiler_config(profiler, spell("profiler_config", as_flags))
+        else:
+            log.warning("%s is ignored: only a server has its routes", spell("profiler_config", as_flags))
     settings = settings_type.from_flat(**values)
     _check_combinations(settings, as_flags)
     return settings

@@ -1,10 +1,12 @@
-"""The step loop: plans step n + 1 while step n runs, and sends each gateway one frame per step."""
+"""The step loop: plans step n + 1 while step n runs, and sends each gateway one message per step."""
 
 import queue
 import threading
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any, NamedTuple
 
 from ascend_ray.console import log
 from ascend_ray.engine.cache.leases import LeaseEvent, Leases
@@ -29,6 +31,11 @@ class _Command(NamedTuple):
     gateway: Subscriber
 
 
+class _Task(NamedTuple):
+    action: Callable[[list[Scheduler]], Any]
+    done: Future[Any]
+
+
 class _Flight(NamedTuple):
     dp_ranks: list[int]  # that have work in the step
     planned_at: float
@@ -36,7 +43,7 @@ class _Flight(NamedTuple):
     num_draft_tokens: int
 
 
-_Event = _Command | ExecutorOutput | RankEvent | Exception
+_Event = _Command | _Task | ExecutorOutput | RankEvent | Exception
 
 
 class EngineLoop:
@@ -66,26 +73,56 @@ class EngineLoop:
         self._draft_length = DraftLength(limits, adaptive=speculation.adaptive) if speculation else None
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
         self._subscribers = Subscribers()
-        self._sequence_outputs: list[list[SequenceOutput]] = [
-            [] for _ in self._schedulers
-        ]  # yet to be told, by DP rank
-        self._aborted: set[str] = set()  # since the last frame, so outputs of theirs may still be waiting
+        self._sequence_outputs: list[list[SequenceOutput]] = [[] for _ in self._schedulers]  # not yet published
+        self._aborted: set[str] = set()  # since the last publishing, so outputs of theirs may still be waiting
         self._is_in_pool = launch.transfer is not None
         self.stats = [EngineStats() for _ in self._schedulers]  # the latest
         self.last_step_time = 0.0
         self.failure: str | None = None
         self.stopped = threading.Event()
+        self._ended = Future[None]()  # the same, for waiting on it along with other futures
+        self._pauses = 0
+        self._awaiting_pause: list[Future[None]] = []
         threading.Thread(target=self._run, name="scheduler", daemon=True).start()
         executor.start(self._events.put)
 
     def handle(self, command: EngineCommand | None, gateway: Subscriber) -> None:
-        """Safe from any thread. A gateway's first order is Subscribe, and None says that it has gone."""
+        """Safe from any thread. A gateway's first command is Subscribe, and None says that it has gone."""
         self._events.put(_Command(command, gateway))
 
     def stop(self, reason: str) -> None:
-        """No frame is sent after this returns."""
+        """Nothing is published after this returns."""
         self._events.put(EngineError(reason))
         self.stopped.wait()
+
+    def run_on_schedulers(self, action: Callable[[list[Scheduler]], Any]) -> Future[Any]:
+        """On the loop's thread. During a pause, the gateways hear of its changes before the future is done."""
+        self._events.put(task := _Task(action, Future()))
+        return task.done
+
+    def pause(self) -> Future[None]:
+        """No step is planned until a matching `resume`. The future is done once none is in flight."""
+        paused = Future[None]()
+
+        def begin(schedulers: list[Scheduler]) -> None:
+            self._pauses += 1
+            self._awaiting_pause.append(paused)
+
+        self.run_on_schedulers(begin)
+        return paused
+
+    def resume(self) -> None:
+        def end(schedulers: list[Scheduler]) -> None:
+            self._pauses -= 1
+
+        self.run_on_schedulers(end)
+
+    def result(self, future: Future[Any], deadline: float) -> Any:
+        """Raises TimeoutError at the deadline, and EngineError if the engine stops first."""
+        wait([future, self._ended], max(0, deadline - time.monotonic()), FIRST_COMPLETED)
+        if self._ended.done() and not future.done():
+            raise EngineError(self.failure)
+        return future.result(timeout=0)
 
     def _run(self) -> None:
         try:
@@ -97,6 +134,7 @@ class EngineLoop:
             log.exception("The engine has stopped")
             self.failure = f"the engine has stopped: {type(error).__name__}: {error}"
         self.stopped.set()
+        self._ended.set_result(None)
 
     def _turn(self) -> None:
         loads, stepped = [], False
@@ -113,6 +151,8 @@ class EngineLoop:
             elif isinstance(event, Compiled):
                 for scheduler in self._schedulers:
                     scheduler.release(event.grammar_id)
+            elif isinstance(event, _Task):
+                self._run_task(event)
             else:
                 self._handle(*event)
             event = None if self._events.empty() else self._events.get()
@@ -121,15 +161,24 @@ class EngineLoop:
                 own += scheduler.settle_transfers()
 
         planned = []
-        while len(self._in_flight) < self._most_in_flight and (steps := self._plan()):
+        while not self._pauses and len(self._in_flight) < self._most_in_flight and (steps := self._plan()):
             planned.append(steps)
         if must_publish_first := any(scheduler.has_urgent_outputs for scheduler in self._schedulers):
             self._publish(loads)
         for each in planned:
             self.executor.submit(each)
-        # A frame tells the gateway that we are alive, so none is sent while a step is merely under way.
+        # Outputs tell the gateway that we are alive, so none are sent while a step is merely under way.
         if not must_publish_first and (stepped or any(self._sequence_outputs) or not self._in_flight):
             self._publish(loads)
+        while self._awaiting_pause and not self._in_flight:
+            self._awaiting_pause.pop().set_result(None)
+
+    def _run_task(self, task: _Task) -> None:
+        result = task.action(self._schedulers)
+        if not self._in_flight:
+            self._subscribers.include_all_next()
+            self._publish([])
+        task.done.set_result(result)
 
     def _plan(self) -> list[Step] | None:
         num_draft_tokens = (
@@ -172,9 +221,8 @@ class EngineLoop:
                 if earlier := subscribers.owners.get(request.id):  # from a connection whose end is yet to be noticed
                     self._handle(Abort([request.id]), earlier)
             if any(request.id in self._aborted for request in command.sequences):
-                self._publish(
-                    []
-                )  # while those ids have no owner, or outputs of an earlier run would pass for the new one's
+                # While those ids have no owner, or outputs of an earlier run would pass for the new one's.
+                self._publish([])
             for request in command.sequences:
                 subscribers.accept(gateway, request.dp_rank, request.id)
                 self._schedulers[request.dp_rank].add(request, command.table)

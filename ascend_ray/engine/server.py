@@ -1,15 +1,19 @@
 """What gateways connect to. It outlasts the engines that it serves, as when a group is rebuilt or resized."""
 
+import contextlib
 import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from ascend_ray.engine.control import EngineControl
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.subscribers import Subscriber
-from ascend_ray.protocol.commands import EngineCommand, Resize, Subscribe
-from ascend_ray.protocol.events import EngineEvent, EngineInfo, Failure, LogLine, Notice
+from ascend_ray.errors import EngineError
+from ascend_ray.protocol.commands import EngineCommand, Subscribe
+from ascend_ray.protocol.control import Call
+from ascend_ray.protocol.events import Busy, EngineEvent, EngineInfo, Failure, LogLine, Notice
 from ascend_ray.transport import wire
 
 _DRAIN_PERIOD_S = 0.1
@@ -17,17 +21,19 @@ _DRAIN_PERIOD_S = 0.1
 
 class EngineServer:
     def __init__(self, *, rebuilds: bool = False) -> None:
-        """Its supervisor takes the `events`, and `rebuilds` says whether a new engine follows a failed one."""
+        """Its supervisor takes the `failures`, and `rebuilds` says whether a new engine follows a failed one."""
         self.rebuilds = rebuilds
-        self.events: queue.SimpleQueue[Resize | Failure] = queue.SimpleQueue()
+        self.failures: queue.SimpleQueue[Failure] = queue.SimpleQueue()
+        self.control = EngineControl(self.announce)
         self.engine: EngineLoop | None = None
         self._info: EngineInfo | None = None
         self._notice = Notice("ready")
+        self._busy_until = 0.0
         self._gateways: list[wire.Outbox] = []
         self._lock = threading.RLock()
 
     def serve(self, engine: EngineLoop, info: EngineInfo) -> None:
-        with self._lock:
+        with self.control.adopting(engine), self._lock:
             self.withdraw("the group is being replaced")
             self.engine, self._info = engine, info
             self.announce(info)
@@ -54,8 +60,10 @@ class EngineServer:
         with self._lock:
             if isinstance(event, Notice):
                 if self._notice.state == "draining":
-                    event = Notice("draining", event.problem)
-                self._notice = Notice(event.state)
+                    return
+                self._notice = event
+            elif isinstance(event, Busy):
+                self._busy_until = time.monotonic() + event.seconds
             for gateway in self._gateways:
                 gateway.send(event)
 
@@ -70,15 +78,18 @@ class EngineServer:
         subscriber: Subscriber = outbox.send
         with self._lock:
             self._gateways.append(outbox)
-            if self._info:
+            if self._notice.state != "ready":
                 outbox.send(self._notice)
+            if self._info:
                 outbox.send(self._info)
+            if (busy_seconds := self._busy_until - time.monotonic()) > 0:
+                outbox.send(Busy(busy_seconds))
         on_joined()
         engine = None
         try:
-            for command in wire.Inbox(connection, EngineCommand | Resize, "a gateway"):
-                if isinstance(command, Resize):
-                    self._begin_resize(command, outbox)
+            for command in wire.Inbox(connection, EngineCommand | Call, "a gateway"):
+                if isinstance(command, Call):
+                    threading.Thread(target=self._answer, args=(command, outbox), name="control", daemon=True).start()
                     continue
                 if isinstance(command, Subscribe):
                     with self._lock:
@@ -93,14 +104,22 @@ class EngineServer:
             if engine:
                 engine.handle(None, subscriber)
 
-    def _begin_resize(self, command: Resize, asker: wire.Outbox) -> None:
+    @contextlib.contextmanager
+    def resizing(self) -> Iterator[None]:
+        """Every gateway hears of it, and only one at a time gets in."""
         with self._lock:
-            if self._notice.state == "ready":
-                self.announce(Notice("resizing"))
-                self.events.put(command)
-            else:
-                why = f"it is {self._notice.state}"
-                asker.send(Notice(self._notice.state, Failure(f"the group cannot be resized: {why}", user_error=True)))
+            if self._notice.state == "resizing":
+                raise EngineError("a resize is already under way")
+            if self._notice.state == "draining":
+                raise EngineError("the group cannot be resized: it is being removed")
+            self.announce(Notice("resizing"))
+        try:
+            yield
+        finally:
+            self.announce(Notice("ready"))
+
+    def _answer(self, call: Call, gateway: wire.Outbox) -> None:
+        gateway.send(self.control.answer(call))
 
     def _watch(self, engine: EngineLoop) -> None:
         engine.stopped.wait()
@@ -109,4 +128,4 @@ class EngineServer:
                 self.engine = self._info = None
                 restarting = self.rebuilds or self._notice.state == "resizing"
                 self.announce(failure := Failure(str(engine.failure), restarting=restarting))
-                self.events.put(failure)
+                self.failures.put(failure)

@@ -45,11 +45,14 @@ class InProcessLauncher:
 
 def start_engine(launch: Launch) -> tuple[EngineLoop, EngineInfo]:
     """With its one rank in this process."""
-    from ascend_ray.rank.driver import run_steps, start_rank  # imports torch, which the engine of a group does without
+    from ascend_ray.rank.driver import (  # imports torch, which the engine of a group does without
+        run_steps,
+        start_worker,
+    )
 
-    runner, info = start_rank(launch)
+    worker, info = start_worker(launch)
     gc.freeze()  # or each full collection would pause a step to walk all of torch
-    return EngineLoop(InProcess(partial(run_steps, runner), runner.take_expert_load), info.limits, launch), info
+    return EngineLoop(InProcess(partial(run_steps, worker), worker.runner.take_expert_load), info.limits, launch), info
 
 
 def start_group_engine(launches: Sequence[Launch], connections: list[socket.socket]) -> tuple[EngineLoop, EngineInfo]:

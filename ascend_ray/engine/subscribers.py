@@ -43,6 +43,12 @@ class Subscribers:
         self.owners[sequence_id] = gateway
         self._feeds[gateway][dp_rank].pending.received += 1
 
+    def include_all_next(self) -> None:
+        """Even a gateway with nothing in them gets the next outputs, which may be the last for a long time."""
+        for feeds in self._feeds.values():
+            for feed in feeds:
+                feed.sent_at = 0.0
+
     def publish(self, dp_rank: int, outputs: EngineOutputs) -> None:
         owners, all_pending = self.owners, {gateway: feeds[dp_rank].pending for gateway, feeds in self._feeds.items()}
         for sequence_id in outputs.admitted:

@@ -1,6 +1,7 @@
 """Keeps an engine behind its server: starts it, resizes it and, if so asked, rebuilds it after a failure."""
 
 import secrets
+import threading
 from collections.abc import Callable
 
 from msgspec import structs
@@ -8,8 +9,8 @@ from msgspec import structs
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import RankLauncher, describe_failure
-from ascend_ray.protocol.commands import Resize
-from ascend_ray.protocol.events import EngineInfo, Notice
+from ascend_ray.protocol.control import Resize
+from ascend_ray.protocol.events import EngineInfo, Failure
 from ascend_ray.protocol.launch import Launch
 
 
@@ -19,34 +20,71 @@ class Supervisor:
     ) -> None:
         self._server, self._launcher, self._on_ready = server, launcher, on_ready
         self._engine: EngineLoop | None = None  # whose ranks hold devices, even if it has failed
+        self._building = threading.Lock()
+        self._first_size: int | None = None  # asked for before there was an engine
+        self._has_started = False
+        self._starting = threading.Lock()  # guards those two
+        self._fatal: Exception | None = None
+        server.control.replica_handlers[Resize] = self._on_resize
+
+    def sized(self, launch: Launch) -> Launch:
+        """The pool may have been resized before this replica came."""
+        return _with_dp_size(launch, self._first_size or launch.dp_size)
 
     def start(self, launch: Launch) -> None:
-        """Any present engine serves until the new one is ready."""
-        engine, self.info = self._launcher.start(launch)
-        self._server.serve(engine, self.info)
-        self._stop_ranks()
-        # Gateways go on checking requests against the first engine's context.
-        settings = launch.settings.replace(max_model_len=self.info.limits.max_model_len)
-        self._engine, self._launch = engine, structs.replace(launch, settings=settings)
-        self._on_ready(self.info)
+        self._build(self.sized(launch))
+        with self._starting:
+            self._has_started = True
+        if self._first_size and self._first_size != self._launch.dp_size:
+            self._on_resize(Resize(self._first_size))
 
     def run(self) -> None:
         """Returns, with the devices freed, after a failure that is not to be mended here."""
         while True:
-            if isinstance(event := self._server.events.get(), Resize):
-                problem = None
-                try:
-                    self._resize(event.dp_size)
-                except Exception as error:
-                    problem = describe_failure(error)
-                    if not self._engine:
-                        self.start(self._launch)
-                self._server.announce(Notice("ready", problem))
-            elif not (event.restarting and self._server.engine):  # or a resize has replaced the one that failed
-                self._stop_ranks()
-                if not self._server.rebuilds:
-                    return
-                self.start(self._launch)
+            failure = self._server.failures.get()
+            with self._building:
+                if self._fatal:
+                    raise self._fatal
+                if not (failure.restarting and self._server.engine):  # or a resize has replaced the one that failed
+                    self._stop_ranks()
+                    if not self._server.rebuilds:
+                        return
+                    self._build(self._launch)
+
+    def _build(self, launch: Launch) -> None:
+        """Any present engine serves until the new one is ready."""
+        engine, info = self._launcher.start(launch)
+        try:
+            self._server.serve(engine, info)
+        except Exception:
+            self._launcher.stop(engine)
+            raise
+        self._stop_ranks()
+        # Gateways go on checking requests against the first engine's context.
+        settings = launch.settings.replace(max_model_len=info.limits.max_model_len)
+        self._engine, self.info, self._launch = engine, info, structs.replace(launch, settings=settings)
+        self._on_ready(info)
+
+    def _on_resize(self, operation: Resize) -> None:
+        with self._starting:
+            if not self._has_started:
+                self._first_size = operation.dp_size
+                return
+        with self._server.resizing(), self._building:
+            try:
+                self._resize(operation.dp_size)
+            except Exception as error:
+                if not self._engine:
+                    self._restore()
+                raise describe_failure(error).as_error() from None
+
+    def _restore(self) -> None:
+        """The old size, after a resize in place has failed."""
+        try:
+            self._build(self._launch)
+        except Exception as error:
+            self._fatal = error
+            self._server.failures.put(Failure.of(error))
 
     def _stop_ranks(self) -> None:
         if self._engine:
@@ -57,14 +95,14 @@ class Supervisor:
         old = self._launch
         if dp_size == old.dp_size:
             return
-        new = structs.replace(with_dp_size(old, dp_size), name=secrets.token_hex(8))
+        new = structs.replace(_with_dp_size(old, dp_size), name=secrets.token_hex(8))
         if not self._launcher.check_resize(old, self.info, new):
             self._server.withdraw("the group is being resized in place")
             self._stop_ranks()
-        self.start(new)
+        self._build(new)
 
 
-def with_dp_size(launch: Launch, dp_size: int) -> Launch:
+def _with_dp_size(launch: Launch, dp_size: int) -> Launch:
     settings = launch.settings.replace(data_parallel_size=dp_size)
     ranks_on_host = launch.ranks_on_host + settings.total_ranks - launch.settings.total_ranks
     return structs.replace(launch, settings=settings, dp_size=dp_size, ranks_on_host=ranks_on_host)

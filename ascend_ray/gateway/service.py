@@ -12,9 +12,7 @@ from ascend_ray.errors import EngineError, RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.metrics import exposition
 from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
-from ascend_ray.protocol.commands import Resize
-
-_RESIZE_POLL_S = 0.1
+from ascend_ray.protocol.control import Operation, Resize
 
 
 class GatewayReport(msgspec.Struct):
@@ -89,7 +87,7 @@ class Service:
             replicas = gateway.router.replicas
             counts = Counter({(pool.role, "ready"): 0 for pool in gateway.model.pools})
             counts.update((replica.role, replica.state) for replica in replicas)
-            silence = max((replica.silence(now) for replica in replicas), default=0)
+            silence = max((replica.stall(now) for replica in replicas), default=0)
             gateway.metrics.observe_replicas(counts, silence, gateway.router.held)
         return GatewayReport(
             self._name, self.load, exposition.collect([each.metrics.registry for each in self.gateways])
@@ -112,19 +110,18 @@ class Service:
             raise RequestError("only a model served with --enable-expert-parallel can be resized")
         if self.is_resizing:
             raise EngineError("a resize is already under way")
-        router = gateway.router
-        if not (replicas := {target.replica for target in router.ready(gateway.model.pools[-1].role)}):
+        if not gateway.router.ready(role := gateway.model.pools[-1].role):
             raise EngineError("no replica is ready")
-        for replica in replicas:
-            replica.is_resizing = True
-            replica.send(Resize(dp_size))
-        while any(replica.is_resizing and replica in router.replicas for replica in replicas):
-            await asyncio.sleep(_RESIZE_POLL_S)
-        for replica in replicas:
-            if failure := replica.resize_failure:
-                raise (RequestError if failure.user_error else EngineError)(failure.message)
-            if not replica.info or replica.info.dp_size != dp_size:
-                raise EngineError(f"{replica} was lost while it was being resized")
+        await gateway.router.control.call(Resize(dp_size), [role])
+
+    async def call(self, operation: Operation, gateways: list[Gateway]) -> None:
+        """On all pools of these models. A failure of one model does not keep it from the others."""
+        calls = (each.router.control.call(operation, [pool.role for pool in each.model.pools]) for each in gateways)
+        for gateway, outcome in zip(gateways, await asyncio.gather(*calls, return_exceptions=True), strict=True):
+            if isinstance(outcome, RequestError | EngineError):
+                raise type(outcome)(f"{gateway.model.names[0]}, {outcome}")
+            if isinstance(outcome, BaseException):
+                raise outcome
 
     async def _reports(self, *, with_metrics: bool) -> list[GatewayReport]:
         """This gateway's comes first."""

@@ -13,6 +13,7 @@ import psutil
 from ascend_ray.errors import EngineError
 from ascend_ray.host import system
 from ascend_ray.launch.registry import ReplicaEntry
+from ascend_ray.protocol.control import Operation
 from ascend_ray.protocol.events import EngineInfo, Failure
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.transport import greeting, wire
@@ -91,6 +92,9 @@ class ChildEngine:
     def on_loss(self, reason: str) -> None:
         self._is_lost = True
         self._on_loss(reason)
+
+    async def store_wanted(self, operation: Operation) -> None:
+        """The child outlasts its groups, and remembers it for them."""
 
     async def wake(self) -> None:
         """It never scales to zero."""

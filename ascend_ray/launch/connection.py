@@ -9,9 +9,12 @@ from ascend_ray.gateway.routing.replicas import Replica
 from ascend_ray.gateway.routing.router import Router
 from ascend_ray.launch.log_relay import repeat
 from ascend_ray.launch.summary import log_notices
+from ascend_ray.protocol.control import Reply
 from ascend_ray.protocol.events import EngineEvent, EngineInfo, Failure, LogLine, Notice
 from ascend_ray.protocol.outputs import EngineOutputs
 from ascend_ray.transport import wire
+
+_Event = EngineEvent | Reply | LogLine
 
 
 class ReplicaConnection:
@@ -26,7 +29,7 @@ class ReplicaConnection:
     ) -> None:
         """`on_close` is called before the router is told. If the end is final, there is no use in dialling again."""
         self._router, self._replica, self._explain_loss, self._on_close = router, replica, explain_loss, on_close
-        self._protocol = wire.MessageProtocol(EngineEvent | LogLine, self._on_event, self._on_lost, str(replica))
+        self._protocol = wire.MessageProtocol(_Event, self._on_event, self._on_lost, str(replica))
         self._is_closed = False
         self.introduced = asyncio.Event()
         self.logs_ready = True  # not for the replicas that the start-up summary describes
@@ -51,7 +54,7 @@ class ReplicaConnection:
         if not self._is_closed:
             self._protocol.transport.write(wire.pack(command))
 
-    def _on_event(self, event: EngineEvent | LogLine) -> None:
+    def _on_event(self, event: _Event) -> None:
         if self._is_closed:
             return
         if isinstance(event, EngineOutputs):

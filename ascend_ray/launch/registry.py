@@ -5,6 +5,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
+from ascend_ray.protocol.control import Operation
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.transport.sockets import Endpoint
 
@@ -29,6 +30,9 @@ class Registry(Protocol):
 
     def on_loss(self, reason: str) -> None:
         """A replica has gone, and the router is about to hear of it."""
+
+    async def store_wanted(self, operation: Operation) -> None:
+        """For the replicas that come later. Each must be listed before it reads this, so that none misses a change."""
 
     async def wake(self) -> None:
         """A request waits for a pool that may have scaled to zero."""

@@ -41,8 +41,4 @@ class Handover(Struct, tag=True):
     problem: str | None = None
 
 
-class Resize(Struct, tag=True):
-    dp_size: int
-
-
 EngineCommand = Subscribe | Submit | Abort | Recall | Renew | Handover

@@ -7,9 +7,7 @@ from msgspec import Struct, field
 
 from ascend_ray.errors import EngineError, UserError
 from ascend_ray.protocol.limits import Limits
-from ascend_ray.protocol.outputs import (
-    EngineOutputs,
-)
+from ascend_ray.protocol.outputs import EngineOutputs
 from ascend_ray.transport.sockets import Endpoint
 
 
@@ -49,7 +47,12 @@ class EngineInfo(Struct, tag=True):
 
 class Notice(Struct, tag=True):
     state: Literal["ready", "resizing", "draining"]
-    problem: "Failure | None" = None  # with "ready": why a resize failed
+
+
+class Busy(Struct, tag=True):
+    """A control call holds the steps up for at most this long, so the silence is no stall. Zero ends it."""
+
+    seconds: float
 
 
 class Failure(Struct, tag=True):
@@ -78,4 +81,4 @@ class LogLine(Struct, tag=True):
     request_id: str
 
 
-EngineEvent = EngineInfo | EngineOutputs | Notice | Failure
+EngineEvent = EngineInfo | EngineOutputs | Notice | Busy | Failure

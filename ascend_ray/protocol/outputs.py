@@ -36,7 +36,7 @@ class SequenceOutput(Struct, array_like=True):
     token_ids: list[int]
     scores: list[TokenLogprobs] | None = None
     prompt_scores: list[TokenLogprobs] | None = None  # the next of prompt tokens 1, 2, ...
-    admission: Admission | None = None  # on the first update only
+    admission: Admission | None = None  # on the first output only
     finish_reason: FinishReason | None = None
     pooled: bytes | None = None  # float32
 
@@ -60,8 +60,8 @@ class EngineStats(Struct, array_like=True):
     host_seconds: float = 0.0
 
 
-class EngineOutputs(Struct, tag=True, omit_defaults=True):
-    """Sent after every step, for all of one gateway's streams."""
+class EngineOutputs(Struct, tag="Out", rename={"sequences": "seqs"}, omit_defaults=True):
+    """Sent after every step, for all of one gateway's streams. So the names that it always carries are short."""
 
     sequences: list[SequenceOutput]
     stats: EngineStats

@@ -1,7 +1,8 @@
-"""What an engine and the ranks of its group say to each other. A rank answers every step, in turn."""
+"""What an engine and the ranks of its group say to each other. A rank answers every step and call, in turn."""
 
 from msgspec import Struct
 
+from ascend_ray.protocol.control import Call, Reply
 from ascend_ray.protocol.events import EngineInfo, Failure, LogLine, Place
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
@@ -76,5 +77,5 @@ class Stuck(Struct, tag=True):
 
 
 PhaseResult = Room | Loaded | Captured
-ToRank = Join | PhaseResult | Step | Put
-FromRank = Hello | PhaseResult | Done | EngineInfo | Alive | Put | Take | RankEvent | Stuck | Failure | LogLine
+ToRank = Join | PhaseResult | Step | Call | Put
+FromRank = Hello | PhaseResult | Done | Reply | EngineInfo | Alive | Put | Take | RankEvent | Stuck | Failure | LogLine

@@ -1,13 +1,16 @@
-"""Starts a rank for its device, and feeds it steps."""
+"""Starts a rank for its device, and feeds it steps and control calls."""
 
 import time
 from collections.abc import Callable
 
 from ascend_ray.backends.ascend.card import is_ascend
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.control import Call, Reply
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.steps import RankEvent, Step, StepResult
+from ascend_ray.rank import operations
+from ascend_ray.rank.operations import Worker
 from ascend_ray.rank.startup.card import CardStartup
 from ascend_ray.rank.startup.phases import RankStartup
 from ascend_ray.rank.step.runner import Runner
@@ -19,20 +22,27 @@ def begin_startup(launch: Launch, mesh: Mesh, isa: str | None = None) -> RankSta
     return (CardStartup if is_ascend(launch.settings.device.kind) else RankStartup)(launch, mesh, isa)
 
 
-def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
+def start_worker(launch: Launch) -> tuple[Worker, EngineInfo]:
     """For an engine that has a single rank."""
     startup = begin_startup(launch, Mesh.of(launch))
     info = startup.run()
-    return startup.runner, info
+    return Worker(startup.runner, startup.profiler), info
+
+
+def start_rank(launch: Launch) -> tuple[Runner, EngineInfo]:
+    """For a caller that submits the steps itself."""
+    worker, info = start_worker(launch)
+    return worker.runner, info
 
 
 def run_steps(
-    runner: Runner,
-    take: Callable[[float | None], Step | None],
+    worker: Worker,
+    take: Callable[[float | None], Step | Call | None],
     deliver: Callable[[StepResult], None],
-    report: Callable[[RankEvent], None],
+    report: Callable[[RankEvent | Reply], None],
 ) -> None:
-    """Forever. `take(timeout)` gives the next step. One that comes while the device still works is queued behind."""
+    """Forever. `take(timeout)` gives the next step or call. A step that comes while the device works is queued."""
+    runner, profiler = worker
     runner.bind_thread()
     for feature in runner.features.all:
         feature.report = report
@@ -46,8 +56,11 @@ def run_steps(
             step = take(None)
         if step is None:
             continue
-        if runner.profile and runner.profile.steps_left and (step.req_indices or step.dp_tokens):
-            with runner.profile.around(step):
+        if type(step) is Call:
+            runner.flush()
+            report(operations.answer(step, worker))
+        elif profiler.recording and (step.req_indices or step.dp_tokens):
+            with profiler.around(step):
                 runner.submit(step, deliver)
         else:
             runner.submit(step, deliver)

@@ -22,9 +22,9 @@ from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.steps import StepResult
 from ascend_ray.rank.driver import begin_startup, run_steps
 from ascend_ray.rank.features.prompt_logprobs import SCORED_ROWS
+from ascend_ray.rank.operations import Worker
 from ascend_ray.rank.startup.communicators import connect_communicators, probe_nodes
 from ascend_ray.rank.startup.phases import RankStartup
-from ascend_ray.rank.step.runner import Runner
 from ascend_ray.transport import sockets, wire
 
 _HEARTBEAT_S = 1.0
@@ -41,16 +41,18 @@ class RankService:
     def run(self) -> None:
         try:
             with self._heartbeat():
-                runner, mesh = self._start()
+                worker, mesh = self._start()
             gc.freeze()  # or each full collection would pause a step to walk all of torch
 
             def deliver(result: StepResult) -> None:
                 if mesh.tensor_rank == 0:
-                    self._send(rank_messages.Done(result if mesh.is_last_stage else None, runner.take_expert_load()))
+                    self._send(
+                        rank_messages.Done(result if mesh.is_last_stage else None, worker.runner.take_expert_load())
+                    )
                 else:
                     self._send(rank_messages.Done())
 
-            run_steps(runner, self._commands.take, deliver, self._send)
+            run_steps(worker, self._commands.take, deliver, self._send)
         except EOFError:
             return
         except Exception as error:
@@ -69,7 +71,7 @@ class RankService:
     def take(self, key: str) -> bytes:
         return bytes(self._ask(rank_messages.Take(key)).value)
 
-    def _start(self) -> tuple[Runner, Mesh]:
+    def _start(self) -> tuple[Worker, Mesh]:
         with sockets.open_port(self._place.address) as probe:
             join: rank_messages.Join = self._ask(
                 rank_messages.Hello(self._place, available_isas(), probe.getsockname()[1])
@@ -82,7 +84,7 @@ class RankService:
             largest = _largest_message(startup, mesh)
             startup.backend.comms = connect_communicators(startup, join, self, largest)
             self._send(startup.run(self._ask, source.fetch_weights if source else None, self._track))
-        return startup.runner, mesh
+        return Worker(startup.runner, startup.profiler), mesh
 
     def _find_model(self, launch: Launch) -> tuple[Launch, ModelSource | None]:
         """A node that lacks a hub's model gets the very revision that the gateway has, and a source for its weights."""

@@ -41,7 +41,9 @@ class Unpacker:
     def feed(self, data: bytes) -> list[Any]:
         pending, messages = self._pending, []
         pending += data
-        while len(pending) >= _LENGTH.size and len(pending) >= (end := _LENGTH.size + _LENGTH.unpack_from(pending)[0]):
+        while (size := len(pending)) >= _LENGTH.size:
+            if size < (end := _LENGTH.size + _LENGTH.unpack_from(pending)[0]):
+                break
             try:
                 messages.append(self._decoder.decode(pending[_LENGTH.size : end]))
             except _UNREADABLE as error:

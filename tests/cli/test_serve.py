@@ -1,5 +1,6 @@
 """A server's life: starting, refusing to start, idling, draining and dying."""
 
+import gzip
 import json
 import os
 import signal
@@ -89,6 +90,7 @@ def test_https_and_a_drain_that_runs_out(tiny, tmp_path, replicas):
     tls = ssl.create_default_context(cafile=certificate)
     flags = "-dp", replicas, "--ssl-keyfile", key, "--ssl-certfile", certificate, "--shutdown-timeout", 0
     with Server(tiny("chat"), *flags, tls=tls) as server:
+        assert server.status("/start_profile", body={}) == 404  # without --profiler-config
         assert server.stream(COMPLETIONS, KETTLE | APPLES | {"max_tokens": 1})[0]["choices"][0]["text"] == " apple"
         with server.open(COMPLETIONS, ENDLESS) as response:
             processes = server.children()
@@ -102,7 +104,9 @@ def configured(tiny, tmp_path_factory):
     defaults = {"top_k": 1, "max_new_tokens": 7}
     folder = copy_with(tiny("chat"), tmp_path_factory.mktemp("model"), generation_config=lambda c: c.update(defaults))
     (folder / "serve.yaml").write_text("max-model-len: 300\nmax-num-seqs: 4\n")
-    with Server(folder, "--config", folder / "serve.yaml", "--chat-template", TEMPLATE) as server:
+    profiler = "--profiler-config.profiler", "torch", "--profiler-config.torch_profiler_dir", folder / "traces"
+    with Server(folder, "--config", folder / "serve.yaml", "--chat-template", TEMPLATE, *profiler) as server:
+        server.traces = folder / "traces"
         yield server
 
 
@@ -148,3 +152,18 @@ def test_an_idle_server_sleeps(configured):
         return len(history) > 20 and history[-1] == history[-20] and all(t.status() == "sleeping" for t in threads)
 
     wait_until(nothing_ran_for_twenty_polls)
+
+
+def test_the_routes_that_trace_and_reset(configured):
+    def cached_tokens():
+        usage = configured.post(COMPLETIONS, {"prompt": list(range(40))})["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert configured.status("/start_profile", body=b"") == 200
+    assert [cached_tokens(), cached_tokens()] == [0, 32]
+    assert configured.post("/reset_prefix_cache", b"") == {"success": True}
+    assert cached_tokens() == 0
+    assert configured.status("/stop_profile", body=b"") == 200
+    [trace] = configured.traces.iterdir()
+    assert gzip.decompress(trace.read_bytes()).count(b'"prefill 40"') == 2
+    assert "reset_running_requests" in configured.refused("/reset_prefix_cache?reset_running_requests=maybe", b"")

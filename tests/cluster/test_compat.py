@@ -37,6 +37,8 @@ def exercise_store(compat, living):
     import msgspec
 
     from ascend_ray.cluster.serve.store import PoolStore
+    from ascend_ray.errors import EngineError
+    from ascend_ray.protocol.control import Resize, StartProfile, StopProfile
     from ascend_ray.transport.sockets import Endpoint
     from tests.support.fleet import ANY_ENGINE
 
@@ -53,6 +55,12 @@ def exercise_store(compat, living):
     assert [store.description(), store.description()] == [None, None]
     store.describe(ANY_ENGINE)
     assert store.description() == ANY_ENGINE
+    for operation in (StartProfile(), Resize(2), StopProfile()):
+        store.want(operation)
+    assert store.wanted() == [Resize(2), StopProfile()]
+    compat.store_put("pool/wanted/weights", msgspec.msgpack.encode({"operation": {"type": "Later"}, "since": 0.0}))
+    with pytest.raises(EngineError, match="cannot read the pool's state: wanted/weights"):
+        store.wanted()
     store.erase()
     assert compat.store_keys("pool/") == []
 

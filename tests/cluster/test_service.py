@@ -29,7 +29,12 @@ RESUMED = "ascend_ray:requests_resumed_total"
 
 
 @pytest.fixture(scope="module")
-def server(tiny, seeing):
+def traces(tmp_path_factory):
+    return tmp_path_factory.mktemp("traces")
+
+
+@pytest.fixture(scope="module")
+def server(tiny, seeing, traces):
     small = {"max-num-seqs": 2, "prefill-replicas": 1, "stall-timeout": 60}
     dense = small | {"model": str(tiny("chat")), "max-waiting-requests": 2, "resume-streams": False}
     latent = small | {
@@ -58,6 +63,8 @@ def server(tiny, seeing):
             "--log-format",
             "json",
         ),
+        *("--profiler-config", json.dumps({"profiler": "torch", "torch_profiler_dir": str(traces)})),
+        *("--profiler-config.max_iterations", 2, "--seed", 1),
     ]
     with Server(tiny("hybrid-chat"), *flags, key="sk-kept-from-ray") as running:
         yield running
@@ -75,6 +82,12 @@ def await_full_strength(server, gone):
         return len(ready) == 3 and gone not in [each["id"] for each in ready]
 
     wait_until(lambda: all(is_whole() for _ in range(4)), timeout=180)
+
+
+def test_one_seed_gives_each_gateway_draws_of_its_own(server):
+    """It must come first, while both gateways are at their first draw."""
+    body = {"prompt": [5, 6], "max_tokens": 20, "temperature": 2, "ignore_eos": True}
+    assert len({server.post(COMPLETIONS, body)["choices"][0]["text"] for _ in range(4)}) == 4
 
 
 @pytest.mark.parametrize("model", CHECKPOINTS)
@@ -117,6 +130,19 @@ def test_a_request_id_reaches_both_engines_and_the_log_is_json(server):
     entries = [json.loads(line) for line in server.log.splitlines() if "trace-7" in line or "Ready at" in line]
     lines = [entry["message"] for entry in entries if entry.get("request_id") == "trace-7"]
     assert [line.rpartition("and ")[2] for line in lines if "engine" in line] == ["imports 100", "exports 99"]
+
+
+def test_a_reset_empties_the_prefix_caches_of_all_pools_and_models(server):
+    def cached_tokens():
+        bodies = [{"model": model, "prompt": STREAM[7:120], "max_tokens": 1} for model in CHECKPOINTS]
+        return [server.post(COMPLETIONS, body)["usage"]["prompt_tokens_details"]["cached_tokens"] for body in bodies]
+
+    cached_tokens()
+    for query in ("", "?reset_running_requests=true&reset_external=true"):
+        assert all(cached_tokens())
+        assert server.post(f"/reset_prefix_cache{query}", {}) == {"success": True}
+        assert not any(cached_tokens())
+    assert server.status("/reset_prefix_cache", body={}, key=None) == 401
 
 
 def test_embeddings(server):
@@ -171,7 +197,8 @@ def test_ray_has_a_token_and_never_sees_the_api_key(server):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_stream_outlives_its_decode_replica(server, number):
+def test_a_stream_outlives_its_decode_replica(server, traces, number):
+    assert server.status("/start_profile", body={}) == 200
     before = server.metric(RESUMED)
     grammar = {"guided_regex": "([a-z]{3}[0-9] ){5000}", "ignore_eos": False} if number == signal.SIGKILL else {}
     with undisturbed_stream(server, LONG_REPLY | grammar):
@@ -181,6 +208,15 @@ def test_a_stream_outlives_its_decode_replica(server, number):
     await_full_strength(server, victim["id"])
     wait_until(lambda: not is_alive(process))
     server.assert_no_page_is_held()
+
+    def is_every_rank_traced():
+        """The replacement too, which was not there to be asked."""
+        server.post(COMPLETIONS, {"prompt": [5], "max_tokens": 3, "n": 4, "ignore_eos": True})
+        pids = [rank["pid"] for each in server.replicas(model="hybrid") for rank in each["ranks"]]
+        return all(any(traces.glob(f"rank*-{pid}.*.gz")) for pid in pids)
+
+    wait_until(is_every_rank_traced)
+    assert server.status("/stop_profile", body={}) == 200
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -211,6 +247,9 @@ def test_a_dp_group_is_resized_beside_its_traffic(server, tiny):
     with ThreadPoolExecutor(1) as pool:
         scaled = pool.submit(server.post, "/scale_elastic_ep", {"model": "latent", "new_data_parallel_size": 2})
         wait_until(lambda: server.post("/is_scaling_elastic_ep", {}) == {"is_scaling_elastic_ep": True})
+        for _ in range(2):
+            second = {"model": "latent", "new_data_parallel_size": 3}
+            assert "a resize is already under way" in server.refused("/scale_elastic_ep", second, 503)
         results = []
         while not wait([scaled], timeout=1).done:  # the pause leaves the new ranks some time to start in
             results.append(server.scored(STREAM[len(results) % 99 :][:70], model="latent"))

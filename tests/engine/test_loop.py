@@ -28,7 +28,7 @@ def submit(max_tokens=2, may_import=False):
 
 
 def resume(engine, command, leaves_first=False):
-    """Returns the frames that the new connection gets."""
+    """Returns the outputs that the new connection gets."""
     leave, all_outputs = engine.connect(), []
     if leaves_first:
         leave()

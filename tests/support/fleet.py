@@ -32,7 +32,7 @@ class ListedRegistry:
     poll_period = 0.02
 
     def __init__(self):
-        self.entries, self.polls, self.dials = [], 0, 0
+        self.entries, self.wanted, self.polls, self.dials = [], {}, 0, 0
 
     def add(self, endpoint):
         self.entries.append(ReplicaEntry(str(endpoint), len(self.entries), endpoint))
@@ -50,6 +50,9 @@ class ListedRegistry:
 
     def on_loss(self, reason):
         pass
+
+    async def store_wanted(self, operation):
+        self.wanted[operation.state_key] = operation
 
 
 class Listener:
@@ -121,6 +124,13 @@ class Fleet(Listener):
         asyncio.run_coroutine_threadsafe(ReplicaConnection(self.router, replica).open(ours), self._loop).result()
         wait_until(lambda: replica.info)
         return group
+
+    def spawn(self, work):
+        """Returns a future of this thread's."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def call(self, operation):
+        return self.spawn(self.router.control.call(operation, [pool.role for pool in self.model.pools]))
 
     def begin(self, prompts, grammar=None, media=None, **sampling):
         async def start():

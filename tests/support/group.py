@@ -24,23 +24,53 @@ def spell_out(settings):
     return {SHORT.get(name, name): value for name, value in settings.items()}
 
 
+def small_launch(folder, transfer=None, **settings):
+    defaults = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 45, "stall_timeout": 60}
+    settings = EngineSettings.from_flat(model=str(folder), **defaults | {"cpu_threads": 1} | spell_out(settings))
+    return Launch(settings, str(folder), settings.parallel.data_parallel_size, settings.total_ranks, transfer=transfer)
+
+
+def start_on_threads(launch, ranks_per_node=64):
+    """Returns the engine, its info, and each rank's pair of sockets and thread."""
+    pairs, threads = [socket.socketpair() for _ in range(launch.settings.total_ranks)], []
+    for rank, (_, theirs) in enumerate(pairs):
+        service = RankService(theirs, Place(str(rank // ranks_per_node), "127.0.0.1", "CPU", os.getpid()))
+        threads.append(threading.Thread(target=service.run, daemon=True))
+        threads[-1].start()
+    return *start_group_engine([launch] * len(pairs), [ours for ours, _ in pairs]), pairs, threads
+
+
+def cut_off(pairs):
+    for ours, _ in pairs:
+        with contextlib.suppress(OSError):  # the engine closes them all once the first has gone
+            ours.shutdown(socket.SHUT_RDWR)
+
+
+class ThreadLauncher:
+    """A rank launcher whose starts a test can hold up."""
+
+    def __init__(self):
+        self.pairs, self.may_start, self.has_spare_devices = {}, threading.Event(), True
+        self.may_start.set()
+
+    def start(self, launch):
+        self.may_start.wait()
+        engine, info, pairs, _ = start_on_threads(launch)
+        self.pairs[engine] = pairs
+        return engine, info
+
+    def stop(self, engine):
+        cut_off(self.pairs.pop(engine))
+
+    def check_resize(self, old, info, new):
+        return self.has_spare_devices
+
+
 class ThreadGroup:
     def __init__(self, folder, ranks_per_node=64, transfer=None, **settings):
         """Ranks on different nodes talk through gloo."""
-        defaults = {"dtype": "float32", "max_num_seqs": 6, "max_num_batched_tokens": 45, "stall_timeout": 60}
-        defaults["cpu_threads"] = 1
-        settings = EngineSettings.from_flat(model=str(folder), **defaults | spell_out(settings))
-        ranks = settings.total_ranks
-        self.pairs = [socket.socketpair() for _ in range(ranks)]
-        self.threads = []
-        for rank, (_, theirs) in enumerate(self.pairs):
-            service = RankService(theirs, Place(str(rank // ranks_per_node), "127.0.0.1", "CPU", os.getpid()))
-            self.threads.append(threading.Thread(target=service.run, daemon=True))
-            self.threads[-1].start()
-        launch = Launch(
-            settings, str(folder), settings.parallel.data_parallel_size, ranks_on_host=ranks, transfer=transfer
-        )
-        self.engine, self.info = start_group_engine([launch] * ranks, [ours for ours, _ in self.pairs])
+        launch = small_launch(folder, transfer, **settings)
+        self.engine, self.info, self.pairs, self.threads = start_on_threads(launch, ranks_per_node)
         self._inbox = queue.SimpleQueue()
         self._subscriber = self._inbox.put
         self.all_outputs = []
@@ -50,9 +80,7 @@ class ThreadGroup:
         return self
 
     def __exit__(self, *exception):
-        for ours, _ in self.pairs:
-            with contextlib.suppress(OSError):  # the engine closes them all once the first has gone
-                ours.shutdown(socket.SHUT_RDWR)
+        cut_off(self.pairs)
         assert self.engine.stopped.wait(60)
 
     @property

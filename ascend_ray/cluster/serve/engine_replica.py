@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import threading
 import time
 
@@ -16,7 +17,7 @@ from ascend_ray.cluster.serve.store import PoolStore
 from ascend_ray.console import log
 from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import InProcessLauncher, RankLauncher
-from ascend_ray.engine.supervisor import Supervisor, with_dp_size
+from ascend_ray.engine.supervisor import Supervisor
 from ascend_ray.launch.log_relay import start_log
 from ascend_ray.launch.summary import log_engine
 from ascend_ray.protocol.events import EngineInfo
@@ -42,15 +43,12 @@ class EngineReplica:
         launch, address = own.launch, ray.util.get_node_ip_address()
         self._server = EngineServer()
         start_log(launch.settings.observability.log_format, self._server.relay if own.has_launcher else None)
-        endpoint = sockets.listen(address, self._server.serve_gateway, "a gateway")
-        own.store.register(serve.get_replica_context().replica_id.unique_id, endpoint)
-        launcher: RankLauncher = InProcessLauncher()
-        if own.resource_request:
-            if sibling := own.store.description():  # the pool may have been resized
-                launch = with_dp_size(launch, sibling.dp_size)
-            await_room(own.resource_request, launch.settings.total_ranks)
-            launcher = ActorLauncher(own.resource_request)
+        resources = own.resource_request
+        launcher: RankLauncher = ActorLauncher(resources) if resources else InProcessLauncher()
         self._supervisor = Supervisor(self._server, launcher, on_ready=self._describe)
+        self._join_pool(address)
+        if resources:
+            await_room(resources, self._supervisor.sized(launch).settings.total_ranks)
         self._supervisor.start(msgspec.structs.replace(launch, address=address))
         if not own.has_launcher:
             log_engine(self._supervisor.info)
@@ -77,6 +75,20 @@ class EngineReplica:
         if hasattr(self, "_limits"):
             await asyncio.to_thread(self._server.drain, self._own.drain_timeout)
             await asyncio.sleep(_LAST_MESSAGES_S)
+
+    def _join_pool(self, address: str) -> None:
+        """Listed first, so that a later change comes as a call. Calls wait, or the stored state could undo one."""
+        has_state = threading.Event()
+
+        def serve_gateway(connection: socket.socket) -> None:
+            has_state.wait()
+            self._server.serve_gateway(connection)
+
+        endpoint = sockets.listen(address, serve_gateway, "a gateway")
+        self._own.store.register(serve.get_replica_context().replica_id.unique_id, endpoint)
+        for operation in self._own.store.wanted():
+            self._server.control.run(operation)
+        has_state.set()
 
     def _describe(self, info: EngineInfo) -> None:
         self._limits = info.limits

@@ -75,7 +75,7 @@ class GatewayReplica:
             while not (info := await asyncio.to_thread(store.description)):
                 await asyncio.sleep(_POLL_S)
         assert info
-        gateway = Gateway(launch.model, text, info)
+        gateway = Gateway(launch.model, text, info, number=_own_number())
         stores = zip(launch.model.pools, launch.stores, strict=True)
         await connect_pools(
             gateway.router, {pool.role: RayRegistry(store, pools[store.name]) for pool, store in stores}
@@ -109,3 +109,10 @@ class GatewayReplica:
         if give_up:
             self._service.fail(SHUTTING_DOWN)
         return self._service.load
+
+
+def _own_number() -> int:
+    """Serve numbers a deployment's replicas from 0, and a replacement takes the free number."""
+    rank = serve.get_replica_context().rank
+    assert rank
+    return int(rank.rank)

@@ -9,6 +9,7 @@ from ray.serve.handle import DeploymentHandle
 from ascend_ray.cluster.runtime import compat
 from ascend_ray.cluster.serve.store import PoolStore
 from ascend_ray.launch.registry import ReplicaEntry
+from ascend_ray.protocol.control import Operation
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.transport import sockets
 
@@ -34,6 +35,9 @@ class RayRegistry:
     def on_loss(self, reason: str) -> None:
         """Serve replaces it."""
         self._alive = set()
+
+    async def store_wanted(self, operation: Operation) -> None:
+        await asyncio.to_thread(self._store.want, operation)
 
     async def wake(self) -> None:
         await self._deployment.wake.remote()

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import time
 from typing import Any
 
 import msgspec
@@ -9,6 +10,8 @@ import ray
 
 from ascend_ray.cluster.runtime import compat
 from ascend_ray.console import log
+from ascend_ray.errors import EngineError
+from ascend_ray.protocol.control import Operation
 from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.transport import greeting
 from ascend_ray.transport.greeting import Version, VersionMismatchError
@@ -25,6 +28,11 @@ class StoredReplica(msgspec.Struct, frozen=True):
     version: Version = greeting.UNVERSIONED
 
 
+class _Wanted(msgspec.Struct):
+    operation: Operation
+    since: float
+
+
 class PoolStore(msgspec.Struct, frozen=True):
     name: str
 
@@ -36,7 +44,7 @@ class PoolStore(msgspec.Struct, frozen=True):
             if self._put(key, entry, overwrite=False):
                 return
             holder = self._get(key, StoredReplica)
-            if holder and compat.is_dead(holder.actor) and self._put(f"heir/{holder.actor}", actor, overwrite=False):
+            if holder and compat.is_dead(holder.actor) and self._put(f"successor/{holder.actor}", actor, overwrite=False):
                 self._put(key, entry)
                 return
 
@@ -54,6 +62,16 @@ class PoolStore(msgspec.Struct, frozen=True):
             if entry.version.protocol != greeting.PROTOCOL_VERSION:
                 _log_once(f"Waiting for another replica: {VersionMismatchError(f'replica {entry.id}', entry.version)}")
         return info
+
+    def want(self, operation: Operation) -> None:
+        self._put(f"wanted/{operation.state_key}", _Wanted(operation, time.time()))
+
+    def wanted(self) -> list[Operation]:
+        """Oldest first. A replica that cannot read one must not serve, since it would differ from the others."""
+        found: dict[str, _Wanted] = {key: self._get(key, _Wanted) for key in self._keys("wanted/")}
+        if unreadable := [key for key, each in found.items() if not each]:
+            raise EngineError(f"{greeting.own_version()} cannot read the pool's state: {', '.join(unreadable)}")
+        return [each.operation for each in sorted(found.values(), key=lambda each: each.since)]
 
     def erase(self) -> None:
         compat.store_erase(f"{self.name}/")

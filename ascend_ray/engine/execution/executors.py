@@ -5,11 +5,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from ascend_ray.engine.execution.rank_sockets import RankSockets
 from ascend_ray.parallel.mesh import Mesh
+from ascend_ray.protocol.control import Call, Reply
 from ascend_ray.protocol.rank_messages import Done
 from ascend_ray.protocol.steps import RankEvent, Step, StepResult
 from ascend_ray.transport import wire
@@ -26,7 +28,8 @@ class ExecutorOutput:
 
 Emit = Callable[[ExecutorOutput | RankEvent | Exception], None]
 RunSteps = Callable[
-    [Callable[[float | None], Step | None], Callable[[StepResult], None], Callable[[RankEvent], None]], None
+    [Callable[[float | None], Step | Call | None], Callable[[StepResult], None], Callable[[RankEvent | Reply], None]],
+    None,
 ]
 
 
@@ -37,6 +40,9 @@ class Executor(Protocol):
     def submit(self, steps: list[Step]) -> None:
         """One step for each DP rank."""
 
+    def call(self, call: Call) -> list[Future[Reply]]:
+        """To every rank. One at a time, with no step in flight. The caller keeps the deadline, not the executor."""
+
     @property
     def step_age(self) -> float:
         """Seconds that a step has been running, unless the executor watches that itself."""
@@ -45,7 +51,7 @@ class Executor(Protocol):
 class InProcess:
     def __init__(self, run_steps: RunSteps, take_load: Callable[[], list[int] | None]) -> None:
         self._run_steps, self._take_load = run_steps, take_load
-        self._steps: queue.SimpleQueue[Step] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[Step | Call] = queue.SimpleQueue()
         self._started: deque[float] = deque()
 
     def start(self, report: Emit) -> None:
@@ -54,16 +60,22 @@ class InProcess:
     def submit(self, steps: list[Step]) -> None:
         self._steps.put(steps[0])
 
+    def call(self, call: Call) -> list[Future[Reply]]:
+        self._reply = Future[Reply]()
+        self._steps.put(call)
+        return [self._reply]
+
     @property
     def step_age(self) -> float:
         return time.monotonic() - min(self._started.copy(), default=time.monotonic())
 
-    def _take(self, timeout: float | None) -> Step | None:
+    def _take(self, timeout: float | None) -> Step | Call | None:
         try:
             step = self._steps.get(timeout=timeout)
         except queue.Empty:
             return None
-        self._started.append(time.monotonic())
+        if type(step) is not Call:
+            self._started.append(time.monotonic())
         return step
 
     def _run(self, report: Emit) -> None:
@@ -72,8 +84,14 @@ class InProcess:
             self._started.popleft()
             report(ExecutorOutput({0: result}, [load] if load else []))
 
+        def on_event(event: RankEvent | Reply) -> None:
+            if isinstance(event, Reply):
+                self._reply.set_result(event)
+            else:
+                report(event)
+
         try:
-            self._run_steps(self._take, deliver, report)
+            self._run_steps(self._take, deliver, on_event)
         except Exception as error:
             report(error)
 
@@ -88,6 +106,7 @@ class Group:
         self._model_parallel_size = mesh.size // mesh.dp_size
         self._answers: list[deque[Done]] = [deque() for _ in range(mesh.size)]
         self._is_wanted: deque[bool] = deque()  # for each step in flight; false for our own empty ones
+        self._replies: dict[tuple[int, int], Future[Reply]] = {}  # still to come, by call and rank
         self._sending = threading.Lock()
         self._last_progress = time.monotonic()
 
@@ -102,6 +121,14 @@ class Group:
                 step.dp_tokens, step.dp_prefills = tokens, prefills
         with self._sending:
             self._send(steps, is_wanted=True)
+
+    def call(self, call: Call) -> list[Future[Reply]]:
+        replies, data = [Future[Reply]() for _ in range(self._mesh.size)], wire.pack(call)
+        with self._sending:
+            for rank, reply in enumerate(replies):
+                self._replies[call.id, rank] = reply
+                self._ranks.send(rank, data)
+        return replies
 
     def _send(self, steps: list[Step], is_wanted: bool) -> None:
         if not self._is_wanted:
@@ -120,6 +147,8 @@ class Group:
                         self._answers[rank].append(message)
                     elif isinstance(message, RankEvent):
                         report(message)
+                    elif isinstance(message, Reply):
+                        self._replies.pop((message.id, rank)).set_result(message)
                 while all(self._answers):
                     self._finish_step(report)
                 is_busy = bool(self._is_wanted)
@@ -127,7 +156,8 @@ class Group:
                 if ranks.stuck or (is_busy and waited > self._stall_timeout):
                     raise ranks.blame(self._still_answering())
                 if not is_busy and waited > pause / 2 and self._sending.acquire(blocking=False):
-                    self._send([Step.empty()] * self._mesh.dp_size, is_wanted=False)
+                    if not self._replies:  # or it would wait behind the call, and pass for a stall
+                        self._send([Step.empty()] * self._mesh.dp_size, is_wanted=False)
                     self._sending.release()
         except Exception as error:
             ranks.close()

@@ -41,7 +41,7 @@ class RemotePrefills:
             prefill.target.replica.send(Abort([prefill.request.id]))
 
     def conclude(self, routed: RoutedRequest, output: SequenceOutput) -> None:
-        """Call with the decoder's first update, to which it adds what the prefill replica found."""
+        """Call with the decoder's first output, to which it adds what the prefill replica found."""
         if routed.prefill and output.admission and output.admission.imported:
             output.admission.cached_tokens = routed.prefill.cached_tokens
             output.prompt_scores = routed.prefill.prompt_scores

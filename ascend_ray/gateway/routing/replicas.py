@@ -1,4 +1,4 @@
-"""What a gateway knows of the replicas, from their frames."""
+"""What a gateway knows of the replicas, from their outputs."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Literal
 
 from ascend_ray.config.roles import Role
 from ascend_ray.protocol.commands import Submit
-from ascend_ray.protocol.events import EngineInfo, Failure
+from ascend_ray.protocol.events import EngineInfo
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.outputs import EngineOutputs, EngineStats
 from ascend_ray.protocol.requests import SequenceRequest, TokenTable
@@ -26,8 +26,8 @@ class Replica:
     targets: list["DPRank"] = field(default_factory=list)
     is_draining: bool = False
     is_resizing: bool = False
-    resize_failure: Failure | None = None
     silent_since: float | None = None  # while it has work
+    busy_until: float = 0.0  # with a control call
 
     @property
     def state(self) -> State:
@@ -35,6 +35,10 @@ class Replica:
 
     def silence(self, now: float) -> float:
         return 0.0 if self.silent_since is None else now - self.silent_since
+
+    def stall(self, now: float) -> float:
+        """The part of its silence that no control call explains."""
+        return max(0.0, min(self.silence(now), now - self.busy_until))
 
     def __str__(self) -> str:
         return f"{'replica' if self.role == 'both' else f'{self.role} replica'} {self.number}"

@@ -15,12 +15,14 @@ from ascend_ray.console import log
 from ascend_ray.errors import EngineError, OverloadedError
 from ascend_ray.gateway.grammars.builder import GrammarBuilder
 from ascend_ray.gateway.metrics.registry import Metrics
+from ascend_ray.gateway.routing.control import ControlCalls
 from ascend_ray.gateway.routing.policy import Routing
 from ascend_ray.gateway.routing.remote_prefill import RemotePrefills
 from ascend_ray.gateway.routing.replicas import DPRank, Replica
 from ascend_ray.gateway.routing.routed_request import RoutedRequest, find_culprits
 from ascend_ray.protocol.commands import Abort, Recall, Subscribe
-from ascend_ray.protocol.events import EngineEvent, EngineInfo, Failure
+from ascend_ray.protocol.control import Reply
+from ascend_ray.protocol.events import Busy, EngineEvent, EngineInfo, Failure
 from ascend_ray.protocol.outputs import EngineOutputs, EngineStats
 
 _TICK_S = 0.25
@@ -48,6 +50,7 @@ class Router:
         self._model, self._listener = model, listener
         self._role, self._transfer = model.pools[-1].role, model.pools[-1].transfer
         self.replicas: list[Replica] = []
+        self.control = ControlCalls(self.replicas)
         self.wake: Callable[[Role], None] = lambda role: None  # asks for a pool that may have scaled to zero
         self.refusal: str | None = None  # why no further request is taken
         self._outage = "no replica is ready"
@@ -95,7 +98,7 @@ class Router:
         for replica, own in by_replica.items():
             replica.send(Abort(own))
 
-    def on_event(self, replica: Replica, event: EngineEvent) -> None:
+    def on_event(self, replica: Replica, event: EngineEvent | Reply) -> None:
         if isinstance(event, EngineOutputs):
             self.on_outputs(replica, event)
         elif isinstance(event, EngineInfo):
@@ -109,8 +112,12 @@ class Router:
             self._dispatch(list(self._held.values()))
         elif isinstance(event, Failure):
             self._evacuate(replica, event)
+        elif isinstance(event, Reply):
+            self.control.on_reply(replica, event)
+        elif isinstance(event, Busy):
+            replica.busy_until = time.monotonic() + event.seconds
         else:
-            replica.is_resizing, replica.resize_failure = event.state == "resizing", event.problem
+            replica.is_resizing = event.state == "resizing"
             replica.is_draining = event.state == "draining"
             for target in replica.targets if replica.is_draining else []:
                 replica.send(Recall(target.dp_rank, _ALL))
@@ -119,6 +126,7 @@ class Router:
         """Nothing more may come from it, or a token could be delivered twice."""
         if replica in self.replicas:
             self.replicas.remove(replica)
+            self.control.on_loss(replica, reason)
             self._evacuate(replica, Failure(reason, planned=planned))
 
     def on_outputs(self, replica: Replica, outputs: EngineOutputs) -> None:
@@ -255,9 +263,8 @@ class Router:
         """Healthy means that steps complete while work waits. A frozen process cannot say so itself."""
         for replica in list(self.replicas):
             is_group = bool(replica.info and replica.info.ranks and replica.info.ranks[0].node)
-            if replica.silence(now) > (
-                timeout := self._model.settings.scheduler.stall_timeout + _GROUP_GRACE_S * is_group
-            ):
+            timeout = self._model.settings.scheduler.stall_timeout + _GROUP_GRACE_S * is_group
+            if replica.stall(now) > timeout:
                 replica.hang_up(f"the engine has finished no step for {timeout:g} s (--stall-timeout)")
 
     def _rebalance(self) -> None:

@@ -24,7 +24,7 @@ from ascend_ray.protocol.transfer import CacheShard
 from ascend_ray.rank.features.registry import build_features
 from ascend_ray.rank.planning.budget import Budget, budget_for_host, describe_cuts
 from ascend_ray.rank.planning.model_spec import ModelSpec
-from ascend_ray.rank.profile import Profile
+from ascend_ray.rank.profile import Profiler
 from ascend_ray.rank.sampling.sampler import Sampler
 from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
 from ascend_ray.rank.startup import warm_up
@@ -52,8 +52,7 @@ class RankStartup:
             )
         self.backend, self.budget = self._open_device(isa)
         self._require_fit()
-        folder, steps = self._settings.observability.profile, self._settings.observability.profile_steps
-        self._profile = Profile(self.backend, folder, steps, mesh.rank) if folder else None
+        self.profiler = Profiler(self.backend, self._settings.observability, mesh.rank)
 
     def run(
         self,
@@ -113,7 +112,6 @@ class RankStartup:
         self.backend.take_device_seconds()  # start-up's do not count
         if self._declared.expert_load is not None:
             self._declared.expert_load.zero_()
-        self.runner.profile = self._profile
         if connector := self._new_connector(shards):
             self.runner.features.all.append(connector)
         return EngineInfo(

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ascend_ray.layers.scope import Declarations
 from ascend_ray.protocol.steps import Step, StepResult
-from ascend_ray.rank.profile import Profile
 from ascend_ray.rank.step.batch import ForwardBatch, RunningStep
 from ascend_ray.rank.step.feature import Features, RankContext
 from ascend_ray.rank.step.forward import Forward
@@ -27,7 +26,6 @@ class Runner:
         self.forward = Forward(model, self._requests, context.limits, settings, overlaps=overlaps)
         self._expert_load, self._steps_unread = declared.expert_load, 0
         self._undelivered: RunningStep | None = None
-        self.profile: Profile | None = None
 
     def submit(self, step: Step, deliver: Callable[[StepResult], None]) -> None:
         """Start a step. Its result is delivered by the next `submit` or `flush`."""

@@ -1,0 +1,27 @@
+"""What an engine does for each control call. Scheduling is paused, and no step is in flight."""
+
+from collections.abc import Callable
+from functools import singledispatch
+from typing import Any, Protocol
+
+from ascend_ray.engine.scheduling.scheduler import Scheduler
+from ascend_ray.protocol.control import Operation, ResetPrefixCache
+
+
+class PausedEngine(Protocol):
+    def on_schedulers(self, action: Callable[[Scheduler], Any]) -> list[Any]:
+        """For each DP rank."""
+
+    def on_ranks(self, operation: Operation) -> list[Any]:
+        """Returns each rank's result, or raises the first one's problem once all have answered."""
+
+
+@singledispatch
+def apply(operation: Any, engine: PausedEngine) -> list[Any]:
+    """An operation without a handler here concerns only the ranks."""
+    return engine.on_ranks(operation)
+
+
+@apply.register
+def _reset_prefix_cache(operation: ResetPrefixCache, engine: PausedEngine) -> list[Any]:
+    return engine.on_schedulers(lambda scheduler: scheduler.reset_prefix_cache(operation.reset_running_requests))

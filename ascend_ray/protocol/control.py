@@ -1,0 +1,74 @@
+"""Control calls: what an operator asks of every engine and rank, between steps.
+
+A new operation is a struct here, and a handler in `engine/operations.py`, `rank/operations.py` or both.
+"""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, final
+
+from msgspec import Struct
+
+from ascend_ray.console import log
+from ascend_ray.errors import EngineError, UserError
+from ascend_ray.protocol.events import Failure
+
+
+class BaseOperation(Struct, tag=True, frozen=True):
+    timeout: ClassVar[float] = 60.0  # seconds; it stands in for --stall-timeout while the ranks work on it
+    is_required: ClassVar[bool] = True  # a replica that fails to replay it must not serve
+
+    @property
+    def state_key(self) -> str | None:
+        """If it sets wanted state, which. Every later engine replays the latest operation of each key."""
+        return None
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+
+class ResetPrefixCache(BaseOperation, frozen=True):
+    reset_running_requests: bool = False
+
+
+class StartProfile(BaseOperation, frozen=True):
+    timeout = 600.0  # a trace of --profile may have to be written first
+    is_required = False
+    state_key = "profile"
+
+
+class StopProfile(BaseOperation, frozen=True):
+    timeout = 1800.0  # torch_npu analyses a trace before it writes it
+    is_required = False
+    state_key = "profile"
+
+
+class Resize(BaseOperation, frozen=True):
+    timeout = 3600.0  # a whole group starts
+    state_key = "size"
+
+    dp_size: int
+
+
+Operation = ResetPrefixCache | StartProfile | StopProfile | Resize
+
+
+@final
+class Call(Struct, tag=True):
+    """From a gateway to an engine, and from an engine to its ranks."""
+
+    id: int
+    operation: Operation
+
+    def answer(self, run: Callable[[], list[Any]]) -> "Reply":
+        try:
+            return Reply(self.id, run())
+        except Exception as error:
+            if not isinstance(error, UserError | EngineError):
+                log.exception("%s has failed", self.operation)
+            return Reply(self.id, problem=Failure.of(error))
+
+
+class Reply(Struct, tag=True):
+    id: int
+    results: list[Any] = []  # one for each rank or scheduler that carried it out
+    problem: Failure | None = None
