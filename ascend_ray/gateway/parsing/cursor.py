@@ -11,7 +11,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 Reader = Generator[None, None, T]
-Subscriber = Callable[[str], object]
+Sink = Callable[[str], object]
 
 
 def discard(text: str) -> None:
@@ -71,7 +71,7 @@ class Cursor:
         yield from self.skip_spaces()
         return (yield from self.take(*markers))
 
-    def until(self, stops: tuple[str, ...], sink: Subscriber) -> Reader[str]:
+    def until(self, stops: tuple[str, ...], sink: Sink) -> Reader[str]:
         """Stream text to `sink`, and return the stop that then comes next, or "" at the end."""
         candidates = _first_characters(stops)
         while (yield from self.peek()):

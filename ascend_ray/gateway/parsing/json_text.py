@@ -4,12 +4,12 @@ import json
 import re
 import string
 
-from ascend_ray.gateway.parsing.cursor import Cursor, Reader, Subscriber
+from ascend_ray.gateway.parsing.cursor import Cursor, Reader, Sink
 
 _HIGH_SURROGATE = re.compile(r"\\ud[89ab]..", re.IGNORECASE)
 
 
-def read_value(cursor: Cursor, sink: Subscriber, closings: tuple[str, ...], depth: int = 0) -> Reader[None]:
+def read_value(cursor: Cursor, sink: Sink, closings: tuple[str, ...], depth: int = 0) -> Reader[None]:
     """Outside strings, any of `closings` ends the value, so that a missing bracket spoils only one call."""
     while stop := (yield from cursor.until((*closings, *'"{[]}', *(() if depth else ",")), sink)):
         if stop in closings or (not depth and stop in ",]}"):
@@ -25,7 +25,7 @@ def read_value(cursor: Cursor, sink: Subscriber, closings: tuple[str, ...], dept
             return
 
 
-def read_string(cursor: Cursor, sink: Subscriber) -> Reader[bool]:
+def read_string(cursor: Cursor, sink: Sink) -> Reader[bool]:
     """Stream what the next string means, and say whether a whole string was there."""
     if not (yield from cursor.token('"')):
         return False
@@ -40,7 +40,7 @@ def read_string(cursor: Cursor, sink: Subscriber) -> Reader[bool]:
     return bool(cursor.advance(1))
 
 
-def read_arguments(cursor: Cursor, sink: Subscriber, closings: tuple[str, ...]) -> Reader[None]:
+def read_arguments(cursor: Cursor, sink: Sink, closings: tuple[str, ...]) -> Reader[None]:
     yield from cursor.skip_spaces()
     if (yield from cursor.at('"')):
         yield from read_string(cursor, sink)
