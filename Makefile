@@ -56,6 +56,7 @@ docs: setup
 	$(BIN)/python -m ascend_ray.cli.reference > docs/options.md
 	$(BIN)/python -m tests.compatibility.table > docs/compatibility.md
 	$(BIN)/python -m tests.backends.operator_table
+	$(BIN)/python -m tests.deploy.chart_options > helm/ascend-ray/files/options.json
 
 # Builds the peers in build/bench, and measures for about 45 minutes. Nothing else should run meanwhile.
 bench: setup

@@ -1,4 +1,4 @@
-# Each replica is a gang of 32 Atlas A2 cards on four nodes, since the FP8 weights are served in bfloat16.
+# Each replica is a group of 32 Atlas A2 cards on four nodes, since the FP8 weights are served in bfloat16.
 model: deepseek-ai/DeepSeek-V3
 chip: a2
 parallel: {expert: true}

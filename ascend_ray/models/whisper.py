@@ -39,7 +39,7 @@ class WhisperConfig(ModelConfig, kw_only=True, frozen=True):
         return self.max_target_positions
 
 
-class Heads:
+class AttentionProjections:
     """One attention block's norm and projections."""
 
     def __init__(self, layer: Scope, name: str, size: int, count: int) -> None:
@@ -54,7 +54,7 @@ class Heads:
 
 class EncoderLayer:
     def __init__(self, scope: Scope, size: int, heads: int, width: int) -> None:
-        self.backend, self.heads = scope.backend, Heads(scope, "self_attn", size, heads)
+        self.backend, self.heads = scope.backend, AttentionProjections(scope, "self_attn", size, heads)
         self.mlp_norm = LayerNorm(scope / "final_layer_norm", size, _EPS)
         self.mlp = GeluMLP(scope, size, width, "fc1", "fc2")
 
@@ -72,7 +72,7 @@ class DecoderLayer(EncoderLayer):
 
     def __init__(self, scope: Scope, size: int, heads: int, width: int) -> None:
         super().__init__(scope, size, heads, width)
-        self.cross_heads = Heads(scope, "encoder_attn", size, heads)
+        self.cross_heads = AttentionProjections(scope, "encoder_attn", size, heads)
         self.heard: dict[int, Tensor] = {}
         self.written: dict[int, Tensor] = {}
 

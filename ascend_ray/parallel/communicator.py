@@ -49,7 +49,7 @@ class Pair(Protocol):
 
 
 class Host(Protocol):
-    """What a link needs from its back end."""
+    """What a communicator needs from its back end."""
 
     def empty(self, *shape: int, like: Tensor) -> Tensor: ...
 

@@ -143,15 +143,17 @@ def tell_drafters(monkeypatch, results, watch=lambda tokens, guesses: None):
     truths = [result.prompt + result.token_ids for result in results]
 
     def informed(propose):
-        def wrapper(self, req_indices, depth, dp_sequences):
-            drafts = propose(self, req_indices, depth, dp_sequences).clip(min=0)
+        def wrapper(self, req_indices, num_draft_tokens, dp_sequences):
+            drafts = propose(self, req_indices, num_draft_tokens, dp_sequences).clip(min=0)
             for row, req_index in enumerate(req_indices.tolist()):
                 tokens = self._requests.token_ids[req_index, : self._requests.length[req_index]].tolist()
                 watch(tokens, drafts[row].tolist())
                 rest = next((each[len(tokens) :] for each in truths if each[: len(tokens)] == tokens), [])
-                right = rest[: (sum(tokens) + len(tokens)) % (depth + 1)]
+                right = rest[: (sum(tokens) + len(tokens)) % (num_draft_tokens + 1)]
                 drafts[row, : len(right)] = right
-                drafts[row, len(right) + 1 :] = (rest + [0] * depth)[len(right) + 1 : depth]  # right, but too late
+                drafts[row, len(right) + 1 :] = (rest + [0] * num_draft_tokens)[
+                    len(right) + 1 : num_draft_tokens
+                ]  # right, but too late
             return drafts
 
         return wrapper

@@ -1,7 +1,7 @@
 """The JSON of a chat completion."""
 
 from ascend_ray.api.chat.request import ChatRequest
-from ascend_ray.api.common.reply import Reply
+from ascend_ray.api.common.reply import ChoicesReply
 from ascend_ray.api.http.errors import Json
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.requests.events import Arguments, ChoiceDelta, Event, Reasoning, Text, ToolCall
@@ -9,7 +9,7 @@ from ascend_ray.gateway.requests.generation import Generation
 from ascend_ray.gateway.text.chat_template import text_of
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

@@ -13,7 +13,7 @@ from ascend_ray.gateway.requests.events import ChoiceDelta, Finish
 from ascend_ray.gateway.requests.generation import Choice, Generation
 
 
-class Reply(ABC):
+class ChoicesReply(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str

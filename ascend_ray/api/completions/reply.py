@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ascend_ray.api.common.reply import Reply
+from ascend_ray.api.common.reply import ChoicesReply
 from ascend_ray.api.completions.request import CompletionRequest
 from ascend_ray.api.http.errors import Json
 from ascend_ray.gateway.gateway import Gateway
@@ -20,7 +20,7 @@ class _TokenTexts:
         self.offset = 0
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

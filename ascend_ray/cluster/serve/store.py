@@ -44,7 +44,11 @@ class PoolStore(msgspec.Struct, frozen=True):
             if self._put(key, entry, overwrite=False):
                 return
             holder = self._get(key, StoredReplica)
-            if holder and compat.is_dead(holder.actor) and self._put(f"successor/{holder.actor}", actor, overwrite=False):
+            if (
+                holder
+                and compat.is_dead(holder.actor)
+                and self._put(f"successor/{holder.actor}", actor, overwrite=False)
+            ):
                 self._put(key, entry)
                 return
 

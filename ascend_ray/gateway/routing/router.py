@@ -30,7 +30,7 @@ _GROUP_GRACE_S = 10.0  # a group watches its own ranks and names the late one, s
 _ALL = 2**31
 
 
-class Listener(Protocol):
+class OutputHandler(Protocol):
     metrics: Metrics
     grammars: GrammarBuilder
 
@@ -46,7 +46,7 @@ class Router:
     Sequences wait in the replicas' own queues, which all gateways see. They are held here only while none is ready.
     """
 
-    def __init__(self, model: ServedModel, listener: Listener) -> None:
+    def __init__(self, model: ServedModel, listener: OutputHandler) -> None:
         self._model, self._listener = model, listener
         self._role, self._transfer = model.pools[-1].role, model.pools[-1].transfer
         self.replicas: list[Replica] = []

@@ -41,7 +41,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.model_name }}: one request in ten waits over 10 s for a seat"
+          summary: "{{ $labels.model_name }}: one request in ten waits over 10 s in the queue"
           description: Raise --max-replicas, or --max-num-seqs if the cache has room.
       - alert: AscendRayRefusing
         expr: sum by (model_name) (rate(ascend_ray:requests_refused_total[5m])) > 0

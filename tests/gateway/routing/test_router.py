@@ -22,18 +22,14 @@ def next_token(tokens):
 
 
 class SimulatedReplica:
-    def __init__(self, router, req_indices=2):
-        self.router, self.req_indices, self.commands, self.sequences, self.running = (
-            router,
-            req_indices,
-            deque(),
-            {},
-            set(),
-        )
+    def __init__(self, router, max_num_seqs=2):
+        self.router, self.max_num_seqs = router, max_num_seqs
+        self.commands, self.sequences, self.running = deque(), {}, set()
         self.replica = Replica(str(id(self)), "both", len(router.replicas), self.commands.append, self.die)
         router.replicas.append(self.replica)
         router.on_event(
-            self.replica, structs.replace(ANY_ENGINE, limits=Limits(99, req_indices, 9, 9, 16), id=str(random.random()))
+            self.replica,
+            structs.replace(ANY_ENGINE, limits=Limits(99, max_num_seqs, 9, 9, 16), id=str(random.random())),
         )
 
     def die(self, reason="killed"):
@@ -52,7 +48,7 @@ class SimulatedReplica:
                 self._drop(given)
             elif isinstance(command, Abort):
                 self._drop(command.ids)
-        for key, (request, tokens) in list(self.sequences.items())[: self.req_indices]:
+        for key, (request, tokens) in list(self.sequences.items())[: self.max_num_seqs]:
             outputs.admitted += [] if key in self.running else [key]
             self.running.add(key)
             tokens.append(next_token(tokens))
@@ -116,10 +112,10 @@ def test_no_token_is_lost_or_repeated_and_only_two_failures_fail_a_request():
 @on_a_loop
 def test_a_queued_request_starts_on_a_replica_that_came_later():
     gateway = Listener(max_replicas=2)
-    first = SimulatedReplica(gateway.router, req_indices=1)
+    first = SimulatedReplica(gateway.router, max_num_seqs=1)
     gateway.start([[1], [2]], Sampling(max_tokens=50))
     first.step()
-    later = SimulatedReplica(gateway.router, req_indices=1)
+    later = SimulatedReplica(gateway.router, max_num_seqs=1)
     for action in (gateway.router._tick, gateway.router._tick, first.step, later.step):
         action()
     assert gateway.engines == {"0": "0", "1": "1"}
@@ -128,7 +124,7 @@ def test_a_queued_request_starts_on_a_replica_that_came_later():
 @on_a_loop
 def test_load_outweighs_a_short_prefix_but_not_a_long_one():
     gateway = Listener(max_replicas=2)
-    busy, idle = SimulatedReplica(gateway.router, req_indices=9), SimulatedReplica(gateway.router, req_indices=9)
+    busy, idle = SimulatedReplica(gateway.router, max_num_seqs=9), SimulatedReplica(gateway.router, max_num_seqs=9)
     prompt = list(range(90))
     keys = gateway.router._routing._keys(SequenceRequest("", prompt, Sampling(max_tokens=1)), 16)
     gateway.router.on_event(busy.replica, EngineOutputs([], EngineStats(running=4), prefixes=dict.fromkeys(keys, True)))
@@ -164,7 +160,7 @@ def test_with_no_replica_a_request_wakes_the_pool_and_waits_only_so_long():
 @on_a_loop
 def test_without_resumption_only_the_requests_that_had_started_fail():
     gateway = Listener(resume_streams=False, stall_timeout=1e-9)
-    replica = SimulatedReplica(gateway.router, req_indices=1)
+    replica = SimulatedReplica(gateway.router, max_num_seqs=1)
     started, queued = gateway.start([[1], [2]], Sampling(max_tokens=5))
     replica.step()
     gateway.router._tick()
