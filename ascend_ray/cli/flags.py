@@ -135,7 +135,9 @@ def _declare_unlisted(parser: argparse.ArgumentParser, argv: list[str], arities:
     while rest:
         word = rest.pop()
         flag, has_value, text = word.partition("=")
-        if re.match(r"--?[A-Za-z]", flag) and flag not in listed:
+        if flag == "--headless" and (text or "".join(rest[-1:])).lower() in ("true", "false"):
+            word = flag if (text or rest.pop()).lower() == "true" else "--no-headless"
+        elif re.match(r"--?[A-Za-z]", flag) and flag not in listed:
             given = _read_flag(flag)
             arity = arities.get(given.name, "list")  # `options.resolve` refuses an unknown one by name
             if given.path and arity != "object" and given.name in arities:

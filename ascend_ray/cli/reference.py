@@ -6,6 +6,7 @@ from itertools import groupby
 from ascend_ray.cli.flags import CONFIG_HELP, describe_value
 from ascend_ray.config import options
 from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.settings import declarations
 from ascend_ray.config.vllm_options import IGNORED, UNSUPPORTED
 
 _TITLES = {"parallel": "Parallelism", "frontend": "Front end", None: "Server"}
@@ -24,8 +25,9 @@ interchangeable in flags and keys. Every switch has a `--no-` form.
 
 def render() -> str:
     by_section = groupby(options.describe(ServerSettings), lambda option: option.section)
-    ignored = [(f"`{options.spell(name)}`", reason) for name, reason in IGNORED.items()]
-    refused = [(f"`{options.spell(name)}`", entry.reason) for name, entry in UNSUPPORTED.items()]
+    own = declarations(ServerSettings)
+    ignored = [(f"`{options.spell(name)}`", reason) for name, reason in IGNORED.items() if name not in own]
+    refused = [(f"`{options.spell(name)}`", entry.reason) for name, entry in UNSUPPORTED.items() if name not in own]
     sections = [
         *(
             _table(_TITLES.get(section) or str(section).title(), ("Option", "Default", "Meaning"), map(_row, members))

@@ -8,7 +8,7 @@ from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import ServedModel, needs_serve, served_models
 from ascend_ray.console import Stopwatch, log
-from ascend_ray.errors import EngineError
+from ascend_ray.errors import EngineError, UserError
 
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
@@ -23,6 +23,8 @@ def run(argv: list[str]) -> int:
     settings = parse_settings(ServerSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
     models = served_models(settings)
+    if models[0].node:
+        raise UserError("this build cannot yet join other commands; use --ray-address")
     if needs_serve(settings, models):
         from ascend_ray.cluster.serve.launcher import serve_on_ray
 

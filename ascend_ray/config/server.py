@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.nodes import NodeSettings
 from ascend_ray.config.settings import (
     Count,
     Ranks,
@@ -18,6 +19,8 @@ from ascend_ray.config.settings import (
 
 class ServerSettings(LLMSettings, kw_only=True, frozen=True):
     """What only `ascend-ray serve` has."""
+
+    nodes: NodeSettings
 
     host: Annotated[str, help_text("The address to listen on. Use 0.0.0.0 to accept other machines.")] = "127.0.0.1"
     port: Annotated[Annotated[int, Meta(ge=1, le=65535)], help_text("The port to listen on.")] = 8000
@@ -50,7 +53,7 @@ class ServerSettings(LLMSettings, kw_only=True, frozen=True):
         help_text('More models behind the same port, each with its options: `{"NAME": {"model": "MODEL", ...}}`.'),
     ] = None
 
-    api_server_count: Annotated[Ranks, help_text("Gateways, which share the port.", "-asc")] = 1
+    api_server_count: Annotated[Replicas, help_text("Gateways, which share the port. 0 means --headless.", "-asc")] = 1
     routing: Annotated[
         Literal["soonest", "round-robin"],
         help_text("`soonest` weighs the prefix that each replica holds against its load."),

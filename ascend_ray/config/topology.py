@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.nodes import Node, NodeSettings, locate
 from ascend_ray.config.roles import Role, TransferRules
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.console import log
@@ -32,6 +33,8 @@ _SERVER_WIDE = (
     *("ray_address", "api_server_count", "extra_models", "served_model_name", "log_format"),
     *("max_body_size", "max_body_nesting", "max_body_values"),
 )
+# Scripts pass these to a lone command too, so they do not ask for other commands where Ray could place the ranks.
+_NODE_HINTS = ("--data-parallel-address", "--data-parallel-rpc-port", "--data-parallel-size-local")
 
 
 class Pool(Struct, frozen=True):
@@ -73,10 +76,11 @@ class ServedModel(Struct, frozen=True):
     pools: list[Pool]  # the last writes the replies
     queueing: Queueing
     limits: RequestLimits = RequestLimits.of(_DEFAULTS)
+    node: Node | None = None  # if other commands run the rest of its one group
 
 
 def served_models(settings: ServerSettings) -> list[ServedModel]:
-    models = [_served_model(settings)]
+    models = [_node_model(settings) or _served_model(settings)]
     for name, given in (settings.extra_models or {}).items():
         try:
             if not name or any(name in model.names for model in models):
@@ -97,7 +101,7 @@ def needs_serve(settings: ServerSettings, models: list[ServedModel]) -> bool:
     """One fixed replica behind one gateway starts sooner without it."""
     has_bounds = settings.min_replicas is not None or settings.max_replicas is not None
     replicas = sum(pool.most for model in models for pool in model.pools)
-    return has_bounds or replicas > 1 or settings.api_server_count > 1
+    return not models[0].node and (has_bounds or replicas > 1 or settings.api_server_count > 1)
 
 
 def count_ranks(models: list[ServedModel], *, at_most: bool) -> int:
@@ -115,7 +119,62 @@ def _extra_settings(server: ServerSettings, name: str, given: Any) -> ServerSett
     inherited = {
         key: value for key, value in server.flat().items() if key in (*_INHERITED, "ray_address", "log_format")
     }
-    return options.resolve(ServerSettings, inherited | own | {"served_model_name": name}, as_flags=True)
+    settings = options.resolve(ServerSettings, inherited | own | {"served_model_name": name}, as_flags=True)
+    _forgo_nodes(settings.nodes, "--extra-models")
+    return settings
+
+
+def _node_model(settings: ServerSettings) -> ServedModel | None:
+    """None if this command is the whole service."""
+    nodes, parallel = settings.nodes, settings.parallel
+    if not settings.api_server_count:
+        nodes = structs.replace(nodes, headless=True)
+    if not nodes.given:
+        return None
+    if placer := _placed_by_ray(settings):
+        _forgo_nodes(nodes, placer)
+        return None
+    local, dp_size = nodes.data_parallel_size_local, parallel.data_parallel_size
+    if {*nodes.given} <= {*_NODE_HINTS} and local is not None and (local > dp_size or len(nodes.given) == 1):
+        hint = "; with --data-parallel-address it would wait for others" * (local < dp_size)
+        _ignore_nodes(nodes, f"this command runs all the ranks{hint}")
+        return None
+    if not (node := locate(nodes, parallel)):
+        _ignore_nodes(nodes, "this command runs all the ranks")
+        return None
+    if nodes.is_external and nodes.nnodes == 1 and not (parallel.enable_expert_parallel or nodes.headless):
+        log.warning("Without --enable-expert-parallel, DP ranks share nothing, so this one waits for no other command")
+        node, dp_size = None, 1
+    elif settings.api_server_count > 1:
+        log.warning("--api-server-count is ignored: a command that is one of several has at most one gateway")
+    model = _served_model(settings)
+    [pool] = model.pools
+    pool = structs.replace(pool, settings=pool.settings.replace(data_parallel_size=dp_size), initial=1, least=1, most=1)
+    return structs.replace(model, settings=model.settings.replace(data_parallel_size=dp_size), pools=[pool], node=node)
+
+
+def _placed_by_ray(settings: ServerSettings) -> str | None:
+    """The option that makes Ray place the ranks."""
+    options_given = {
+        "--ray-address": settings.parallel.ray_address,
+        "--data-parallel-backend ray": settings.nodes.data_parallel_backend == "ray",
+        "--extra-models": settings.extra_models,
+        "--min-replicas": settings.min_replicas is not None,
+        "--max-replicas": settings.max_replicas is not None,
+        "prefill and decode pools": any(map(settings.pool_overlay, _POOL_ROLES)),
+    }
+    return next((name for name, is_given in options_given.items() if is_given), None)
+
+
+def _forgo_nodes(nodes: NodeSettings, placer: str) -> None:
+    if asking := [flag for flag in nodes.given if flag not in (*_NODE_HINTS, "--data-parallel-backend")]:
+        raise UserError(f"{asking[0]} cannot be used with {placer}: there one command runs it all, on Ray")
+    _ignore_nodes(nodes, "ranks and addresses follow from Ray's placement")
+
+
+def _ignore_nodes(nodes: NodeSettings, reason: str) -> None:
+    for flag in nodes.given:
+        log.warning("%s is ignored: %s", flag, reason)
 
 
 def _served_model(settings: ServerSettings) -> ServedModel:

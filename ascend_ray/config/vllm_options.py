@@ -3,8 +3,9 @@
 from typing import Literal, NamedTuple
 
 _GRAPHS = "nothing is compiled, and decode steps are captured by default"
+# `ascend-ray serve` has these options, in config/nodes.py. The reasons are for `LLM`, the other commands and the chart.
 _PLACEMENT = "ranks and addresses follow from Ray's placement"
-_ONE_COMMAND = "start Ray on each node, and run one command with --ray-address"
+_ONE_COMMAND = "only `ascend-ray serve` joins other commands; elsewhere Ray places the ranks"
 _NO_REQUEST_LOG = "requests are logged only with --enable-log-requests"
 
 # vLLM's options that mean nothing here, and why.
@@ -22,7 +23,7 @@ IGNORED = {
     "disable_custom_all_reduce": "collectives are chosen automatically",
     "disable_log_requests": _NO_REQUEST_LOG,
     "disable_uvicorn_access_log": _NO_REQUEST_LOG,
-    "distributed_executor_backend": "Ray is started when it is needed",
+    "distributed_executor_backend": "ranks are processes of their own, placed by Ray or by the node flags",
     "enable_chunked_prefill": "prefill is always chunked",
     "enable_elastic_ep": "any expert-parallel group can be resized",
     "enable_prompt_tokens_details": "usage always reports cached tokens",
@@ -46,6 +47,7 @@ class Unsupported(NamedTuple):
 # vLLM's options for features that we lack.
 UNSUPPORTED = {
     "cpu_offload_gb": Unsupported("weights cannot be offloaded", (0,)),
+    "data_parallel_multi_port_external_lb": Unsupported("start a command for each port, with --data-parallel-rank"),
     "headless": Unsupported(_ONE_COMMAND),
     "nnodes": Unsupported(_ONE_COMMAND, (1,)),
     "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
@@ -72,6 +74,7 @@ SHORT_FLAGS = {
     "dpa": "data_parallel_address",
     "dpb": "data_parallel_backend",
     "dpl": "data_parallel_size_local",
+    "dpm": "data_parallel_multi_port_external_lb",
     "dpp": "data_parallel_rpc_port",
     "n": "nnodes",
 }
@@ -86,6 +89,7 @@ ARITY: dict[str, Arity] = {
     "compilation_config": "object",
     "cuda_graph_sizes": "list",
     "cudagraph_capture_sizes": "list",
+    "data_parallel_multi_port_external_lb": "switch",
     "disable_custom_all_reduce": "switch",
     "disable_log_requests": "switch",
     "disable_uvicorn_access_log": "switch",

@@ -147,7 +147,6 @@ def test_the_dotted_keys_of_vllms_flags_are_kept():
         "--no-swap-space",
         "--swap-space --seed 0",
         "-swap_space 4",
-        "-dpl 2",
         "-O3",
         "-O 3",
     ],
@@ -172,7 +171,7 @@ def test_loose_spellings_of_our_own_flags(notices):
 
 def test_vllms_flags_are_not_ours():
     assert ARITY.keys() == IGNORED.keys() | UNSUPPORTED.keys() >= set(SHORT_FLAGS.values())
-    assert not ARITY.keys() & {option.name for option in options.describe(ServerSettings)}
+    assert not ARITY.keys() & {option.name for option in options.describe(ServerSettings) if option.section != "nodes"}
 
 
 def test_vllms_spellings_of_speculation(notices):
@@ -198,7 +197,6 @@ def test_vllms_spellings_of_speculation(notices):
         (["--hf-overrides", "[]", "--hf-overrides.a", 2], "must be a JSON object"),
         (["--hf-overrides" + ".a" * 2000, 1], "nested too deeply"),
         (["-tp", 2, "--enable-dbo"], "--enable-dbo needs --enable-expert-parallel"),
-        (["--headless"], "run one command with --ray-address"),
         (["--port", "http"], "--port: Expected `int`"),
         (["--gpu-memory-utilization", 90], "--gpu-memory-utilization.* <= 1"),
         (["--dtype", "int8"], "use one of auto, bfloat16"),

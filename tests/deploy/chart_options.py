@@ -11,7 +11,7 @@ from ascend_ray.config.vllm_options import IGNORED, UNSUPPORTED
 
 
 def render():
-    service = declarations(ServerSettings).keys() - _NOT_HERE
+    service = {name for name, each in declarations(ServerSettings).items() if each.section != "nodes"} - {*_NOT_HERE}
     takes = {"a service": service, "an extra model": service - {*_SERVER_WIDE}, "a batch": declarations(BatchSettings)}
     names = {*declarations(ServerSettings), *declarations(BatchSettings), *IGNORED}
     uses = {name: [use for use, own in takes.items() if name in own or name in IGNORED] for name in names}
