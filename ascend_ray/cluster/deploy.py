@@ -21,6 +21,7 @@ _NOT_HERE = {
     "api_key": "a Serve config is no secret; set VLLM_API_KEY on every node",
     "ray_address": "the application runs on the cluster that it is deployed to",
     **dict.fromkeys(("host", "port"), _HTTP),
+    **dict.fromkeys(("kv_transfer_config", "allowed_metaservers"), "use prefill-replicas and decode-replicas"),
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), "Serve's HAProxy has no TLS, so end it in front"),
 }
 _MOST_OF_A_NODE = 0.6
@@ -31,6 +32,8 @@ def build(args: dict[str, Any]) -> serve.Application:
     configure_logging()
     given = {options.name_of(name): value for name, value in args.items()}
     for name in given.keys() & _NOT_HERE:
+        if name == "kv_transfer_config" and given[name] in (None, False, "false", "False"):
+            continue
         raise UserError(f"{options.spell(name)} cannot be among the application's args: {_NOT_HERE[name]}")
     if not isinstance(dedicated := given.pop("dedicated_nodes", False), bool):
         raise UserError("dedicated-nodes must be true or false")

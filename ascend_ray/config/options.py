@@ -155,6 +155,8 @@ def _coerce(option: Option, value: Any) -> Any:
         return os.fspath(value)
     if option.name == "quantization":
         return None if str(value) in ("None", "none", "False") else str(value).lower().replace("_", "-")
+    if option.name == "kv_transfer_config" and str(value).lower() == "false":
+        return None
     if option.name == "dtype":
         return str(value).removeprefix("torch.")
     if option.name == "max_model_len" and str(value) in ("-1", "auto"):

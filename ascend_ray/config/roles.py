@@ -12,3 +12,4 @@ class TransferRules(Struct, frozen=True):
     threshold: int  # the fewest uncached tokens that are worth a transfer
     timeout: float
     may_use_hccl: bool = False
+    host: str | None = None  # its --host, if the other side is another server

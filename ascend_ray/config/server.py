@@ -93,6 +93,16 @@ class ServerSettings(LLMSettings, kw_only=True, frozen=True):
         Literal["auto", "tcp", "hccl"],
         help_text("`auto` is TCP. `hccl` is opt-in, as it has run on no NPU; it gives way to TCP if its probe fails."),
     ] = "auto"
+    kv_transfer_config: Annotated[
+        dict[str, Any] | None,
+        help_text(
+            "Be one prefill or decode replica behind a proxy: "
+            '`{"kv_connector": "MooncakeConnectorV1", "kv_role": "kv_producer"}`, or `kv_consumer`.'
+        ),
+    ] = None
+    allowed_metaservers: Annotated[
+        list[str] | None, help_text("Layerwise proxies that a `kv_consumer` may call, as HOST:PORT. By default, none.")
+    ] = None
 
     @property
     def model_names(self) -> list[str]:

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.kv_transfer import KVTransferConfig, read_kv_transfer_config
 from ascend_ray.config.nodes import Node, NodeSettings, locate
 from ascend_ray.config.roles import Role, TransferRules
 from ascend_ray.config.server import ServerSettings
@@ -32,6 +33,7 @@ _SERVER_WIDE = (
     *("host", "port", "api_key", "ssl_keyfile", "ssl_certfile", "shutdown_timeout"),
     *("ray_address", "api_server_count", "extra_models", "served_model_name", "log_format"),
     *("max_body_size", "max_body_nesting", "max_body_values"),
+    *("kv_transfer_config", "allowed_metaservers"),
 )
 # Scripts pass these to a lone command too, so they do not ask for other commands where Ray could place the ranks.
 _NODE_HINTS = ("--data-parallel-address", "--data-parallel-rpc-port", "--data-parallel-size-local")
@@ -77,6 +79,7 @@ class ServedModel(Struct, frozen=True):
     queueing: Queueing
     limits: RequestLimits = RequestLimits.of(_DEFAULTS)
     node: Node | None = None  # if other commands run the rest of its one group
+    kv_transfer: KVTransferConfig | None = None  # it is a prefill or decode replica behind the user's proxy
 
 
 def served_models(settings: ServerSettings) -> list[ServedModel]:
@@ -182,7 +185,8 @@ def _served_model(settings: ServerSettings) -> ServedModel:
     if has_pools and settings.replicas > 1:
         raise UserError("with pools, count replicas with --prefill-replicas and --decode-replicas, not with -dp")
     pools = [_pool(settings, role) for role in _POOL_ROLES] if has_pools else [_pool(settings, "both")]
-    if not has_pools:
+    kv_transfer = _kv_transfer(settings, has_pools)
+    if not (has_pools or kv_transfer):
         _warn_of_unused(settings, _TRANSFER_OPTIONS, "there are no prefill and decode pools")
     fixed = [pool for pool in pools if pool.least == pool.most]
     delays = [f"{pool.role}_downscale_delay" for pool in fixed if has_pools]
@@ -190,7 +194,33 @@ def _served_model(settings: ServerSettings) -> ServedModel:
     _warn_of_unused(settings, delays, "the number of replicas is fixed")
     queueing = Queueing(settings.max_waiting_requests, settings.replica_wait_timeout, settings.routing == "round-robin")
     own = settings.narrow(LLMSettings).replace(**pools[-1].settings.flat())
-    return ServedModel(settings.model_names, own, pools, queueing, RequestLimits.of(settings))
+    if kv_transfer:
+        pools = [_behind_proxy(pools[0], kv_transfer, settings)]
+    limits = RequestLimits.of(settings)
+    return ServedModel(settings.model_names, own, pools, queueing, limits, kv_transfer=kv_transfer)
+
+
+def _behind_proxy(pool: Pool, config: KVTransferConfig, settings: ServerSettings) -> Pool:
+    _warn_of_unused(settings, ["prefill_threshold"], "the proxy decides which prompts a prefill replica reads")
+    timeout, hccl = config.lease or settings.kv_transfer_timeout, settings.kv_transport == "hccl"
+    # A prompt waits for its decoder in the prefix cache. If that was turned off, the gateway salts each request.
+    engine = pool.settings.replace(enable_prefix_caching=True) if config.role == "prefill" else pool.settings
+    return structs.replace(pool, settings=engine, transfer=TransferRules(config.role, 1, timeout, hccl, settings.host))
+
+
+def _kv_transfer(settings: ServerSettings, has_pools: bool) -> KVTransferConfig | None:
+    if not settings.kv_transfer_config:
+        _warn_of_unused(settings, ["allowed_metaservers"], "there is no --kv-transfer-config")
+        return None
+    if has_pools:
+        raise UserError("--kv-transfer-config makes the server one role, so it cannot have prefill and decode pools")
+    own = settings.parallel
+    sizes = {
+        "tp_size": own.tensor_parallel_size,
+        "dp_size": own.data_parallel_size,
+        "pp_size": own.pipeline_parallel_size,
+    }
+    return read_kv_transfer_config(settings.kv_transfer_config, settings.allowed_metaservers or [], sizes)
 
 
 def _pool(settings: ServerSettings, role: Role) -> Pool:

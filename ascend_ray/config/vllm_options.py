@@ -52,7 +52,7 @@ UNSUPPORTED = {
     "nnodes": Unsupported(_ONE_COMMAND, (1,)),
     "enable_lora": Unsupported("LoRA adapters are not supported; merge the adapter into the model"),
     "kv_cache_dtype": Unsupported("the cache cannot be quantised; it has the type given by dtype", ("auto",)),
-    "kv_transfer_config": Unsupported("one command runs both pools; use --prefill-replicas and --decode-replicas"),
+    "kv_transfer_config": Unsupported("only `ascend-ray serve` takes it; elsewhere, use the pools"),
     "lora_modules": Unsupported(
         "LoRA adapters are not supported; merge the adapter into the model", (False, ["False"])
     ),

@@ -171,7 +171,8 @@ def test_loose_spellings_of_our_own_flags(notices):
 
 def test_vllms_flags_are_not_ours():
     assert ARITY.keys() == IGNORED.keys() | UNSUPPORTED.keys() >= set(SHORT_FLAGS.values())
-    assert not ARITY.keys() & {option.name for option in options.describe(ServerSettings) if option.section != "nodes"}
+    ours = {option.name for option in options.describe(ServerSettings) if option.section != "nodes"}
+    assert ARITY.keys() & ours == {"kv_transfer_config"}  # which only `serve` takes
 
 
 def test_vllms_spellings_of_speculation(notices):
@@ -192,7 +193,6 @@ def test_vllms_spellings_of_speculation(notices):
         (["--api-kye", "secret", "secret"], "did you mean --api-key"),
         (["--swap-space", 4, "secret"], "unexpected"),
         (["--lora-modules", "a=x", "b=y"], "--lora-modules is not supported"),
-        (["--kv-transfer-config.use", "False"], "--kv-transfer-config is not supported"),
         (["--hf-overrides.a", 1, "--hf-overrides.a.b", 2], "contradicts"),
         (["--hf-overrides", "[]", "--hf-overrides.a", 2], "must be a JSON object"),
         (["--hf-overrides" + ".a" * 2000, 1], "nested too deeply"),
