@@ -161,8 +161,8 @@ class Backend(ABC):
         """Run `function(*tensors)` at this point of the step, and at each replay if the step is being captured."""
         function(*tensors)
 
-    def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
-        """The batch sizes worth capturing, in ascending order."""
+    def graph_sizes(self, max_sequences: int, graphs_each: int = 1, wanted: list[int] | None = None) -> list[int]:
+        """The batch sizes worth capturing, or as many of those `wanted` as the device allows, in ascending order."""
         return []
 
     def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:

@@ -10,13 +10,14 @@ from msgspec import inspect
 from ascend_ray.cli.dotted import Given, merge_given
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.pool_options import POOL_ROLES
 from ascend_ray.config.vllm_options import ARITY, SHORT_FLAGS, Arity
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
 CONFIG_HELP = "A YAML file of these options, without their dashes in front. Flags win over it."
 
-_OWN_ARITY: dict[type, Arity] = {inspect.BoolType: "switch", inspect.DictType: "object"}
+_OWN_ARITY: dict[type, Arity] = {inspect.BoolType: "switch", inspect.DictType: "object", inspect.ListType: "list"}
 _NARGS: dict[Arity, int | str] = {"switch": 0, "value": "?", "object": "?", "list": "*"}
 
 
@@ -42,12 +43,14 @@ def read_options(settings_type: type[EngineSettings], argv: list[str], prog: str
     parser = _Parser(prog=prog, usage="%(prog)s MODEL [options]", description=summary, allow_abbrev=False)
     parser.epilog = "vLLM's other options are accepted with a notice, or refused with the reason."
     parser.add_argument("--config", metavar="FILE.yaml", help=CONFIG_HELP)
-    arities = dict(ARITY)
+    arities, short_flags = dict(ARITY), dict(SHORT_FLAGS)
     for option in options.describe(settings_type):
         _add_flag(parser, option)
         arities[option.name] = _OWN_ARITY.get(type(option.type), "value")
+        short_flags |= {flag.lstrip("-"): option.name for flag in option.short_flags}
+    arities = {f"{role}_{name}": arity for role in POOL_ROLES for name, arity in arities.items()} | arities
 
-    words = _declare_unlisted(parser, _normalise(argv), arities)
+    words = _declare_unlisted(parser, _normalise(argv), arities, short_flags)
     namespace, extra = parser.parse_known_args(words, argparse.Namespace(unlisted=[]))
     given = vars(namespace)
     positional, unlisted = given.pop("MODEL"), given.pop("unlisted")
@@ -128,17 +131,21 @@ def _normalise(argv: list[str]) -> list[str]:
     return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
 
 
-def _declare_unlisted(parser: argparse.ArgumentParser, argv: list[str], arities: dict[str, Arity]) -> list[str]:
+def _declare_unlisted(
+    parser: argparse.ArgumentParser, argv: list[str], arities: dict[str, Arity], short_flags: dict[str, str]
+) -> list[str]:
     """Declare the other flags in `argv`, whose spellings are too many to list. Returns the words to parse."""
     listed = set(parser._option_string_actions)
     words, rest = [], argv[::-1]
     while rest:
         word = rest.pop()
         flag, has_value, text = word.partition("=")
-        if flag == "--headless" and (text or "".join(rest[-1:])).lower() in ("true", "false"):
-            word = flag if (text or rest.pop()).lower() == "true" else "--no-headless"
+        if flag in listed and arities.get(_read_flag(flag, short_flags).name) == "switch":
+            name, _, is_on = _read_flag(flag, short_flags)
+            if is_on and (text if has_value else "".join(rest[-1:])).lower() in ("true", "false"):
+                word = options.spell(name if (text or rest.pop()).lower() == "true" else f"no_{name}")
         elif re.match(r"--?[A-Za-z]", flag) and flag not in listed:
-            given = _read_flag(flag)
+            given = _read_flag(flag, short_flags)
             arity = arities.get(given.name, "list")  # `options.resolve` refuses an unknown one by name
             if given.path and arity != "object" and given.name in arities:
                 log.warning("%s has no keys, so .%s is ignored", options.spell(given.name), given.path)
@@ -157,15 +164,15 @@ def _declare_unlisted(parser: argparse.ArgumentParser, argv: list[str], arities:
     return words
 
 
-def _read_flag(flag: str) -> Given:
+def _read_flag(flag: str, short_flags: dict[str, str]) -> Given:
     """Its value is True, unless the flag itself holds one, as `--no-headless` and `-O3` do."""
     head, _, path = flag.partition(".")
-    name = options.name_of(head)
+    name = re.sub(rf"^({'|'.join(POOL_ROLES)})_no_", r"no_\1_", options.name_of(head))
     if name.startswith("no_"):
         return Given(name.removeprefix("no_"), "", False)
     if re.fullmatch(r"O\d", name):
         return Given(SHORT_FLAGS["O"], "", name[1])
-    return Given(SHORT_FLAGS.get(name, name), path, True)
+    return Given(short_flags.get(name, name), path, True)
 
 
 def _is_value(word: str, given: Given, arity: Arity) -> bool:

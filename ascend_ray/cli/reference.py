@@ -1,5 +1,6 @@
 """Prints docs/options.md. `make docs` runs it, and a test checks that the page is current."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
@@ -7,7 +8,7 @@ from ascend_ray.cli.flags import CONFIG_HELP, describe_value
 from ascend_ray.config import options
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
-from ascend_ray.config.vllm_options import IGNORED, UNSUPPORTED
+from ascend_ray.config.vllm_options import IGNORED, TRANSLATED, UNSUPPORTED
 
 _TITLES = {"parallel": "Parallelism", "frontend": "Front end", None: "Server"}
 _INTRODUCTION = f"""\
@@ -25,16 +26,15 @@ interchangeable in flags and keys. Every switch has a `--no-` form.
 
 def render() -> str:
     by_section = groupby(options.describe(ServerSettings), lambda option: option.section)
-    own = declarations(ServerSettings)
-    ignored = [(f"`{options.spell(name)}`", reason) for name, reason in IGNORED.items() if name not in own]
-    refused = [(f"`{options.spell(name)}`", entry.reason) for name, entry in UNSUPPORTED.items() if name not in own]
+    refused = {name: entry.reason for name, entry in UNSUPPORTED.items()}
     sections = [
         *(
             _table(_TITLES.get(section) or str(section).title(), ("Option", "Default", "Meaning"), map(_row, members))
             for section, members in by_section
         ),
-        _table("vLLM's options that are ignored, with a notice", ("Option", "Why"), ignored),
-        _table("vLLM's options that are refused", ("Option", "Why"), refused),
+        _table("vLLM's other ways to give these", ("Options", "Read as"), _by_reason(TRANSLATED)),
+        _table("vLLM's options that are ignored, with a notice", ("Options", "Why"), _by_reason(IGNORED)),
+        _table("vLLM's options that are refused, unless they are off", ("Options", "Why"), _by_reason(refused)),
     ]
     return "\n".join([_INTRODUCTION, *sections])
 
@@ -44,6 +44,14 @@ def _row(option: options.Option) -> tuple[str, ...]:
     usage = f"{flags} {describe_value(option).replace(',', ', ')}".strip()
     default = {None: "", True: "on", False: "off"}[option.default] if isinstance(option.default, bool | None) else None
     return f"`{usage}`", str(option.default) if default is None else default, option.help
+
+
+def _by_reason(reasons: dict[str, str]) -> list[tuple[str, str]]:
+    flags = defaultdict(list)
+    for name, reason in reasons.items():
+        if name not in declarations(ServerSettings):
+            flags[reason].append(f"`{options.spell(name)}`")
+    return [(", ".join(own), reason) for reason, own in flags.items()]
 
 
 def _table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

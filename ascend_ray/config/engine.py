@@ -7,6 +7,8 @@ from msgspec import Meta, Struct, field
 
 from ascend_ray.config.settings import Count, Ranks, Section, Settings, help_text
 
+CaptureSizes = Annotated[list[Count], Meta(min_length=1, max_length=2048)]
+
 
 class Speculation(Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
     """The keys of --speculative-config."""
@@ -55,10 +57,18 @@ class ModelSettings(Section, kw_only=True, frozen=True):
         help_text("Most tokens in a prompt and its reply, like 8192 or 32K. By default the model's own, if that fits."),
     ] = None
     enforce_eager: Annotated[bool, help_text("Do not capture decode steps. This is the slow path.")] = False
+    cudagraph_capture_sizes: Annotated[
+        CaptureSizes | None,
+        help_text("Capture decode steps of these many tokens. By default, sizes that cover every batch."),
+    ] = None
+    max_cudagraph_capture_size: Annotated[
+        Count | None, help_text("Capture no larger step. Those that no graph covers take the slow path.")
+    ] = None
     speculative_config: Annotated[
         dict[str, Any] | None,
         help_text(
-            'Guess tokens and verify them: `{"method": "ngram", "num_speculative_tokens": 4}`, or `mtp` or `eagle3`.'
+            'Guess tokens and verify them: `{"method": "ngram", "num_speculative_tokens": 4}`, or `mtp` or `eagle3`.',
+            "-sc",
         ),
     ] = None
     runner: Annotated[
@@ -88,6 +98,9 @@ class DeviceSettings(Section, kw_only=True, frozen=True):
         Annotated[int, Meta(ge=1, le=1024)] | None,
         help_text("Compute threads for each rank. By default the ranks on a host share the physical cores evenly."),
     ] = None
+    enable_cpu_binding: Annotated[
+        bool, help_text("Keep each rank on cores of its own: near its NPU, or its share of the host's.")
+    ] = True
     strict_operators: Annotated[
         bool, help_text("On an NPU, refuse to start if an operator fails the self-check, instead of replacing it.")
     ] = False

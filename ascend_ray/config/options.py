@@ -1,6 +1,6 @@
 """Turns options from any source into settings. Each one is honoured, refused, or ignored with a notice."""
 
-import difflib
+import functools
 import json
 import os
 import re
@@ -10,25 +10,25 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec import inspect
 
-from ascend_ray.config.engine import EngineSettings, Speculation
+from ascend_ray.config.combinations import check_combinations
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.pool_options import POOL_ROLES, split_role, why_shared
 from ascend_ray.config.profiler import read_profiler_config
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
-from ascend_ray.config.vllm_options import IGNORED, IGNORED_SPECULATION, UNSUPPORTED
+from ascend_ray.config.speculation import read_speculation
+from ascend_ray.config.suggestions import suggest
+from ascend_ray.config.translations import add_translation, translate
+from ascend_ray.config.verdicts import Verdict
+from ascend_ray.config.vllm_options import ARITY, IGNORED, TRANSLATED, UNSUPPORTED
 from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
 from ascend_ray.host import system
 
 Resolved = TypeVar("Resolved", bound=LLMSettings)
 
-_NEEDS = {
-    "profile_steps": "profile",
-    "enable_dbo": "enable_expert_parallel",
-    "expert_exchange": "enable_expert_parallel",
-    "dbo_decode_token_threshold": "enable_dbo",
-    "dbo_prefill_token_threshold": "enable_dbo",
-}
+_SIZES = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20, "g": 10**9, "G": 2**30}
 
 
 class Option(NamedTuple):
@@ -40,6 +40,7 @@ class Option(NamedTuple):
     section: str | None
 
 
+@functools.cache
 def describe(settings_type: type[EngineSettings]) -> list[Option]:
     declared, options = declarations(settings_type), []
     types = inspect.multi_type_info([each.field.type for each in declared.values()])
@@ -65,62 +66,110 @@ def name_of(key: object) -> str:
 
 def resolve(settings_type: type[Resolved], given: Mapping[str, Any], *, as_flags: bool = False) -> Resolved:
     """Check `given` and build the settings. None stands for the default."""
-    options = {option.name: option for option in describe(settings_type)}
-    annotations = {name: each.field.type for name, each in declarations(settings_type).items()}
-    values = {name: value for name, value in _from_environment().items() if name in options}
     if given.get("log_format") == "json":  # now, for the notices below
         use_log_format("json")
-    for name, value in given.items():
-        label = spell(name, as_flags)
-        if name not in options:
-            _ignore_or_refuse(name, value, [*options], as_flags)
-        elif value is not None:
-            try:
-                values[name] = msgspec.convert(_coerce(options[name], value), annotations[name], strict=False)
-            except (msgspec.ValidationError, json.JSONDecodeError) as error:
-                kind = options[name].type
-                choices = f"; use one of {', '.join(map(str, kind.values))}" if hasattr(kind, "values") else ""
-                raise UserError(f"{label}: {error}{choices}".replace(" | null", "")) from None
-    if not values.get("model") and options["model"].default is None:
+    values, verdicts = judge(settings_type, given, as_flags=as_flags)
+    if refusal := next((each for each in verdicts if each.outcome == "refused"), None):
+        raise UserError(refusal.detail)
+    for verdict in verdicts:
+        if notice := verdict.notice(spell(verdict.name, as_flags)):
+            log.warning("%s", notice)
+    return build(settings_type, values, as_flags=as_flags)
+
+
+def judge(
+    settings_type: type[LLMSettings], given: Mapping[str, Any], *, as_flags: bool = False
+) -> tuple[dict[str, Any], list[Verdict]]:
+    """The values of our own options, and what became of each that was given. It neither raises nor logs."""
+    known, common = {*declarations(settings_type), *ARITY}, dict(given)
+    pools: dict[str, dict[str, Any]] = {role: {} for role in POOL_ROLES}
+    for name in given if issubclass(settings_type, ServerSettings) else ():
+        if split := split_role(name, known):
+            pools[split[0]][split[1]] = common.pop(name)
+    reader = _Reader(settings_type, as_flags, given.get("model"))
+    values = reader.read(common)
+    for role, as_own_flags in pools.items():
+        together = {name_of(key): value for key, value in values.pop(f"{role}_options", {}).items()}
+        if own := reader.read(together | as_own_flags, f"{role}_"):
+            values[f"{role}_options"] = own
+    return values, reader.verdicts
+
+
+def build(settings_type: type[Resolved], judged: Mapping[str, Any], *, as_flags: bool = False) -> Resolved:
+    """The settings, from the values that `judge` gave, if they go together."""
+    declared = declarations(settings_type)
+    values = {name: value for name, value in _from_environment().items() if name in declared} | dict(judged)
+    if not values.get("model") and declared["model"].field.required:
         raise UserError("name a model: a local folder, or a name such as HuggingFaceTB/SmolLM2-135M-Instruct")
-    if values.get("speculative_config"):
-        values["speculative_config"] = _read_speculation(
-            values["speculative_config"], spell("speculative_config", as_flags)
-        )
     if profiler := values.pop("profiler_config", None):
         if issubclass(settings_type, ServerSettings):
             values["profiler_config"] = read_profiler_config(profiler, spell("profiler_config", as_flags))
         else:
             log.warning("%s is ignored: only a server has its routes", spell("profiler_config", as_flags))
     settings = settings_type.from_flat(**values)
-    _check_combinations(settings, as_flags)
+    for notice in check_combinations(settings, lambda name: spell(name, as_flags)):
+        log.warning("%s", notice)
     return settings
 
 
-def _read_speculation(given: dict[str, Any], label: str) -> dict[str, Any]:
-    own = {key: value for key, value in given.items() if value is not None and key not in IGNORED_SPECULATION}
-    for key in given.keys() & IGNORED_SPECULATION:
-        log.warning("%s: %s is ignored, since %s", label, key, IGNORED_SPECULATION[key])
-    if own.get("model") in ("ngram", "[ngram]", "mtp"):
-        own.setdefault("method", own.pop("model").strip("[]"))
-    if str(own.setdefault("method", "eagle3" if "model" in own else None)).endswith("_mtp"):
-        own["method"] = "mtp"  # vLLM names it after each architecture
-    own.setdefault("num_speculative_tokens", 1 if own["method"] == "mtp" else 4)
-    try:
-        read = msgspec.convert(own, Speculation, strict=False)
-    except msgspec.ValidationError as error:
-        raise UserError(
-            f"{label}: {error}" + "; the methods are ngram, mtp and eagle3" * ("method" in str(error))
-        ) from None
-    if bool(read.model) != (read.method == "eagle3"):
-        raise UserError(f"{label}: eagle3, and no other method, needs the `model` of its draft checkpoint")
-    if read.method != "ngram" and own.keys() & {"prompt_lookup_min", "prompt_lookup_max"}:
-        log.warning("%s: prompt_lookup_min and prompt_lookup_max are ignored, since they concern only ngram", label)
-    if read.prompt_lookup_min > read.prompt_lookup_max:
-        if own.keys() >= {"prompt_lookup_min", "prompt_lookup_max"}:
-            raise UserError(f"{label}: prompt_lookup_min is above prompt_lookup_max")
-        own["prompt_lookup_min"] = own["prompt_lookup_max"] = own.get("prompt_lookup_min") or own["prompt_lookup_max"]
-    return own
+class _Reader:
+    def __init__(self, settings_type: type[LLMSettings], as_flags: bool, model: object) -> None:
+        self._options = {option.name: option for option in describe(settings_type)}
+        self._declared = declarations(settings_type)
+        self._as_flags, self._model = as_flags, model
+        self.verdicts: list[Verdict] = []
+
+    def read(self, given: Mapping[str, Any], pool: str = "") -> dict[str, Any]:
+        """`pool` is the prefix that the options had."""
+        own = {name: value for name, value in given.items() if name not in TRANSLATED}
+        for name in (name for name in given if name in TRANSLATED and given[name] is not None):
+            for verdict in translate(name, given[name]):
+                self.verdicts.append(add_translation(verdict, own)._replace(name=pool + name))
+        values = {}
+        for name, value in own.items():
+            try:
+                if name in self._options or (pool and name == "replicas"):
+                    if value is not None:
+                        values[name], on_keys = self._read_own(name, value, pool)
+                        self.verdicts += [Verdict(pool + name, "honoured")] * (name in given)
+                        self.verdicts += [each._replace(name=pool + name) for each in on_keys]
+                else:
+                    self.verdicts.append(self._read_other(name, value, pool))
+            except UserError as error:
+                self.verdicts.append(Verdict(pool + name, "refused", str(error)))
+        return values
+
+    def _read_own(self, name: str, value: Any, pool: str) -> tuple[Any, list[Verdict]]:
+        label = spell(pool + name, self._as_flags)
+        if pool and (reason := why_shared(name)):
+            raise UserError(f"{label} cannot be set for one pool: {reason}")
+        option = self._options.get(pool + name) or self._options[name]
+        try:
+            value = msgspec.convert(_coerce(option, value), self._declared[option.name].field.type, strict=False)
+        except (msgspec.ValidationError, json.JSONDecodeError) as error:
+            kind = option.type
+            choices = f"; use one of {', '.join(map(str, kind.values))}" if hasattr(kind, "values") else ""
+            raise UserError(f"{label}: {error}{choices}".replace(" | null", "")) from None
+        except RecursionError:
+            raise UserError(f"{label} is nested too deeply") from None
+        return read_speculation(value, label, self._model) if name == "speculative_config" and value else (value, [])
+
+    def _read_other(self, name: str, value: Any, pool: str) -> Verdict:
+        label = spell(pool + name, self._as_flags)
+        if name in IGNORED:
+            return Verdict(pool + name, "ignored", IGNORED[name])
+        if name in UNSUPPORTED:
+            reason, harmless = UNSUPPORTED[name]
+            if value is not None and str(value).lower() not in [str(each).lower() for each in harmless]:
+                raise UserError(f"{label} is not supported: {reason}")
+            return Verdict(pool + name, "honoured", "it is so here anyway")
+        if name in declarations(ServerSettings) or split_role(name, declarations(ServerSettings)):
+            raise UserError(f"{label} {'cannot be set for one pool' if pool else 'applies only to `ascend-ray serve`'}")
+        known = [*self._options, *ARITY]
+        if not pool and "prefill_options" in self._options:
+            known += [f"{role}_{each}" for role in POOL_ROLES for each in self._options if not why_shared(each)]
+        hint = f"; did you mean {spell(pool + close, self._as_flags)}?" if (close := suggest(name, known)) else ""
+        raise UserError(f"unknown option {label!r}{hint}")
 
 
 def _from_environment() -> dict[str, Any]:
@@ -131,22 +180,6 @@ def _from_environment() -> dict[str, Any]:
     if key := os.environ.get("VLLM_API_KEY"):
         values["api_key"] = [key]
     return values
-
-
-def _ignore_or_refuse(name: str, value: Any, known: list[str], as_flags: bool) -> None:
-    label = spell(name, as_flags)
-    if name in IGNORED:
-        log.warning("%s is ignored: %s", label, IGNORED[name])
-    elif name in UNSUPPORTED:
-        reason, harmless = UNSUPPORTED[name]
-        if value is not None and str(value).lower() not in [str(each).lower() for each in harmless]:
-            raise UserError(f"{label} is not supported: {reason}")
-    elif name in declarations(ServerSettings):
-        raise UserError(f"{label} applies only to `ascend-ray serve`")
-    else:
-        close = difflib.get_close_matches(name, [*known, *IGNORED, *UNSUPPORTED], n=1, cutoff=0.7)
-        hint = f"; did you mean {spell(close[0], as_flags)}?" if close else ""
-        raise UserError(f"unknown option {label!r}{hint}")
 
 
 def _coerce(option: Option, value: Any) -> Any:
@@ -166,36 +199,6 @@ def _coerce(option: Option, value: Any) -> Any:
     if isinstance(option.type, inspect.ListType):
         items = value if isinstance(value, list | tuple) else [value]
         return [str(item) if type(item) is int else item for item in items]
-    if isinstance(option.type, inspect.IntType) and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", str(value))):
-        return round(float(size[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[size[2]])
+    if isinstance(option.type, inspect.IntType) and (size := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmMgG])", str(value))):
+        return round(float(size[1]) * _SIZES[size[2]])
     return value
-
-
-def _check_combinations(settings: EngineSettings, as_flags: bool) -> None:
-    values, declared = settings.flat(), declarations(EngineSettings)
-    for name, needed in _NEEDS.items():
-        if values[name] != declared[name].field.default and not values[needed]:
-            problem = f"{spell(name, as_flags)} needs {spell(needed, as_flags)}"
-            if name == "enable_dbo":
-                raise UserError(f"{problem}: it overlaps the exchange of tokens between experts")
-            log.warning("%s, and is ignored", problem)
-    if settings.model.speculative_config and settings.parallel.pipeline_parallel_size > 1:
-        raise UserError(
-            f"{spell('speculative_config', as_flags)} cannot be used in a pipeline: "
-            "only the last stage learns which drafts to roll back"
-        )
-    if settings.device.strict_emulation and not settings.device.kind.startswith("emulated-"):
-        log.warning("%s is ignored: the device is not emulated", spell("strict_emulation", as_flags))
-    if settings.device.strict_operators and settings.device.kind in ("cpu", "portable"):
-        log.warning("%s is ignored: only NPUs have a self-check", spell("strict_operators", as_flags))
-    if settings.device.cpu_threads and settings.device.kind == "npu":
-        log.warning("%s is ignored: the device is an NPU", spell("cpu_threads", as_flags))
-    if settings.model.enforce_eager:
-        log.warning("%s is the slow path: Python dispatches every operator", spell("enforce_eager", as_flags))
-    if isinstance(settings, ServerSettings):
-        if bool(settings.ssl_keyfile) != bool(settings.ssl_certfile):
-            raise UserError("--ssl-keyfile and --ssl-certfile must be given together")
-        if settings.api_key is None and os.environ.get("VLLM_API_KEY") == "":
-            log.warning("VLLM_API_KEY is set but empty, so no key is required")
-        if settings.api_key is not None and not (settings.api_key and all(map(str.strip, settings.api_key))):
-            raise UserError("--api-key is empty; leave it out to serve without a key")

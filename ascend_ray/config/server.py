@@ -84,6 +84,13 @@ class ServerSettings(LLMSettings, kw_only=True, frozen=True):
     decode_min_replicas: Annotated[Replicas | None, help_text("For those, instead of --min-replicas.")] = None
     decode_max_replicas: Annotated[Ranks | None, help_text("For those, instead of --max-replicas.")] = None
     decode_downscale_delay: Annotated[Seconds | None, help_text("For those, instead of --downscale-delay.")] = None
+    prefill_options: Annotated[
+        dict[str, Any] | None,
+        help_text("That pool's own engine options. Each is also a flag, such as --prefill-max-num-batched-tokens."),
+    ] = None
+    decode_options: Annotated[
+        dict[str, Any] | None, help_text("The same for the other pool, such as --decode-speculative-config.")
+    ] = None
     prefill_threshold: Annotated[Count, help_text("A prompt with fewer uncached tokens skips the prefill pool.")] = 64
     kv_transfer_timeout: Annotated[
         Timeout,
@@ -111,4 +118,5 @@ class ServerSettings(LLMSettings, kw_only=True, frozen=True):
     def pool_overlay(self, role: str) -> dict[str, Any]:
         """The options that a pool has in place of the server's, by the flat names that they replace."""
         given = {name: getattr(self, f"{role}_{name}", None) for name in ("replicas", *declarations(ServerSettings))}
-        return {name: value for name, value in given.items() if value is not None}
+        named = {name: value for name, value in given.items() if value is not None}
+        return (getattr(self, f"{role}_options", None) or {}) | named

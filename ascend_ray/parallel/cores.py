@@ -22,7 +22,7 @@ def claim_cores(launch: Launch) -> CoreShare:
     ranks, usable = launch.ranks_on_host, system.usable_cores()
     threads = launch.settings.device.cpu_threads or max(1, usable // ranks)
     share = CoreShare(threads, is_exclusive=threads * ranks <= usable)
-    if ranks > 1 and share.is_exclusive and sys.platform == "linux":
+    if ranks > 1 and share.is_exclusive and launch.settings.device.enable_cpu_binding and sys.platform == "linux":
         # A socket's abstract name is a lock that needs no file, and that a dead rank gives back.
         _claims.append(claim := socket.socket(socket.AF_UNIX))
         cores = system.physical_cores()

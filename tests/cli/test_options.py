@@ -12,7 +12,7 @@ from ascend_ray.config import options
 from ascend_ray.config.engine import Speculation
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.server import ServerSettings
-from ascend_ray.config.vllm_options import ARITY, IGNORED, SHORT_FLAGS, UNSUPPORTED
+from ascend_ray.config.vllm_options import ARITY, IGNORED, SHORT_FLAGS, TRANSLATED, UNSUPPORTED
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
@@ -45,14 +45,9 @@ def test_a_vllm_command_line(notices):
         enforce_eager=True,
         hf_overrides={"a": 1},
     )
-    ignored = [
-        "disable-log-requests",
-        "swap-space",
-        "enable-chunked-prefill",
-        "additional-config",
-        "compilation-config",
-    ]
-    assert [notice.split()[0] for notice in notices] == [f"--{name}" for name in [*ignored, "enforce-eager"]]
+    ignored = ["disable-log-requests", "swap-space", "enable-chunked-prefill", "additional-config"]
+    named = [notice.split()[0].rstrip(":") for notice in notices]
+    assert sorted(named) == sorted(f"--{name}" for name in [*ignored, "compilation-config", "enforce-eager"])
 
 
 YARN = '{"rope_scaling": {"rope_type": "yarn", "factor": 2}, "eos": [1]}'
@@ -138,7 +133,7 @@ def test_the_dotted_keys_of_vllms_flags_are_kept():
 @pytest.mark.parametrize(
     "flag",
     [
-        "--cudagraph-capture-sizes 1 2 4 --seed 0",
+        "--ignore-patterns a b c --seed 0",
         "--max-num-queued-reqs -1",
         "--compilation-config.level -1",
         "--async-scheduling",
@@ -170,7 +165,7 @@ def test_loose_spellings_of_our_own_flags(notices):
 
 
 def test_vllms_flags_are_not_ours():
-    assert ARITY.keys() == IGNORED.keys() | UNSUPPORTED.keys() >= set(SHORT_FLAGS.values())
+    assert ARITY.keys() == {*IGNORED, *UNSUPPORTED, *TRANSLATED} >= set(SHORT_FLAGS.values())
     ours = {option.name for option in options.describe(ServerSettings) if option.section != "nodes"}
     assert ARITY.keys() & ours == {"kv_transfer_config"}  # which only `serve` takes
 

@@ -7,14 +7,15 @@ from ascend_ray.config.commands import BatchSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
 from ascend_ray.config.topology import _SERVER_WIDE
-from ascend_ray.config.vllm_options import IGNORED, UNSUPPORTED
+from ascend_ray.config.vllm_options import IGNORED, TRANSLATED, UNSUPPORTED
 
 
 def render():
     service = {name for name, each in declarations(ServerSettings).items() if each.section != "nodes"} - {*_NOT_HERE}
     takes = {"a service": service, "an extra model": service - {*_SERVER_WIDE}, "a batch": declarations(BatchSettings)}
-    names = {*declarations(ServerSettings), *declarations(BatchSettings), *IGNORED}
-    uses = {name: [use for use, own in takes.items() if name in own or name in IGNORED] for name in names}
+    anywhere = {*IGNORED, *TRANSLATED}
+    names = {*declarations(ServerSettings), *declarations(BatchSettings), *anywhere}
+    uses = {name: [use for use, own in takes.items() if name in own or name in anywhere] for name in names}
     refused = {
         name: {"reason": reason, "harmless": [_as_helm_prints(value) for value in harmless]}
         for name, (reason, harmless) in UNSUPPORTED.items()

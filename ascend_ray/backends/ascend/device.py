@@ -82,8 +82,8 @@ class AscendDevice(PortableBackend):
 
     # Graphs
 
-    def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
-        return self.graphs.sizes(max_sequences, graphs_each, self.comms.count)
+    def graph_sizes(self, max_sequences: int, graphs_each: int = 1, wanted: list[int] | None = None) -> list[int]:
+        return self.graphs.sizes(max_sequences, graphs_each, self.comms.count, wanted)
 
     def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:
         return self.graphs.capture(step)

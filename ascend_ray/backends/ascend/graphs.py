@@ -35,8 +35,8 @@ class Graphs:
             self._captured_lengths.append((batch.host_lengths, adjust))
         return list(adjust(batch.host_lengths).tolist())
 
-    def sizes(self, max_sequences: int, graphs_each: int, communicators: int) -> list[int]:
-        sizes = [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
+    def sizes(self, max_sequences: int, graphs_each: int, communicators: int, wanted: list[int] | None) -> list[int]:
+        sizes = wanted or [*(size for size in _GRAPH_SIZES if size < max_sequences), max_sequences]
         most = _STREAMS // (1 + 2 * communicators)
         if communicators and self._card.chip == "310p":
             most = 2

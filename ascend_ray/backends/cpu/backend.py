@@ -171,12 +171,12 @@ class CpuBackend(PortableBackend):
     def _state_shape(self, cache: StateCache) -> tuple[int, ...]:
         return *cache.shape[:-1], _round_up(cache.shape[-1], _STATE_COLUMNS)
 
-    def graph_sizes(self, max_sequences: int, graphs_each: int = 1) -> list[int]:
+    def graph_sizes(self, max_sequences: int, graphs_each: int = 1, wanted: list[int] | None = None) -> list[int]:
         # A padding row costs a CPU as much as a real one, so sizes are at most an eighth apart.
         sizes = [1]
         while sizes[-1] < max_sequences:
             sizes.append(min(max_sequences, sizes[-1] + (1 << max(0, sizes[-1].bit_length() - 4))))
-        return sizes
+        return wanted or sizes
 
     def call(self, function: Callable[..., object], *tensors: Tensor) -> None:
         if self.stream.recording is None:

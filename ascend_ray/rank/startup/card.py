@@ -124,7 +124,8 @@ class CardStartup(RankStartup):
         else:
             torch.set_num_threads(1)
             visible = npu_host.visible_devices() or [0]
-            if cores := npu_cores.cores_near(visible[0] if launch.npu is None else launch.npu):
+            device = visible[0] if launch.npu is None else launch.npu
+            if self._settings.device.enable_cpu_binding and (cores := npu_cores.cores_near(device)):
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, cores)
         dtype = card.choose_dtype(self.model_spec.dtype, self._settings.model.dtype != "auto")

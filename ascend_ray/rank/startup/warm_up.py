@@ -24,8 +24,15 @@ def capture_graphs(runner: Runner) -> list[str]:
     """Returns notices."""
     context, [model, *heads] = runner.context, forwards_of(runner)
     query_lens = [1 + length for length in context.limits.draft_lengths] if context.state_pools else []
-    sizes = context.model.backend.graph_sizes(context.limits.max_rows, 1 + len(heads) + len(query_lens))
+    options, rows = context.settings.model, context.limits.max_rows
+    largest = min(rows, options.max_cudagraph_capture_size or rows)
+    wanted = sorted({min(size, largest) for size in options.cudagraph_capture_sizes or ()})
+    sizes = context.model.backend.graph_sizes(largest, 1 + len(heads) + len(query_lens), wanted)
     notices = model.capture_graphs(sizes, query_lens)
+    if sizes and len(sizes) < len(wanted):
+        notices.append(f"the device can keep only {len(sizes)} of the {len(wanted)} capture sizes")
+    if sizes and sizes[-1] < rows:
+        notices.append(f"decode steps have up to {rows} tokens, but those above the capture size {sizes[-1]} are slow")
     return notices + [notice for head in heads for notice in head.capture_graphs(sizes, [])]
 
 

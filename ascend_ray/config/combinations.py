@@ -1,0 +1,66 @@
+"""Options that are sound one by one, but not together."""
+
+import os
+from collections.abc import Callable, Iterator
+
+from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.pool_options import POOL_ROLES
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.settings import declarations
+from ascend_ray.errors import UserError
+
+Spell = Callable[[str], str]
+
+_NEEDS = {
+    "profile_steps": "profile",
+    "enable_dbo": "enable_expert_parallel",
+    "expert_exchange": "enable_expert_parallel",
+    "dbo_decode_token_threshold": "enable_dbo",
+    "dbo_prefill_token_threshold": "enable_dbo",
+}
+
+
+def check_combinations(settings: EngineSettings, spell: Spell) -> list[str]:
+    """Returns notices."""
+    if not isinstance(settings, ServerSettings):
+        return [*_check_engine(settings, spell)]
+    notices = [*_check_server(settings)]
+    for role in POOL_ROLES:  # without pools, both have the server's own options
+        own = {name: value for name, value in settings.pool_overlay(role).items() if name != "replicas"}
+        labels = {name: f"{role}_{name}" for name in own}
+        notices += _check_engine(settings.replace(**own), lambda name: spell(labels.get(name, name)))  # noqa: B023
+    return [*dict.fromkeys(notices)]
+
+
+def _check_engine(settings: EngineSettings, spell: Spell) -> Iterator[str]:
+    values, declared = settings.flat(), declarations(EngineSettings)
+    for name, needed in _NEEDS.items():
+        if values[name] != declared[name].field.default and not values[needed]:
+            problem = f"{spell(name)} needs {spell(needed)}"
+            if name == "enable_dbo":
+                raise UserError(f"{problem}: it overlaps the exchange of tokens between experts")
+            yield f"{problem}, and is ignored"
+    if settings.model.speculative_config and settings.parallel.pipeline_parallel_size > 1:
+        raise UserError(
+            f"{spell('speculative_config')} cannot be used in a pipeline: "
+            "only the last stage learns which drafts to roll back"
+        )
+    if settings.device.strict_emulation and not settings.device.kind.startswith("emulated-"):
+        yield f"{spell('strict_emulation')} is ignored: the device is not emulated"
+    if settings.device.strict_operators and settings.device.kind in ("cpu", "portable"):
+        yield f"{spell('strict_operators')} is ignored: only NPUs have a self-check"
+    if settings.device.cpu_threads and settings.device.kind == "npu":
+        yield f"{spell('cpu_threads')} is ignored: the device is an NPU"
+    if settings.model.enforce_eager:
+        yield f"{spell('enforce_eager')} is the slow path: Python dispatches every operator"
+        for name in filter(values.get, ("cudagraph_capture_sizes", "max_cudagraph_capture_size")):
+            yield f"{spell(name)} is ignored: with {spell('enforce_eager')} nothing is captured"
+
+
+def _check_server(settings: ServerSettings) -> Iterator[str]:
+    if bool(settings.ssl_keyfile) != bool(settings.ssl_certfile):
+        raise UserError("--ssl-keyfile and --ssl-certfile must be given together")
+    if settings.api_key is None and os.environ.get("VLLM_API_KEY") == "":
+        yield "VLLM_API_KEY is set but empty, so no key is required"
+    if settings.api_key is not None and not (settings.api_key and all(map(str.strip, settings.api_key))):
+        raise UserError("--api-key is empty; leave it out to serve without a key")
