@@ -63,6 +63,10 @@ class Server(uvicorn.Server):
         self._is_urgent = self._stopping.is_set()
         self._stopping.set()
 
+    def drain(self) -> None:
+        """Like a first `stop`, however often it is called."""
+        self._stopping.set()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -1,5 +1,6 @@
 """`ascend-ray serve`: the OpenAI-compatible server."""
 
+import contextlib
 import json
 import shlex
 import signal
@@ -8,7 +9,7 @@ from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import ServedModel, needs_serve, served_models
 from ascend_ray.console import Stopwatch, log
-from ascend_ray.errors import EngineError, UserError
+from ascend_ray.errors import EngineError
 
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "generate": ("/v1/chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}),
@@ -23,9 +24,9 @@ def run(argv: list[str]) -> int:
     settings = parse_settings(ServerSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
     models = served_models(settings)
-    if models[0].node:
-        raise UserError("this build cannot yet join other commands; use --ray-address")
-    if needs_serve(settings, models):
+    if models[0].node and models[0].node.is_headless:
+        _serve_headless(models[0], stopwatch)
+    elif needs_serve(settings, models):
         from ascend_ray.cluster.serve.launcher import serve_on_ray
 
         serve_on_ray(settings, models, stopwatch, on_ready=lambda kind: _announce(settings, kind))
@@ -62,6 +63,8 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
                 app, service, settings, on_ready=lambda: _announce(settings, service.gateways[0].text.task.kind)
             )
             engine.on_failure = server.stop  # exit, so that a supervisor restarts us
+            if engine.member:
+                engine.member.call_when_stopping(server.drain)
             gc.freeze()  # or each full collection would pause all streams to walk transformers
             log_summary(info, stopwatch)
             await server.serve([listener])
@@ -69,6 +72,26 @@ def _serve_one_engine(settings: ServerSettings, model: ServedModel, stopwatch: S
                 raise EngineError(engine.failure)
 
         uvloop.run(serve())
+        if engine.member:
+            for number in (signal.SIGINT, signal.SIGTERM):  # which the event loop had taken over
+                signal.signal(number, signal.default_int_handler)
+            engine.member.leave()
+    finally:
+        engine.close()
+
+
+def _serve_headless(model: ServedModel, stopwatch: Stopwatch) -> None:
+    from ascend_ray.launch.local_engine import LocalEngine
+    from ascend_ray.launch.summary import log_summary
+
+    engine = LocalEngine(model)
+    assert engine.member
+    try:
+        log_summary(engine.load(stopwatch), stopwatch)
+        with contextlib.suppress(KeyboardInterrupt):
+            log.info("Ready, with no HTTP port of its own (--headless)")
+            engine.member.wait_until_stopping()
+        engine.member.leave()
     finally:
         engine.close()
 

@@ -80,6 +80,11 @@ class Node(Struct, frozen=True):
         return range(self.first_rank, self.first_rank + self.num_ranks)
 
     @property
+    def dp_ranks(self) -> range:
+        """Those that it has any rank of."""
+        return range(self.first_rank // self.ranks_per_dp_rank, -(-self.ranks.stop // self.ranks_per_dp_rank))
+
+    @property
     def head(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 

@@ -72,7 +72,7 @@ class EngineLoop:
         speculation = launch.settings.speculation
         self._draft_length = DraftLength(limits, adaptive=speculation.adaptive) if speculation else None
         self._events: queue.SimpleQueue[_Event] = queue.SimpleQueue()
-        self._subscribers = Subscribers()
+        self._subscribers = Subscribers(launch.dp_size)
         self._sequence_outputs: list[list[SequenceOutput]] = [[] for _ in self._schedulers]  # not yet published
         self._aborted: set[str] = set()  # since the last publishing, so outputs of theirs may still be waiting
         self._is_in_pool = launch.transfer is not None
@@ -234,9 +234,8 @@ class EngineLoop:
                     for scheduler in self._schedulers:
                         scheduler.abort(sequence_id)
         elif isinstance(command, Subscribe):
-            subscribers.join(
-                gateway, [scheduler.prefixes.held for scheduler in self._schedulers], command.wants_prefixes
-            )
+            for dp_rank in command.dp_ranks or range(len(self._schedulers)):
+                subscribers.join(gateway, dp_rank, self._schedulers[dp_rank].prefixes.held, command.wants_prefixes)
         elif isinstance(command, Recall):
             self._schedulers[command.dp_rank].recall(command.count, lambda key: subscribers.owners.get(key) is gateway)
         else:

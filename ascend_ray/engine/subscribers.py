@@ -22,35 +22,33 @@ class _Feed:
 
 
 class Subscribers:
-    def __init__(self) -> None:
-        self._feeds: dict[Subscriber, list[_Feed]] = {}
+    def __init__(self, dp_size: int) -> None:
+        self._feeds: list[dict[Subscriber, _Feed]] = [{} for _ in range(dp_size)]
         self.owners: dict[str, Subscriber] = {}
 
-    def join(self, gateway: Subscriber, prefixes: list[set[int]], wants_prefixes: bool) -> None:
-        """`prefixes` has what each DP rank holds now."""
-        all_pending = [
-            EngineOutputs([], EngineStats(), dp_rank, prefixes=dict.fromkeys(held, True) if wants_prefixes else {})
-            for dp_rank, held in enumerate(prefixes)
-        ]
-        self._feeds[gateway] = [_Feed(pending, wants_prefixes) for pending in all_pending]
+    def join(self, gateway: Subscriber, dp_rank: int, prefixes: set[int], wants_prefixes: bool) -> None:
+        """`prefixes` are those that the DP rank holds now."""
+        held = dict.fromkeys(prefixes, True) if wants_prefixes else {}
+        self._feeds[dp_rank][gateway] = _Feed(EngineOutputs([], EngineStats(), dp_rank, prefixes=held), wants_prefixes)
 
     def leave(self, gateway: Subscriber) -> list[str]:
         """Returns its sequences."""
-        self._feeds.pop(gateway, None)
+        for feeds in self._feeds:
+            feeds.pop(gateway, None)
         return [sequence_id for sequence_id, owner in self.owners.items() if owner is gateway]
 
     def accept(self, gateway: Subscriber, dp_rank: int, sequence_id: str) -> None:
         self.owners[sequence_id] = gateway
-        self._feeds[gateway][dp_rank].pending.received += 1
+        self._feeds[dp_rank][gateway].pending.received += 1
 
     def include_all_next(self) -> None:
         """Even a gateway with nothing in them gets the next outputs, which may be the last for a long time."""
-        for feeds in self._feeds.values():
-            for feed in feeds:
+        for feeds in self._feeds:
+            for feed in feeds.values():
                 feed.sent_at = 0.0
 
     def publish(self, dp_rank: int, outputs: EngineOutputs) -> None:
-        owners, all_pending = self.owners, {gateway: feeds[dp_rank].pending for gateway, feeds in self._feeds.items()}
+        owners, all_pending = self.owners, {gateway: feed.pending for gateway, feed in self._feeds[dp_rank].items()}
         for sequence_id in outputs.admitted:
             if gateway := owners.get(sequence_id):
                 all_pending[gateway].admitted.append(sequence_id)
@@ -67,7 +65,7 @@ class Subscribers:
         stats, now = outputs.stats, time.monotonic()
         load = stats.running, stats.waiting
         for number, (gateway, pending) in enumerate(all_pending.items()):
-            feed = self._feeds[gateway][dp_rank]
+            feed = self._feeds[dp_rank][gateway]
             if feed.wants_prefixes:
                 pending.prefixes |= outputs.prefixes
             # The counters go to the oldest gateway alone, so that their sum over the gateways is right.

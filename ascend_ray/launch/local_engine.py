@@ -1,4 +1,4 @@
-"""The start without Serve: one gateway, and one engine in a child process. With a single rank, no Ray is started."""
+"""The start without Serve: one gateway, and one engine, in a child process of this command or of its head."""
 
 import os
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from ascend_ray.host import system
 from ascend_ray.launch.child import ChildEngine
 from ascend_ray.launch.discovery import connect_pools
 from ascend_ray.launch.launches import make_launches
+from ascend_ray.launch.nodes.member import Member
 from ascend_ray.protocol.events import EngineInfo
 
 _SHUT_DOWN = "the engine has been shut down"
@@ -21,7 +22,9 @@ class LocalEngine:
 
     def __init__(self, model: ServedModel) -> None:
         self._model, settings = model, model.settings
-        self._child = ChildEngine(self._fail, uses_ray=settings.total_ranks > 1 or bool(settings.parallel.ray_address))
+        self.member = Member(model.node, settings.device.kind, self._fail) if model.node else None
+        uses_ray = settings.total_ranks > 1 or bool(settings.parallel.ray_address)
+        self._child = self.member or ChildEngine(self._fail, uses_ray=uses_ray)
         self._parent_pid = os.getpid()
         self._gateway: Gateway | None = None
         self.failure: str | None = None
@@ -29,18 +32,22 @@ class LocalEngine:
 
     def load(self, stopwatch: Stopwatch) -> EngineInfo:
         """The child loads the weights while this process loads the tokenizer."""
-        settings = self._model.settings
+        settings, node = self._model.settings, self._model.node
+        own_ranks = node.num_ranks if node else None
+        is_beside_ranks = own_ranks != 0 and not (settings.parallel.ray_address and system.is_in_ray_job())
         with stopwatch.phase("download"):
-            folders = fetch_model(settings, with_weights=not (settings.parallel.ray_address and system.is_in_ray_job()))
+            folders = fetch_model(settings, with_weights=is_beside_ranks, own_ranks=own_ranks)
         [[launch]] = make_launches([self._model], [folders])
         self._child.start(launch)
-        with stopwatch.phase("tokenizer"):
-            self._text = ModelText(settings, folders)
+        if not (node and node.is_headless):
+            with stopwatch.phase("tokenizer"):
+                self._text = ModelText(settings, folders)
         self._info = self._child.wait_until_ready()
         return self._info
 
     async def connect(self) -> Gateway:
-        self._gateway = Gateway(self._model, self._text, self._info)
+        number = self._model.node.first_rank if self._model.node else 0
+        self._gateway = Gateway(self._model, self._text, self._info, number=number)
         await connect_pools(self._gateway.router, {"both": self._child})
         return self._gateway
 

@@ -14,6 +14,7 @@ class ReplicaEntry(Struct, frozen=True):
     id: str
     number: int  # in its pool; a replacement takes it over
     endpoint: Endpoint | None = None  # unless the registry already has a socket to it
+    dp_ranks: tuple[int, ...] = ()  # if this gateway is to use only some
 
 
 class Registry(Protocol):

@@ -10,6 +10,7 @@ class Subscribe(Struct, tag=True):
 
     engine: str
     wants_prefixes: bool = False
+    dp_ranks: tuple[int, ...] = ()  # if it uses, and wants to hear of, only some
 
 
 class Submit(Struct, tag=True):

@@ -28,8 +28,8 @@ class Endpoint(Struct, frozen=True):
         return f"{self.host}:{self.port}"
 
 
-def open_port(host: str) -> socket.socket:
-    return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
+def open_port(host: str, port: int = 0) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024)
 
 
 _mismatches: dict[Endpoint, VersionMismatchError] = {}
@@ -68,10 +68,19 @@ class Listener:
     `on_caller` gets each connection on a new thread, with the number of the endpoint that was dialled, and owns it.
     """
 
-    def __init__(self, host: str, on_caller: Callable[[socket.socket, int], None], peer: str, count: int = 1) -> None:
-        self._socket, self._on_caller, self._peer = open_port(host), on_caller, peer
-        port = self._socket.getsockname()[1]
-        self.endpoints = [Endpoint(host, port, secrets.token_bytes(_SECRET_BYTES)) for _ in range(count)]
+    def __init__(
+        self,
+        host: str,
+        on_caller: Callable[[socket.socket, int], None],
+        peer: str,
+        count: int = 1,
+        *,
+        known: Endpoint | None = None,
+    ) -> None:
+        """The port and the secrets are random, unless callers come to a `known` endpoint without being told."""
+        self._socket, self._on_caller, self._peer = open_port(host, known.port if known else 0), on_caller, peer
+        self.address, port, *_ = self._socket.getsockname()
+        self.endpoints = [known or Endpoint(host, port, secrets.token_bytes(_SECRET_BYTES)) for _ in range(count)]
         self.mismatch: VersionMismatchError | None = None  # the latest
         self._is_open = True
         threading.Thread(target=self._accept, name="listener", daemon=True).start()

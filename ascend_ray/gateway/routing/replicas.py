@@ -28,6 +28,10 @@ class Replica:
     is_resizing: bool = False
     silent_since: float | None = None  # while it has work
     busy_until: float = 0.0  # with a control call
+    dp_ranks: tuple[int, ...] = ()  # those of its `targets`, if other gateways serve the rest
+
+    def target(self, dp_rank: int) -> "DPRank":
+        return self.targets[self.dp_ranks.index(dp_rank) if self.dp_ranks else dp_rank]
 
     @property
     def state(self) -> State:

@@ -102,11 +102,12 @@ class Router:
         if isinstance(event, EngineOutputs):
             self.on_outputs(replica, event)
         elif isinstance(event, EngineInfo):
-            replica.info, replica.targets = event, [DPRank(replica, event, dp_rank) for dp_rank in range(event.dp_size)]
-            has_choice = event.dp_size > 1 or any(
+            dp_ranks = replica.dp_ranks or range(event.dp_size)
+            replica.info, replica.targets = event, [DPRank(replica, event, dp_rank) for dp_rank in dp_ranks]
+            has_choice = len(dp_ranks) > 1 or any(
                 pool.most > 1 for pool in self._model.pools if pool.role == replica.role
             )
-            replica.send(Subscribe(event.id, has_choice and not self._model.queueing.round_robin))
+            replica.send(Subscribe(event.id, has_choice and not self._model.queueing.round_robin, replica.dp_ranks))
             self._listener.metrics.welcome([target.label for target in replica.targets])
             self._count_fallbacks()
             self._dispatch(list(self._held.values()))
@@ -130,7 +131,7 @@ class Router:
             self._evacuate(replica, Failure(reason, planned=planned))
 
     def on_outputs(self, replica: Replica, outputs: EngineOutputs) -> None:
-        target, routed_requests, now = replica.targets[outputs.dp_rank], self._routed, time.monotonic()
+        target, routed_requests, now = replica.target(outputs.dp_rank), self._routed, time.monotonic()
         target.record(outputs)
         replica.silent_since = now if any(each.load for each in replica.targets) else None
         self._keep_ticking()

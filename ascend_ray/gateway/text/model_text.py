@@ -39,7 +39,7 @@ class ModelFolders:
     revision: str | None = None
 
 
-def fetch_model(settings: LLMSettings, *, with_weights: bool = True) -> ModelFolders:
+def fetch_model(settings: LLMSettings, *, with_weights: bool = True, own_ranks: int | None = None) -> ModelFolders:
     """What can be refused from config.json is refused before gigabytes are downloaded.
 
     Ranks on a cluster fetch the weights that their nodes lack, so a head node can do without them.
@@ -52,7 +52,7 @@ def fetch_model(settings: LLMSettings, *, with_weights: bool = True) -> ModelFol
             check_fit,  # imports torch, which is quicker than a download or Ray's start
         )
 
-        check_fit(Path(folders.model), settings)
+        check_fit(Path(folders.model), settings, own_ranks)
     if reads_weights:
         model.fetch_weights()
         if (speculation := settings.speculation) and speculation.model:

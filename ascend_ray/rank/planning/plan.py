@@ -116,11 +116,14 @@ def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> P
     return plan
 
 
-def check_fit(folder: Path, settings: EngineSettings) -> None:
-    """What `serve` can refuse before it downloads weights or starts Ray. Cards and clusters check their own memory."""
+def check_fit(folder: Path, settings: EngineSettings, own_ranks: int | None = None) -> None:
+    """What `serve` can refuse before it downloads weights or starts Ray. Cards and clusters check their own memory.
+
+    `own_ranks` is how many this command runs, if others run the rest.
+    """
     model_spec = ModelSpec.read(folder, settings)
-    budget_of = partial(budget_for_host, model_spec, settings, ranks_on_host=settings.total_ranks)
-    is_on_this_cpu = not (settings.parallel.ray_address or is_ascend(settings.device.kind))
+    budget_of = partial(budget_for_host, model_spec, settings, ranks_on_host=own_ranks or settings.total_ranks)
+    is_on_this_cpu = own_ranks != 0 and not (settings.parallel.ray_address or is_ascend(settings.device.kind))
     if (problem := tightest_budget(Mesh.planned(settings), budget_of).problem) and is_on_this_cpu:
         raise UserError(problem)
 
