@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import structs
 
 from ascend_ray.backends.ascend import mc2
 from ascend_ray.backends.ascend.card import open_card
@@ -179,7 +180,7 @@ def test_nodes_that_differ_in_their_buffers_are_refused(monkeypatch):
     [
         ("a2", QWEN3_NEXT, 16, "512 experts on 16 ranks"),
         ("a2", DEEPSEEK, 12, "among 12 ranks"),
-        ("a3", replace(DEEPSEEK, hidden_size=768), 16, "hidden size of 768"),
+        ("a3", structs.replace(DEEPSEEK, hidden_size=768), 16, "hidden size of 768"),
         ("310p", DEEPSEEK, 16, "310P has no MC2"),
     ],
 )

@@ -53,7 +53,7 @@ def test_a_dp_group(model, with_head, monkeypatch):
         assert group.info.fallbacks == {}
         drafts.tell_drafters(monkeypatch, group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10}))
         results = group.generate(PROMPTS[:1] * 2, **OPTIONS | {"max_tokens": 10})
-    assert sum(sum(frame.stats.accepted) for frame in group.frames) > 4
+    assert sum(sum(outputs.stats.accepted) for outputs in group.all_outputs) > 4
     assert_close_to_transformers(model("qwen3-next"), results, group.info.dtype)
 
 
