@@ -42,6 +42,13 @@ class Card:
             raise UserError(f"the {self.chip}'s operators take no {lacking}; use --dtype {best}")
         return wanted if wanted in usable else usable[0]
 
+    def still_works(self) -> bool:
+        """After a launch has failed, torch_npu raises once, and then drops all of the process's work in silence."""
+        try:
+            return bool(torch.ones(1).to(self.device).add_(1).item() == 2)  # the two copies go around its queue
+        except RuntimeError:
+            return False
+
     def describe(self) -> str:
         if self.is_emulated:
             return f"an EMULATION of the Ascend {self.chip.upper()} on the CPU, for testing; no NPU is in use"
@@ -65,8 +72,7 @@ def open_card(device: str, number: int | None = None, strict_emulation: bool = F
     if chip is None:
         raise UserError(f"the {ops.npu.get_device_name(index)} is not supported: only Atlas A2, A3 and 300I Duo are")
     ops.npu.config.allow_internal_format = CHIPS[chip].has_nz_layout
-    is_emulated = device.startswith("emulated-")
-    return Card(chip, torch.device("cpu") if is_emulated else torch.device("npu", index), ops, is_emulated)
+    return Card(chip, torch.device("npu", index), ops, is_emulated=device.startswith("emulated-"))
 
 
 def _load(device: str, strict_emulation: bool) -> Any:

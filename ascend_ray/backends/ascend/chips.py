@@ -17,6 +17,7 @@ class Traits:
     largest_page: int | None = None  # tokens times head size
     weight_bits: tuple[int, ...] = (4, 8)
     has_nz_layout: bool = False
+    has_host_lengths: bool = True  # its attention takes them from the host, so a graph needs an update at each replay
     has_expert_counts: bool = True  # otherwise its operators give and take only running totals
 
 
@@ -31,6 +32,7 @@ CHIPS: dict[Chip, Traits] = {
         largest_page=16384,
         weight_bits=(8,),
         has_nz_layout=True,
+        has_host_lengths=False,
         has_expert_counts=False,
     ),
 }

@@ -5,6 +5,9 @@ from torch import Tensor
 
 from ascend_ray.backends.ascend.card import Card
 from ascend_ray.backends.operands import Readback, Staging
+from ascend_ray.errors import EngineError
+
+_UNWRITTEN = -(2**31)
 
 
 class Copies:
@@ -24,7 +27,7 @@ class Copies:
 
 class PinnedStaging(Staging):
     def __init__(self, size: int, card: Card) -> None:
-        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=not card.is_emulated)
+        self._host = torch.zeros(size, dtype=torch.int32).pin_memory()
         self.host = self._host.numpy()
         self.device = torch.zeros(size, dtype=torch.int32, device=card.device)
         self._uploaded = card.runtime.Event()
@@ -45,10 +48,12 @@ class PinnedReadback(Readback):
     """Reused for each tensor of its size, so the previous one's values must have been taken."""
 
     def __init__(self, size: int, card: Card) -> None:
-        super().__init__(torch.empty(size, dtype=torch.int32, pin_memory=not card.is_emulated))
+        super().__init__(torch.empty(size, dtype=torch.int32).pin_memory())
+        self._host, self._runtime = self._tensor.numpy(), card.runtime
         self._arrived = card.runtime.Event()
 
     def start(self, tensor: Tensor) -> Readback:
+        self._host[:] = _UNWRITTEN
         self._tensor.copy_(tensor, non_blocking=True)
         self._arrived.record()
         return self
@@ -57,5 +62,10 @@ class PinnedReadback(Readback):
         return bool(self._arrived.query())
 
     def values(self) -> list[int]:
+        """A launch that fails takes the copy and its event along, and the wait for that event then returns."""
         self._arrived.synchronize()
-        return super().values()
+        values: list[int] = self._tensor.tolist()
+        if _UNWRITTEN in values:
+            self._runtime.synchronize()  # raises the error that names the operator, unless another call has
+            raise EngineError("a launch has failed on the card, which has dropped this step's work")
+        return values

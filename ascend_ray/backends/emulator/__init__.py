@@ -1,16 +1,17 @@
-"""Runs the real torch_npu operators on CPU tensors, through kernels written from the vendor's documents.
+"""Runs the real torch_npu operators on the CPU, through kernels written from the vendor's documents and source.
 
-It shows that calls are well formed and agree with our reading of those documents. It says nothing about a card.
+It shows that calls are well formed and agree with our reading of those. It says nothing about a card.
 """
 
 import threading
 from types import ModuleType
 
-from ascend_ray.backends.emulator import graphs, hccl, kernels, placeholders, registry, runtime
+from ascend_ray.backends.emulator import faults, graphs, hccl, kernels, placeholders, registry, runtime, streams
 from ascend_ray.backends.emulator.device import SOC_VERSIONS, Chip, device
+from ascend_ray.backends.emulator.launch_queue import queue
 from ascend_ray.errors import UserError
 
-__all__ = ["Chip", "graphs", "install", "kernels"]
+__all__ = ["Chip", "faults", "graphs", "install", "kernels", "reset"]
 
 _lock = threading.Lock()
 _torch_npu: ModuleType | None = None
@@ -28,5 +29,13 @@ def install(chip: Chip, *, strict: bool = False) -> ModuleType:
             runtime.patch(torch_npu)
             torch_npu._C._distributed_c10d.ProcessGroupHCCL = hccl.ProcessGroupHCCL
             _torch_npu = torch_npu
-        device.chip, device.strict = chip, strict
+        device.chip, device.strict, device.is_open = chip, strict, False
         return _torch_npu
+
+
+def reset() -> None:
+    """Undo what only a new process would on a card: a dead launch queue, options, and this thread's captures."""
+    device.allow_internal_format = True
+    queue.revive()
+    streams.reset()
+    graphs.reset()

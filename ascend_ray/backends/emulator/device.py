@@ -12,6 +12,7 @@ class Device:
     chip: Chip = "a2"
     strict: bool = False
     allow_internal_format: bool = True
+    is_open: bool = False  # until a device is set, kernels also take host tensors, for their own tests
 
 
 device = Device()

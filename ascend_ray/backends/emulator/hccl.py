@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as distributed
 
-from ascend_ray.backends.emulator import graphs
+from ascend_ray.backends.emulator import streams
 from ascend_ray.backends.emulator.device import device
 from ascend_ray.backends.emulator.limits import FLOATS, RefusalError, check, require
+from ascend_ray.backends.emulator.memory import Allocation
+from ascend_ray.backends.emulator.tensors import CardTensor, contents_of
 from ascend_ray.parallel.gloo import start_device
 
 _REDUCIBLE = (*FLOATS, torch.int8, torch.int16, torch.int32, torch.int64)
@@ -34,13 +36,19 @@ _communicators: "weakref.WeakValueDictionary[str, ProcessGroupHCCL]" = weakref.W
 class Work:
     """In a graph, both the start and the wait happen at each replay."""
 
-    def __init__(self, start: Callable[[], Any]) -> None:
+    def __init__(self, name: str, start: Callable[[], Any], result: Tensor | None = None) -> None:
         self._running: list[Any] = []
         self._outcome: Future[bool] | None = None
-        graphs.run_or_record(lambda: self._running.append(start()))
+        self._result = result.allocation if isinstance(result, CardTensor) else Allocation()
+        self._is_launched = streams.thread.timeline.launch(name)
+        if self._is_launched:
+            self._result.collective = name
+            streams.run_or_record(lambda: self._running.append(start()))
 
     def is_completed(self) -> bool:
         """Also after a failure, which `wait` then raises. gloo's sends complete only while someone waits for them."""
+        if not self._is_launched:
+            return False
         if self._outcome is None:
             self._outcome = Future()
             threading.Thread(target=self._wait_aside, args=(self._outcome, self._running.pop()), daemon=True).start()
@@ -59,8 +67,9 @@ class Work:
                 self._running.pop().wait(timeout)
 
         if os.environ.get("TORCH_HCCL_BLOCKING_WAIT") == "1":  # WorkHCCL::synchronizeInternal
-            graphs.refuse_in_capture("TORCH_HCCL_BLOCKING_WAIT")
-        graphs.run_or_record(finish)
+            streams.refuse_in_capture("TORCH_HCCL_BLOCKING_WAIT")
+        self._result.collective = None
+        streams.run_or_record(finish)
         return self._outcome.result() if self._outcome else True
 
 
@@ -81,6 +90,7 @@ class ProcessGroupHCCL:
         self._name = f"{options.group_id}#{next(_serials)}"  # ranks may be threads, so each has its own
         self._purpose: str | None = None
         self._made: set[str] = set()  # communicators, by their keys in the store
+        self._is_sync_launch: bool | None = None
         self._variable_mb = self._buffer_mb = 0
         gloo: Any = distributed.ProcessGroupGloo
         gloo_options = gloo._Options()
@@ -106,24 +116,25 @@ class ProcessGroupHCCL:
         has_int64 = device.chip == "a2" and not self._is_aiv()
         require(has_int64 or tensors[0].dtype != torch.int64, "HCCL: only an A2 outside AIV mode reduces int64")
         (tensor,) = self._accept(tensors, _REDUCIBLE)
-        return Work(lambda: self._gloo.allreduce([tensor]))
+        return Work("HcclAllReduce", lambda: self._gloo.allreduce([tensor]), tensors[0])
 
     def _allgather_base(self, output: Tensor, tensor: Tensor, /) -> Work:
-        output, tensor = self._accept([output, tensor])
+        whole, tensor = self._accept([output, tensor])
         require(output.numel() == self.size() * tensor.numel(), "HCCL: the output must hold every rank's input")
-        return Work(lambda: self._gloo._allgather_base(output.view(-1), tensor.view(-1)))
+        return Work("HcclAllGather", lambda: self._gloo._allgather_base(whole.view(-1), tensor.view(-1)), output)
 
     def alltoall_base(self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], /) -> Work:
         arguments = (*self._accept([output, tensor]), list(output_splits), list(splits))
-        return Work(lambda: self._gloo.alltoall_base(*arguments))
+        return Work("HcclAlltoAllV", lambda: self._gloo.alltoall_base(*arguments), output)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work:
+        """HCCL is not known to match by tag, only by order."""
         (tensor,) = self._accept(tensors, peer=peer)
-        return Work(lambda: self._gloo.send([tensor], peer, 0))  # HCCL is not known to match by tag, only by order
+        return Work("HcclSend", lambda: self._gloo.send([tensor], peer, 0))
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work:
         (tensor,) = self._accept(tensors, peer=peer)
-        return Work(lambda: self._gloo.recv([tensor], peer, 0))
+        return Work("HcclRecv", lambda: self._gloo.recv([tensor], peer, 0), tensors[0])
 
     def abort_hccl_comm(self, reason: str, /) -> None:
         """torch_npu's csrc/distributed/Init.cpp binds this without releasing the GIL, unlike the destructor."""
@@ -187,9 +198,15 @@ class ProcessGroupHCCL:
     ) -> list[Tensor]:
         self._dedicate("collectives")
         self._make_communicator(peer)
+        # getNPUStreamByCurrentType gives it a stream of the first caller's kind. Between the two kinds, syncStreams'
+        # wait could overtake its record.
+        is_sync_launch = streams.thread.timeline.is_sync_launch
+        if self._is_sync_launch is None:
+            self._is_sync_launch = is_sync_launch
+        require(is_sync_launch == self._is_sync_launch, "HCCL: a group cannot serve SyncLaunchStreams and others")
         check("HCCL: a tensor", tensors[0], dtypes)
         require(device.chip == "a2" or tensors[0].dtype != torch.bfloat16, "HCCL: the 310P has no bfloat16")
-        return [check("HCCL: a tensor", tensor, tensors[0].dtype, contiguous=True).detach() for tensor in tensors]
+        return [contents_of(check("HCCL: a tensor", x, tensors[0].dtype, contiguous=True), "HCCL") for x in tensors]
 
     def _dedicate(self, purpose: str) -> None:
         require(self._purpose in (None, purpose), "MC2 needs a communicator that no other collective uses")

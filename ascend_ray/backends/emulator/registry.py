@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ascend_ray.backends.emulator import graphs, tensors
 from ascend_ray.backends.emulator.device import Chip, device
 from ascend_ray.backends.emulator.limits import RefusalError, require
 from ascend_ray.backends.emulator.meta import describe, to_meta
@@ -47,7 +48,28 @@ def register(torch_npu: Any) -> None:
             _libraries[entry.namespace].impl(entry.name, entry.run, key)
         if entry.namespace == "atb":  # these write in place, and the vendor gives them no Meta kernel
             _libraries["atb"].impl(entry.name, lambda *args, **kwargs: None, "Meta")
+    _register_graph_forms(_libraries["npu"])
     torch_npu.npu_fused_infer_attention_score = _HostLengths(torch_npu.npu_fused_infer_attention_score)
+
+
+def _register_graph_forms(library: torch.library.Library) -> None:
+    """What torch_npu's graph handler calls in place of fused attention (npu/_npugraph_handlers/ifa_handler.py)."""
+
+    def into(*args: Any, out: list[Tensor], workspace: Tensor | None = None, **kwargs: Any) -> tuple[Tensor, ...]:
+        if not out[0].is_meta:
+            out[0].copy_(torch.ops.npu.npu_fused_infer_attention_score.default(*args, **kwargs)[0])
+        return tuple(out)
+
+    def workspace(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return query.new_empty(1, dtype=torch.uint8)
+
+    def outputs(query: Tensor, value: Tensor, **kwargs: Any) -> Any:
+        return torch.ops.npu.npu_fused_infer_attention_score.default(query, value, value, **kwargs)
+
+    for key in ("CPU", "Meta"):
+        library.impl("npu_fused_infer_attention_score.out", into, key)
+    library.impl("_npu_fused_infer_attention_score_get_max_workspace", workspace, "Meta")
+    library.impl("_npu_fused_infer_attention_score_infer_output", outputs, "Meta")
 
 
 class _Kernel:
@@ -60,7 +82,11 @@ class _Kernel:
         self._agreed: set[Any] = set()
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if (place := kwargs.get("device")) and place.type == "npu":
+            return tensors.dispatch(getattr(getattr(torch.ops, self.namespace), self.name).default, *args, **kwargs)
         try:
+            if device.is_open and not graphs.work.depth:
+                require(not any(isinstance(x, Tensor) and x.is_cpu for x in args), "its tensors are on the host")
             require(device.chip in self._chips, f"not available on the emulated {device.chip}")
             if unknown := kwargs.keys() - self._parameters:
                 raise RefusalError(f"the emulator does not implement {', '.join(sorted(unknown))}")

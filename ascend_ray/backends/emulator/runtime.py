@@ -1,6 +1,7 @@
-"""The parts of `torch.npu` that a server uses, for a device that is really the host."""
+"""Puts the emulator under `torch.npu`. Its streams, events and graphs remain the vendor's own Python."""
 
-import itertools
+import importlib
+import inspect
 import sys
 import threading
 from typing import Any
@@ -8,12 +9,12 @@ from typing import Any
 import psutil
 import torch
 
-from ascend_ray.backends.emulator import graphs
-from ascend_ray.backends.emulator.device import SOC_VERSIONS, device
+from ascend_ray.backends.emulator import graphs, memory, streams, tensors
+from ascend_ray.backends.emulator.device import SOC_VERSIONS
+from ascend_ray.backends.emulator.device import device as emulated
 from ascend_ray.host import system
 
 _DEVICE_COUNT = 8
-_pools = itertools.count(1)
 _thread = threading.local()
 
 
@@ -26,10 +27,15 @@ def device_count() -> int:
 
 
 def set_device(device: Any) -> None:
-    index = device if isinstance(device, int) else torch.device(device).index
+    _set_device(device if isinstance(device, int) else torch.device(device).index)
+    emulated.is_open = True
+
+
+def _set_device(index: int) -> int:
     if index not in range(_DEVICE_COUNT):
-        raise RuntimeError(f"There is no device {device}: the emulator has {_DEVICE_COUNT}")
-    _thread.index = index
+        raise RuntimeError(f"There is no device {index}: the emulator has {_DEVICE_COUNT}")
+    previous, _thread.index = current_device(), index
+    return previous
 
 
 def current_device() -> int:
@@ -37,19 +43,15 @@ def current_device() -> int:
 
 
 def get_soc_version() -> int:
-    return SOC_VERSIONS[device.chip]
+    return SOC_VERSIONS[emulated.chip]
 
 
 def get_device_name(device_name: Any = None) -> str:
-    return f"Emulated Ascend {device.chip.upper()}"
-
-
-def synchronize(device: Any = None) -> None:
-    graphs.refuse_in_capture("torch.npu.synchronize")
+    return f"Emulated Ascend {emulated.chip.upper()}"
 
 
 def empty_cache() -> None:
-    graphs.refuse_in_capture("torch.npu.empty_cache")
+    streams.synchronize_device()  # `emptyCache` in core/npu/NPUCachingAllocator.cpp
 
 
 def set_compile_mode(jit_compile: bool = False) -> None:
@@ -73,47 +75,43 @@ def memory_allocated(device: Any = None) -> int:
     return 0
 
 
-def graph_pool_handle() -> tuple[int, int]:
-    return 0, next(_pools)
-
-
-class Event:
-    """Operators finish before they return, so an event has always happened."""
-
-    def __init__(self, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False) -> None:
-        if enable_timing or interprocess:
-            raise RuntimeError("The emulator's events cannot be timed or shared")
-
-    def record(self, stream: Any = None) -> None:
-        if stream is not None:
-            raise RuntimeError("The emulator has no streams")
-
-    def query(self) -> bool:
-        graphs.refuse_in_capture("Event.query")
-        return True
-
-    def synchronize(self) -> None:
-        graphs.refuse_in_capture("Event.synchronize")
-
-
 class _Config:
     __slots__ = ()
 
     @property
     def allow_internal_format(self) -> bool:
-        return device.allow_internal_format
+        return emulated.allow_internal_format
 
     @allow_internal_format.setter
     def allow_internal_format(self, allow: bool) -> None:
-        device.allow_internal_format = allow
+        emulated.allow_internal_format = allow
 
 
 REPLACEMENTS: tuple[Any, ...] = (
-    *(is_available, device_count, set_device, current_device, get_soc_version, get_device_name),
-    *(synchronize, set_compile_mode, Event),
+    *(is_available, device_count, set_device, current_device, get_soc_version, get_device_name, set_compile_mode),
     *(empty_cache, mem_get_info, reset_peak_memory_stats, max_memory_allocated, memory_allocated),
-    *(graph_pool_handle, graphs.NPUGraph, graphs.graph),
 )
+BINDINGS: dict[str, Any] = {
+    "_NPUStreamBase": streams.StreamBase,
+    "_NPUEventBase": streams.EventBase,
+    "_npu_setStream": streams.set_stream,
+    "_npu_getCurrentStream": lambda index: streams.describe_stream(streams.thread.timeline, index),
+    "_npu_getDefaultStream": lambda index: streams.describe_stream(streams.DEFAULT, index),
+    "_npu_synchronize": streams.synchronize_device,
+    "_npu_getDevice": current_device,
+    "_npu_getDeviceWithoutSet": current_device,
+    "_npu_setDevice": _set_device,
+    "_npu_maybeExchangeDevice": _set_device,
+    "_npu_hostEmptyCache": lambda: None,
+    "_NPUGraph": graphs.GraphBase,
+    "_npu_isCurrentStreamCapturing": lambda: graphs.current_recording() is not None,
+    "_graph_pool_handle": graphs.pool_handle,
+    "_graph_task_group_begin": graphs.task_group_begin,
+    "_graph_task_group_end": graphs.task_group_end,
+    "_graph_task_update_begin": graphs.task_update_begin,
+    "_graph_task_update_end": graphs.task_update_end,
+    "_weak_ref_tensor": tensors.weak_reference,
+}
 originals: dict[str, Any] = {}
 
 
@@ -121,6 +119,21 @@ def patch(torch_npu: Any) -> None:
     for replacement in REPLACEMENTS:
         originals[replacement.__name__] = getattr(torch_npu.npu, replacement.__name__)
         setattr(torch_npu.npu, replacement.__name__, replacement)
-    torch_npu.npu.config = _Config()
-    # The vendor's Meta kernels hold their own reference, which would start the real runtime.
+    for name, binding in BINDINGS.items():
+        originals[name] = getattr(torch_npu._C, name)
+        setattr(torch_npu._C, name, binding)
+    torch_npu.npu.config, torch_npu.npu._lazy_init = _Config(), lambda: None
+    torch.Tensor.pin_memory, torch.Tensor.is_pinned = memory.pin_memory, memory.is_pinned  # type: ignore[assignment,method-assign]
+    tensors.register()
+    _rebind_vendor_modules(torch_npu)
+
+
+def _rebind_vendor_modules(torch_npu: Any) -> None:
+    """They took their base classes and functions from the C++ extension as they were imported."""
     vars(sys.modules["torch_npu.op_plugin.meta._meta_registrations"])["get_soc_version"] = get_soc_version
+    vars(sys.modules["torch_npu.npu._npugraph_handlers.npugraph_handler"])["TensorWeakRef"] = tensors.weak_reference
+    originals["_npu_lib"] = torch_npu.npu.graphs._npu_lib  # its operators would go with it
+    for module in (torch_npu.npu.streams, torch_npu.npu.graphs):
+        vars(torch_npu.npu).update({name: getattr(module, name) for name in importlib.reload(module).__all__})
+    mode = torch_npu.npu.graphs._GraphDispatchMode  # torch's wrapper would import its compiler, which takes seconds
+    mode.__torch_dispatch__ = inspect.unwrap(mode.__torch_dispatch__)

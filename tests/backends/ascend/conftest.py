@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ascend_ray.backends import emulator
 from ascend_ray.gateway.text.tokenizer import keep_transformers_off_npus
 from ascend_ray.host import npu_host
 from tests.support import checkpoints
@@ -82,6 +83,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def reference_on_the_cpu():
     keep_transformers_off_npus()
+
+
+@pytest.fixture(autouse=True)
+def fresh_card():
+    yield
+    emulator.reset()
 
 
 @pytest.fixture(params=["emulated-a2", "emulated-310p", pytest.param("npu", marks=pytest.mark.npu)])

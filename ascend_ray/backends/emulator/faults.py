@@ -1,0 +1,51 @@
+"""Makes a named operator's launch go wrong, in this process and in those that it starts.
+
+`ASCEND_RAY_EMULATED_FAULTS=npu_swiglu:fail,npu_mrope:hang` does the same for a command.
+"""
+
+import contextlib
+import os
+import resource
+import signal
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+VARIABLE = "ASCEND_RAY_EMULATED_FAULTS"
+Fault = Literal["fail", "crash", "hang"]
+_POLL_S = 0.05
+
+
+@contextlib.contextmanager
+def injected(operator: str, fault: Fault) -> Iterator[None]:
+    """`operator` has no namespace or overload: `npu_swiglu`, `_npu_paged_attention`, `cumsum`, `HcclSend`."""
+    before = os.environ.get(VARIABLE)
+    os.environ[VARIABLE] = ",".join(filter(None, [before, f"{operator}:{fault}"]))
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[VARIABLE]
+        else:
+            os.environ[VARIABLE] = before
+
+
+def launch_fails(operator: str) -> bool:
+    """Does not return from a crash, nor from a hang for as long as it is injected."""
+    fault = _fault_of(operator)
+    if fault == "crash":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.raise_signal(signal.SIGSEGV)
+    while fault == "hang" and _fault_of(operator):
+        time.sleep(_POLL_S)
+    return fault is not None
+
+
+def _fault_of(operator: str) -> str | None:
+    for entry in filter(None, os.environ.get(VARIABLE, "").split(",")):
+        name, _, fault = entry.partition(":")
+        if fault not in ("fail", "crash", "hang"):
+            raise ValueError(f"{VARIABLE} takes OPERATOR:fail, OPERATOR:crash or OPERATOR:hang, not {entry!r}")
+        if name == operator:
+            return fault
+    return None
