@@ -113,6 +113,10 @@ class Backend(ABC):
     @abstractmethod
     def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None: ...
 
+    def tensors_to_zero(self, caches: Sequence[PagedCache]) -> list[Tensor]:
+        """Those, by page, that must hold no NaN even past a sequence's end. A page is zeroed for each new owner."""
+        return []
+
     @abstractmethod
     def state_bytes(self, caches: Sequence[StateCache]) -> int:
         """Memory that one sequence's state takes, over all of `caches`."""

@@ -25,13 +25,14 @@ def close(actual, expected):
 
 
 def paged(*tail, block=16, dtype=BF16):
-    """Two sequences, and a cache that holds them among NaNs. The table's unused entry is invalid."""
+    """Two sequences, and a cache that holds them among large numbers and a page of NaN. The unused entry is -1."""
     sequences = [rand(length, *tail, dtype=dtype) for length in LENGTHS]
     table = ints([3, 1], [2, -1])
     slots = torch.cat(
         [row[torch.arange(n) // block] * block + torch.arange(n) % block for row, n in zip(table, LENGTHS, strict=True)]
     )
     cache = torch.full((4, block, *tail), torch.nan, dtype=dtype)
+    cache[1:] = 999
     cache.flatten(0, 1)[slots] = torch.cat(sequences)
     return sequences, cache, table, slots.int()
 

@@ -1,6 +1,6 @@
 """What the forms of operators have to work with: the card, its constants, graphs and links."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,10 +11,7 @@ from ascend_ray.backends.ascend.graphs import Graphs
 from ascend_ray.backends.ascend.hccl import HcclCommunicator, HcclPair
 from ascend_ray.backends.ascend.staging import Copies
 from ascend_ray.backends.base import Graph
-from ascend_ray.backends.operands import (
-    Readback,
-    Staging,
-)
+from ascend_ray.backends.operands import KeyValueCache, PagedCache, Readback, Staging
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.traces import TorchTrace, Trace
 from ascend_ray.parallel.communicator import Communicator, Pair, Rendezvous
@@ -63,6 +60,10 @@ class AscendDevice(PortableBackend):
             if not self.graphs.is_capturing:
                 self._constants[key] = known
         return known
+
+    def tensors_to_zero(self, caches: Sequence[PagedCache]) -> list[Tensor]:
+        pairs = ((c.keys, c.values) if isinstance(c, KeyValueCache) else (c.rows, c.rotary_rows) for c in caches)
+        return list({id(tensor): tensor for pair in pairs for tensor in pair if tensor is not None}.values())
 
     # Copies
 

@@ -19,17 +19,17 @@ class RequestTable:
         self.cached_len = np.zeros(size, np.int32)
         self.pages = np.zeros((len(limits.paged_groups), size, pages), np.int32)
         self.position_shifts: Ints | None = None  # media take fewer rotary positions than tokens
-        self._page_count = [0] * size
+        self.page_count = [0] * size
 
     def add(self, request: NewRequest) -> None:
         index, length = request.req_index, len(request.token_ids)
         self.token_ids[index, :length] = request.token_ids
         self.length[index] = length
         self.cached_len[index] = request.cached_len
-        self._page_count[index] = 0
+        self.page_count[index] = 0
 
     def add_pages(self, req_index: int, pages: list[list[int]]) -> None:
         """Equally many for each group."""
-        start = self._page_count[req_index]
-        self._page_count[req_index] = end = start + len(pages[0])
+        start = self.page_count[req_index]
+        self.page_count[req_index] = end = start + len(pages[0])
         self.pages[:, req_index, start:end] = pages

@@ -11,6 +11,7 @@ from ascend_ray.protocol.steps import Step, StepResult
 from ascend_ray.rank.step.batch import ForwardBatch, RunningStep
 from ascend_ray.rank.step.feature import Features, RankContext
 from ascend_ray.rank.step.forward import Forward
+from ascend_ray.rank.step.page_zeroing import PageZeroer
 
 _STEPS_PER_LOAD_READ = 64  # on a card, where reading the experts' load stalls the device
 
@@ -24,6 +25,9 @@ class Runner:
         self._shares_experts = declared.has_experts and len(mesh.dp_group) > 1
         overlaps = settings.parallel.enable_dbo and declared.has_experts and len(mesh.expert_group) > 1
         self.forward = Forward(model, self._requests, context.limits, settings, overlaps=overlaps)
+        self._zeroer = None
+        if tensors := model.backend.tensors_to_zero(declared.paged_caches):
+            self._zeroer = PageZeroer(tensors, self._requests, context.limits.page_size, cuts_steps=overlaps)
         self._expert_load, self._steps_unread = declared.expert_load, 0
         self._undelivered: RunningStep | None = None
 
@@ -104,6 +108,8 @@ class Runner:
             self.features.update(step)
         for req_index in step.new_pages:
             requests.add_pages(req_index, step.new_pages[req_index])
+        if step.new_pages and self._zeroer:
+            self._zeroer.zero_new_pages(step)
         for req_index in step.pp_tokens:
             requests.token_ids[req_index, requests.cached_len[req_index]] = step.pp_tokens[req_index]
         req_indices = np.array(step.req_indices, np.int32)

@@ -67,7 +67,8 @@ def test_top_p_applies_after_top_k(npu):
 
 def test_cache_write(npu):
     rows, expected, _, slots = paged(2, 8)
-    keys, values = torch.full_like(expected, torch.nan), torch.full_like(expected, torch.nan)
+    keys = expected.flatten(0, 1).index_fill(0, slots.long(), 0).view_as(expected)
+    values = -keys
     npu.npu_scatter_pa_kv_cache(torch.cat(rows), -torch.cat(rows), keys, values, slots, cache_mode="Norm")
     torch.testing.assert_close((keys, values), (expected, -expected), rtol=0, atol=0, equal_nan=True)
 
@@ -171,6 +172,7 @@ def test_310p_attention(npu):
     emulator.install("310p")
     (keys, _, table, slots), (values, _, _, _) = paged(2, 32, dtype=FP16), paged(2, 32, dtype=FP16)
     caches = [npu.empty_with_format(size=(4, 4, 16, 16), dtype=FP16, device="cpu", acl_format=29) for _ in range(2)]
+    torch._foreach_zero_(caches)
     npu._npu_reshape_and_cache(torch.cat(keys), torch.cat(values), *caches, slots)
     query, out, lengths = rand(4, 4, 32, dtype=FP16), rand(4, 4, 32, dtype=FP16), ints(*LENGTHS)
     mask = MASK.half() * -10000

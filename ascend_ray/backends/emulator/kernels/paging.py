@@ -33,8 +33,10 @@ def read(pages: Tensor, blocks: Tensor, length: int, heads: int = 1) -> Tensor:
     needed = -(-length // pages.shape[1])
     require(length >= 0 and needed <= len(blocks), f"a length of {length} does not fit the block table")
     check_range("the block table's used entries", blocks[:needed], 0, len(pages) - 1)
-    rows = pages[blocks[:needed]].flatten(0, 1)[:length].flatten(1)
-    return torch.unflatten(rows, 1, (heads, -1)).float()
+    rows = torch.unflatten(pages[blocks[:needed]].flatten(0, 1).flatten(1), 1, (heads, -1)).float()
+    # Nothing promises that the rest of the last page is left out, and not multiplied by zero. vllm-ascend zeroes
+    # pages that may hold NaN (_310p/kv_block_zeroer.py).
+    return rows[:length] + (0 * rows[length:]).sum(0)
 
 
 def spans(ends: list[int], tokens: int) -> list[slice]:
