@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from datetime import UTC, datetime
 log = logging.getLogger("ascend_ray")
 
 _PLAIN_PROGRESS_PERIOD_S = 5.0
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class _StderrHandler(logging.Handler):
@@ -59,6 +61,11 @@ def configure_logging() -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
+
+
+def printable(text: str) -> str:
+    """Spell control characters out, so that others' text cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
 
 
 def format_bytes(count: float) -> str:

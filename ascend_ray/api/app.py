@@ -26,7 +26,8 @@ from ascend_ray.gateway.service import Service
 
 
 def build_app(service: Service, key_digests: Sequence[bytes], *, is_under_serve: bool = False) -> FastAPI:
-    app = FastAPI(title="ascend-ray", version=__version__, redoc_url=None)
+    schema_path = None if service.gateways[0].model.settings.frontend.disable_fastapi_docs else "/openapi.json"
+    app = FastAPI(title="ascend-ray", version=__version__, redoc_url=None, openapi_url=schema_path)
     app.router.route_class, app.state.limits = BoundedRoute, service.gateways[0].model.limits
     install_handlers(app)
     if key_digests:

@@ -68,6 +68,7 @@ class StateCache:
     """A state for each sequence, which is zero before its first token."""
 
     shape: tuple[int, ...]
+    dtype: torch.dtype | None = None  # if the user has chosen one
     slots: Tensor = field(init=False)
 
 

@@ -149,6 +149,13 @@ class HuggingFace(Hub):
         return super()._explain(error, file)
 
 
+def cached_folder(name: str, revision: str | None, cache: Path | None) -> Path | None:
+    with suppress(OSError, errors.HFValidationError):
+        if isinstance(found := hf.try_to_load_from_cache(name, "config.json", cache, revision), str):
+            return Path(found).parent
+    return None
+
+
 def _meter(advance: Callable[[int], None]) -> type[tqdm]:
     """Of the library's three bars, for files, bytes received and bytes written, pass on the last and draw none."""
 

@@ -29,10 +29,7 @@ class ModelScope(Hub):
         self._name, self._revision = name, revision or "master"
         self._api = HubApi(config := HubConfig())
         self._cache = (cache or config.cache_dir).absolute()
-        self.folder = self._cache / "models" / name.replace("/", "--") / "snapshots" / self._revision
-        if self._revision == "master":  # earlier releases of the library kept only that, elsewhere
-            earlier = (self._cache / parent / name.replace(".", "___") for parent in ("models", "hub/models"))
-            self.folder = next((folder for folder in earlier if folder.is_dir()), self.folder)
+        self.folder = cached_folder(name, revision, self._cache)
         self._checksums = self.folder / ".checksums"  # or the library would hash every cached file at each start
         try:
             listing = self._list(partial(self._api.list_repo_files, name, "model", revision=self._revision))
@@ -77,3 +74,12 @@ class ModelScope(Hub):
             raise self._explain(error.failed_files[name], name) from None
         for file in files:
             remember(self._checksums / file.path, file.sha256 or "")
+
+
+def cached_folder(name: str, revision: str | None, cache: Path | None) -> Path:
+    """Where the library keeps that revision, or would."""
+    root: Path = (cache or HubConfig().cache_dir).absolute()
+    folder = root / "models" / name.replace("/", "--") / "snapshots" / (revision or "master")
+    # Earlier releases of the library kept only master, elsewhere.
+    earlier = (root / parent / name.replace(".", "___") for parent in ("models", "hub/models"))
+    return next((each for each in earlier if (revision or "master") == "master" and each.is_dir()), folder)

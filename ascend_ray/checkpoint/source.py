@@ -157,6 +157,24 @@ class ModelSource:
         return None
 
 
+def find_config(settings: EngineSettings, other_name: str | None = None) -> Path | None:
+    """The folder on this host that has the config.json of the model, or of another repository. No hub is asked."""
+    model = settings.model
+    name, revision = other_name or model.name, None if other_name else model.revision
+    folder: Path | None = _absolute(name)
+    if _REPOSITORY_ID.fullmatch(name) and not os.path.isdir(name):  # noqa: PTH112 (Path's can raise)
+        cache = _absolute(model.download_dir) if model.download_dir else None
+        if not model.use_modelscope:
+            from ascend_ray.checkpoint import huggingface
+
+            folder = huggingface.cached_folder(name, revision, cache)
+        elif find_spec("modelscope_hub"):
+            from ascend_ray.checkpoint import modelscope
+
+            folder = modelscope.cached_folder(name, revision, cache)
+    return folder if folder and os.path.isfile(folder / _CONFIG) else None  # noqa: PTH113 (Path's can raise)
+
+
 def _absolute(path: str) -> Path:
     return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 

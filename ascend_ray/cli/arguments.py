@@ -1,6 +1,7 @@
-"""Argument parsing for the commands that are clients of a server."""
+"""What the commands' parsers share."""
 
 import argparse
+import re
 
 from ascend_ray.errors import UserError
 
@@ -11,3 +12,8 @@ def parse_arguments(parser: argparse.ArgumentParser, argv: list[str]) -> argpars
         flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         raise UserError(f"unrecognised arguments {' '.join(flags)}".strip() + f"; see `{parser.prog} --help`")
     return args
+
+
+def normalise_flags(argv: list[str]) -> list[str]:
+    """Like vLLM, take underscores in a flag for dashes."""
+    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]

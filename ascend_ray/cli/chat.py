@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from ascend_ray.cli.arguments import parse_arguments
-from ascend_ray.console import log
+from ascend_ray.console import log, printable
 from ascend_ray.errors import UserError
 
 if TYPE_CHECKING:
@@ -73,8 +73,6 @@ class _Conversation:
             return await self._client.first_model()
 
     async def _print_reply(self, messages: list[dict[str, str]], pieces: list[str]) -> None:
-        from ascend_ray.measure.client import printable
-
         async with self._client:
             async for chunk in self._client.stream({"model": self.model, "messages": messages}):
                 for choice in chunk.choices or ():

@@ -2,11 +2,13 @@
 
 import argparse
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
 from msgspec import inspect
 
+from ascend_ray.cli.arguments import normalise_flags
 from ascend_ray.cli.dotted import Given, merge_given
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
@@ -50,7 +52,7 @@ def read_options(settings_type: type[EngineSettings], argv: list[str], prog: str
         short_flags |= {flag.lstrip("-"): option.name for flag in option.short_flags}
     arities = {f"{role}_{name}": arity for role in POOL_ROLES for name, arity in arities.items()} | arities
 
-    words = _declare_unlisted(parser, _normalise(argv), arities, short_flags)
+    words = _declare_unlisted(parser, normalise_flags(argv), arities, short_flags)
     namespace, extra = parser.parse_known_args(words, argparse.Namespace(unlisted=[]))
     given = vars(namespace)
     positional, unlisted = given.pop("MODEL"), given.pop("unlisted")
@@ -126,11 +128,6 @@ def _add_flag(parser: argparse.ArgumentParser, option: options.Option) -> None:
     parser.add_argument(options.spell(option.name), *option.short_flags, help=text, **extras)
 
 
-def _normalise(argv: list[str]) -> list[str]:
-    """Like vLLM, take underscores in a flag for dashes."""
-    return [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), word) for word in argv]
-
-
 def _declare_unlisted(
     parser: argparse.ArgumentParser, argv: list[str], arities: dict[str, Arity], short_flags: dict[str, str]
 ) -> list[str]:
@@ -146,6 +143,8 @@ def _declare_unlisted(
                 word = options.spell(name if (text or rest.pop()).lower() == "true" else f"no_{name}")
         elif re.match(r"--?[A-Za-z]", flag) and flag not in listed:
             given = _read_flag(flag, short_flags)
+            if flag.startswith("--"):
+                given = given._replace(name=_complete(given.name, arities))
             arity = arities.get(given.name, "list")  # `options.resolve` refuses an unknown one by name
             if given.path and arity != "object" and given.name in arities:
                 log.warning("%s has no keys, so .%s is ignored", options.spell(given.name), given.path)
@@ -173,6 +172,12 @@ def _read_flag(flag: str, short_flags: dict[str, str]) -> Given:
     if re.fullmatch(r"O\d", name):
         return Given(SHORT_FLAGS["O"], "", name[1])
     return Given(short_flags.get(name, name), path, True)
+
+
+def _complete(name: str, known: Collection[str]) -> str:
+    """Like vLLM, take the start of a name for the one option that it can be."""
+    longer = [each for each in (*known, "config", "help") if each.startswith(name)]
+    return longer[0] if len(longer) == 1 and longer[0] in known else name
 
 
 def _is_value(word: str, given: Given, arity: Arity) -> bool:

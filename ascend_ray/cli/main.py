@@ -13,6 +13,7 @@ COMMANDS = {
     "run-batch": "run an OpenAI batch file, here or as a Ray job",
     "status": "list a running server's replicas and their ranks",
     "plan": "see whether a model fits a device, from its config.json alone",
+    "models": "list the architectures that can be served",
     "quantize": "write a model with 8-bit or 4-bit weights",
     "doctor": "check this host, its devices and every operator",
     "chat": "talk to a running server from the terminal",

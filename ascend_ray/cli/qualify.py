@@ -10,9 +10,10 @@ from ascend_ray.config.commands import QualifySettings
 from ascend_ray.config.options import spell
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import served_models
+from ascend_ray.console import printable
 from ascend_ray.errors import UserError
 from ascend_ray.host import system
-from ascend_ray.measure.client import Client, printable
+from ascend_ray.measure.client import Client
 from ascend_ray.qualify import page
 from ascend_ray.qualify.baseline import compare
 from ascend_ray.qualify.checklist import Checklist

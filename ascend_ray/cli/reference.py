@@ -6,6 +6,7 @@ from itertools import groupby
 
 from ascend_ray.cli.flags import CONFIG_HELP, describe_value
 from ascend_ray.config import options
+from ascend_ray.config.commands import ServeSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
 from ascend_ray.config.vllm_options import IGNORED, TRANSLATED, UNSUPPORTED
@@ -25,7 +26,7 @@ interchangeable in flags and keys. Every switch has a `--no-` form.
 
 
 def render() -> str:
-    by_section = groupby(options.describe(ServerSettings), lambda option: option.section)
+    by_section = groupby(options.describe(ServeSettings), lambda option: option.section)
     refused = {name: entry.reason for name, entry in UNSUPPORTED.items()}
     sections = [
         *(

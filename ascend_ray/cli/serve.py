@@ -5,7 +5,9 @@ import json
 import shlex
 import signal
 
-from ascend_ray.cli.flags import parse_settings
+from ascend_ray.cli.flags import read_options
+from ascend_ray.config import options
+from ascend_ray.config.commands import ServeSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.topology import ServedModel, needs_serve, served_models
 from ascend_ray.console import Stopwatch, log
@@ -21,7 +23,12 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 
 def run(argv: list[str]) -> int:
     stopwatch = Stopwatch()
-    settings = parse_settings(ServerSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
+    given = read_options(ServeSettings, argv, "ascend-ray serve", "Serve a model over the OpenAI API.")
+    if given.pop("dry_run", None):
+        from ascend_ray.cli import dry_run
+
+        return dry_run.run(given)
+    settings = options.resolve(ServerSettings, given, as_flags=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
     models = served_models(settings)
     if models[0].node and models[0].node.is_headless:

@@ -6,7 +6,8 @@ import asyncio
 import msgspec
 
 from ascend_ray.cli.arguments import parse_arguments
-from ascend_ray.measure.client import Client, ReplicaStatus, printable
+from ascend_ray.console import printable
+from ascend_ray.measure.client import Client, ReplicaStatus
 
 _HEADER = "ID", "MODEL", "ROLE", "STATE", "RUNNING", "WAITING", "NODE", "DEVICE", "PID"
 

@@ -1,4 +1,4 @@
-"""What the commands other than `serve` add to its settings."""
+"""What each command adds to the settings of a server or an engine."""
 
 from typing import Annotated, Literal
 
@@ -8,6 +8,14 @@ from ascend_ray.config.engine import DeviceSettings, ModelSettings
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import Count, help_text
+
+
+class ServeSettings(ServerSettings, kw_only=True, frozen=True):
+    """What `ascend-ray serve` has, and the commands that take its flags do not."""
+
+    dry_run: Annotated[
+        bool, help_text("Print what each option becomes and the layout, and exit with 0 if the server would start.")
+    ] = False
 
 
 class BatchSettings(LLMSettings, kw_only=True, frozen=True):

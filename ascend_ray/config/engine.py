@@ -116,12 +116,23 @@ class CacheSettings(Section, kw_only=True, frozen=True):
             "The share of an NPU's memory to use. On CPUs, the share of free memory that all caches may grow to."
         ),
     ] = 0.9
+    kv_cache_memory_bytes: Annotated[
+        Annotated[int, Meta(ge=1, le=2**60)] | None,
+        help_text("Give each rank's caches at most this much, like 4G, whatever --gpu-memory-utilization is."),
+    ] = None
     block_size: Annotated[
         Annotated[int, Meta(ge=1, le=4096)] | None,
         help_text("Tokens in a cache page. A multiple of 16; by default 16 on CPUs and up to 128 on NPUs."),
     ] = None
     num_gpu_blocks_override: Annotated[Count | None, help_text("Give the cache exactly this many pages.")] = None
     enable_prefix_caching: Annotated[bool, help_text("Reuse the cache of prompts that start alike.")] = True
+    mamba_ssm_cache_dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        help_text(
+            "Type of recurrent state. `auto` is float32, the only one on CPUs, but on an A2 or A3 bfloat16, the only "
+            "one that their fused operators take."
+        ),
+    ] = "auto"
     state_snapshot_share: Annotated[
         Annotated[float, Meta(gt=0, le=0.5)],
         help_text("For models with recurrent state, the most of the cache's memory that copies of it may take."),

@@ -21,6 +21,14 @@ class FrontendSettings(Section, kw_only=True, frozen=True):
     chat_template: Annotated[str | None, help_text("A Jinja chat template, or the path of a file that holds one.")] = (
         None
     )
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None,
+        help_text('Variables for the template, unless a request sets them: `{"enable_thinking": false}`.'),
+    ] = None
+    enable_force_include_usage: Annotated[
+        bool, help_text("Put the usage so far in every chunk of a streamed completion, whatever the request says.")
+    ] = False
+    disable_fastapi_docs: Annotated[bool, help_text("Serve neither /docs nor /openapi.json.")] = False
     tool_call_parser: Annotated[
         str | None, help_text("The format of the model's tool calls. By default it is told from the chat template.")
     ] = None

@@ -21,7 +21,7 @@ from ascend_ray.config.speculation import read_speculation
 from ascend_ray.config.suggestions import suggest
 from ascend_ray.config.translations import add_translation, translate
 from ascend_ray.config.verdicts import Verdict
-from ascend_ray.config.vllm_options import ARITY, IGNORED, TRANSLATED, UNSUPPORTED
+from ascend_ray.config.vllm_options import ARITY, IGNORED, OTHER_LOADERS, TRANSLATED, UNSUPPORTED
 from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
 from ascend_ray.host import system
@@ -128,7 +128,9 @@ class _Reader:
         values = {}
         for name, value in own.items():
             try:
-                if name in self._options or (pool and name == "replicas"):
+                if name == "load_format" and str(value) in OTHER_LOADERS:
+                    self.verdicts.append(Verdict(pool + name, "ignored", OTHER_LOADERS[str(value)]))
+                elif name in self._options or (pool and name == "replicas"):
                     if value is not None:
                         values[name], on_keys = self._read_own(name, value, pool)
                         self.verdicts += [Verdict(pool + name, "honoured")] * (name in given)

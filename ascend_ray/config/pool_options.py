@@ -16,7 +16,7 @@ _SHARED = {
     "the cache travels page by page, as it is stored": "dtype block_size",
     "their ranks are placed together, on one kind of device": "device ray_address",
     "a request has one priority in both": "scheduling_policy",
-    "the gateways act on it too": "log_format disable_log_stats enable_log_requests profiler_config",
+    "the gateways act on it too": "log_format disable_log_stats enable_log_requests profiler_config stall_timeout",
 }
 _SHARED_REASONS = {name: reason for reason, names in _SHARED.items() for name in names.split()}
 

@@ -63,6 +63,7 @@ def read_speculation(given: dict[str, Any], label: str, target: object) -> tuple
         read = msgspec.convert(own, Speculation, strict=False)
     except msgspec.ValidationError as error:
         raise UserError(f"{label}: {error}" + f"; {_METHODS}" * ("method" in str(error))) from None
+    own = {key: getattr(read, key) for key in own}
     if bool(read.model) != (read.method == "eagle3"):
         raise UserError(f"{label}: eagle3, and no other method, needs the `model` of its draft checkpoint")
     lookups = [key for key in ("prompt_lookup_min", "prompt_lookup_max") if key in own]

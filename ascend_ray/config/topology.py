@@ -185,6 +185,8 @@ def _served_model(settings: ServerSettings) -> ServedModel:
     if has_pools and settings.replicas > 1:
         raise UserError("with pools, count replicas with --prefill-replicas and --decode-replicas, not with -dp")
     pools = [_pool(settings, role) for role in _POOL_ROLES] if has_pools else [_pool(settings, "both")]
+    if has_pools:
+        pools[0] = _with_drafter_of(pools[1], pools[0], "speculative_config" in settings.pool_overlay("prefill"))
     kv_transfer = _kv_transfer(settings, has_pools)
     if not (has_pools or kv_transfer):
         _warn_of_unused(settings, _TRANSFER_OPTIONS, "there are no prefill and decode pools")
@@ -198,6 +200,20 @@ def _served_model(settings: ServerSettings) -> ServedModel:
         pools = [_behind_proxy(pools[0], kv_transfer, settings)]
     limits = RequestLimits.of(settings)
     return ServedModel(settings.model_names, own, pools, queueing, limits, kv_transfer=kv_transfer)
+
+
+def _with_drafter_of(decode: Pool, prefill: Pool, has_own: bool) -> Pool:
+    """A draft head has a cache too, which only the same head in the prefill pool can fill."""
+    wanted, own = decode.settings.speculation, prefill.settings.speculation
+    if not wanted or wanted.method == "ngram" or (own and (own.method, own.model) == (wanted.method, wanted.model)):
+        return prefill
+    if has_own or prefill.settings.parallel.pipeline_parallel_size > 1:
+        raise UserError(
+            f"the decode pool drafts with {wanted.method}, so the prefill pool must fill that drafter's cache: "
+            "it can differ only in num_speculative_tokens, and cannot be a pipeline"
+        )
+    drafting = {"method": wanted.method, "model": wanted.model, "num_speculative_tokens": 1}
+    return structs.replace(prefill, settings=prefill.settings.replace(speculative_config=drafting))
 
 
 def _behind_proxy(pool: Pool, config: KVTransferConfig, settings: ServerSettings) -> Pool:

@@ -133,12 +133,7 @@ _ignore(
 )
 _refuse("the cache cannot be quantised; it has the type given by dtype", "auto", values="kv_cache_dtype")
 _refuse("the cache stays on the device", 0, values="kv_offloading_size")
-_refuse("size the cache with --gpu-memory-utilization or --num-gpu-blocks-override", values="kv_cache_memory_bytes")
-_refuse(
-    "leave it out; recurrent state is bfloat16 under the fused operators of an A2 or A3, and float32 elsewhere",
-    "auto",
-    values="mamba_cache_dtype mamba_ssm_cache_dtype",
-)
+_refuse("use --mamba-ssm-cache-dtype", "auto", values="mamba_cache_dtype")
 _refuse("recurrent state is rounded to the nearest value", switches="enable_mamba_cache_stochastic_rounding")
 _refuse("no cache events are published", objects="kv_events_config ec_events_config")
 
@@ -183,6 +178,10 @@ _ignore(
     max_parallel_loading_workers pt_load_map_location""",
     objects="model_loader_extra_config",
 )
+OTHER_LOADERS = {  # values of --load-format that load the same weights in another way
+    **dict.fromkeys(("hf", "fastsafetensors", "instanttensor", "runai_streamer"), "safetensors are read in one way"),
+    **dict.fromkeys(("netloader", "rfork"), "weights are read from the model's files, and not passed between servers"),
+}
 _ignore("only the files that are needed are downloaded", lists="ignore_patterns")
 _ignore("no format is deprecated here", switches="allow_deprecated_quantization")
 _ignore("a model's own modelling code is never run", values="code_revision")
@@ -302,7 +301,7 @@ _refuse(
 # HTTP
 
 _ignore("every reply has an X-Request-Id", switches="enable_request_id_headers")
-_ignore("there are no pages of documentation", switches="disable_fastapi_docs enable_offline_docs")
+_ignore("/docs always takes its scripts from a public CDN", switches="enable_offline_docs")
 _ignore("the gateway and the engine are always separate processes", switches="disable_frontend_multiprocessing")
 _ignore("the size of a request's head has a fixed limit", values="h11_max_incomplete_event_size h11_max_header_count")
 _ignore("it concerns only --allowed-origins", switches="allow_credentials", values="allowed_methods allowed_headers")

@@ -1,7 +1,7 @@
 """One file per architecture. This registry imports none of them, so a name can be checked without loading torch."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from ascend_ray.errors import UserError
 
@@ -58,3 +58,27 @@ def find_architecture(config: dict[str, Any]) -> str:
 
 def takes_media(config: dict[str, Any]) -> bool:
     return find_architecture(config).startswith(f"{__name__}.qwen_vl:")
+
+
+class Architecture(NamedTuple):
+    task: str  # unless --runner or --convert asks for another
+    inputs: list[str]
+
+
+def list_architectures() -> dict[str, Architecture]:
+    """By the names that config.json gives them. A decoder is also saved without its head, or with a classifier."""
+    tasks: dict[str, str] = {}
+    for name in (*ARCHITECTURES, *_OTHER_MODELS):
+        if name.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            tasks[name] = "transcribe" if name.startswith("Whisper") else "generate"
+        if not name.endswith("ForConditionalGeneration"):
+            stem = name.removesuffix("ForCausalLM")
+            pooling = {f"{stem}Model": "embed", f"{stem}ForSequenceClassification": "classify"}
+            tasks |= {f"{stem}Model": "generate"} if stem.endswith("Omni") else pooling
+    return {name: Architecture(task, _inputs(name, task)) for name, task in tasks.items()}
+
+
+def _inputs(name: str, task: str) -> list[str]:
+    if task == "transcribe":
+        return ["audio"]
+    return ["text"] + ["image", "video"] * takes_media({"architectures": [name]}) + ["audio"] * ("Omni" in name)

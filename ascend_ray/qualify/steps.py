@@ -4,9 +4,8 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ascend_ray.console import log
+from ascend_ray.console import log, printable
 from ascend_ray.errors import EngineError, UserError
-from ascend_ray.measure.client import printable
 from ascend_ray.qualify.report import Check, Report, Section, Status
 
 

@@ -4,6 +4,7 @@ import json
 
 from ascend_ray.cluster.deploy import _NOT_HERE
 from ascend_ray.config.commands import BatchSettings
+from ascend_ray.config.pool_options import why_shared
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
 from ascend_ray.config.topology import _SERVER_WIDE
@@ -13,6 +14,7 @@ from ascend_ray.config.vllm_options import IGNORED, TRANSLATED, UNSUPPORTED
 def render():
     service = {name for name, each in declarations(ServerSettings).items() if each.section != "nodes"} - {*_NOT_HERE}
     takes = {"a service": service, "an extra model": service - {*_SERVER_WIDE}, "a batch": declarations(BatchSettings)}
+    takes["a pool"] = {name for name in service if not why_shared(name)}
     anywhere = {*IGNORED, *TRANSLATED}
     names = {*declarations(ServerSettings), *declarations(BatchSettings), *anywhere}
     uses = {name: [use for use, own in takes.items() if name in own or name in anywhere] for name in names}

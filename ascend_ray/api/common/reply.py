@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 
 from fastapi import Response
 
-from ascend_ray.api.common.generation_fields import GenerationRequest
+from ascend_ray.api.common.generation_fields import GenerationRequest, StreamOptions
 from ascend_ray.api.http.errors import Json, json_response
 from ascend_ray.api.http.streaming import DONE, CancellableResponse, Events, encode_events
 from ascend_ray.gateway.gateway import Gateway
@@ -22,6 +22,9 @@ class ChoicesReply(ABC):
         self.body, self.generation, self.tokenizer = body, generation, gateway.text.tokenizer
         self._gateway, model = gateway, gateway.model.names[0]
         self._head = {"id": f"{self.id_prefix}-{generation.request_id}", "created": int(time.time()), "model": model}
+        self._stream_options = body.stream_options
+        if gateway.model.settings.frontend.enable_force_include_usage:
+            self._stream_options = StreamOptions(include_usage=True, continuous_usage_stats=True)
 
     @abstractmethod
     def whole(self, deltas: list[ChoiceDelta]) -> Json: ...
@@ -42,14 +45,14 @@ class ChoicesReply(ABC):
         async for deltas in self.generation.stream():
             yield encode_events(self.chunks(deltas))
         usage = {**self._head, "object": self.chunk_object, "choices": [], "usage": self._usage()}
-        yield encode_events([usage] * self.body.stream_options.include_usage) + DONE
+        yield encode_events([usage] * self._stream_options.include_usage) + DONE
 
     def _whole(self, choices: list[Json]) -> Json:
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
 
     def _chunk(self, entry: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": [entry]}
-        if (options := self.body.stream_options).include_usage:
+        if (options := self._stream_options).include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
         return chunk
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from ascend_ray.backends.ascend import mc2, table
 from ascend_ray.backends.ascend.card import Card
 from ascend_ray.backends.ascend.device import NZ_FORMAT, NZ_TILE, AscendDevice
-from ascend_ray.backends.ascend.forms import Selection
+from ascend_ray.backends.ascend.forms import Form, Selection
 from ascend_ray.backends.ascend.operators import (
     attention,
     delta_rule,
@@ -131,11 +131,15 @@ class AscendBackend(AscendDevice):
                 return (heads, size, key_size), torch.bfloat16
             case _, _:
                 return cache.shape, self.dtype  # a convolution's window holds inputs as they came
-        return cache.shape, torch.float32
+        return cache.shape, cache.dtype or torch.float32
 
     def _is_narrow(self, cache: StateCache) -> bool:
-        form = self.forms.choose(delta_rule.DELTA_RULE, cache.shape)
-        return len(cache.shape) == 3 and form.layout == delta_rule.NARROW_STATE
+        return len(cache.shape) == 3 and self._delta_form(cache).layout == delta_rule.NARROW_STATE
+
+    def _delta_form(self, cache: StateCache) -> Form[tuple[int, ...], Tensor]:
+        if cache.dtype in (None, torch.bfloat16):
+            return self.forms.choose(delta_rule.DELTA_RULE, cache.shape)
+        return delta_rule.DELTA_RULE.last_resort
 
     def read_state(self, cache: StateCache, slot: int) -> Tensor:
         state = super().read_state(cache, slot)
@@ -215,7 +219,7 @@ class AscendBackend(AscendDevice):
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, gates: DeltaGates, cache: StateCache, batch: Batch
     ) -> Tensor:
-        return self.forms.choose(delta_rule.DELTA_RULE, cache.shape).run(self, query, key, value, gates, cache, batch)
+        return self._delta_form(cache).run(self, query, key, value, gates, cache, batch)
 
     def route(self, x: Tensor, router: ExpertRouter, batch: Batch) -> tuple[Tensor, Tensor]:
         """Padding rows take experts too, since the operators know no id for none."""

@@ -23,6 +23,7 @@ from ascend_ray.backends.operands import (
 from ascend_ray.backends.portable import attention, delta_net, integers, latent, mixture, sampling
 from ascend_ray.checkpoint.integers import Integers
 from ascend_ray.checkpoint.schemes import Scheme
+from ascend_ray.errors import UserError
 from ascend_ray.parallel.all_to_all import TokenExchange
 from ascend_ray.parallel.communicator import Communicator, Communicators, Rendezvous
 from ascend_ray.parallel.gloo import GlooCommunicator
@@ -75,6 +76,8 @@ class PortableBackend(Backend):
                 cache.keys, cache.values = self._allocate((2, num_pages, *shape[1:]), self.dtype)
 
     def state_bytes(self, caches: Sequence[StateCache]) -> int:
+        if any(cache.dtype not in (None, torch.float32) for cache in caches):
+            raise UserError(f"--mamba-ssm-cache-dtype: on {self.name}, recurrent state can only be float32")
         return sum(math.prod(self._state_shape(cache)) for cache in caches) * torch.float32.itemsize
 
     def allocate_states(self, caches: Sequence[StateCache], num_slots: int) -> list[Tensor]:

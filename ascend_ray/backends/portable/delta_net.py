@@ -78,7 +78,7 @@ def _recurrent(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _chunked(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Within a chunk, each token's change to the state depends linearly on the earlier ones: one triangular solve."""
-    outputs = []
+    outputs, state = [], state.float()
     chunks = (x.split(_CHUNK, dim=2) for x in _heads_first(inputs))
     for query, key, value, strength, log_decay in zip(*chunks, strict=True):
         # Summed for each pair of tokens, because a difference of running sums loses weak decays next to strong ones.

@@ -1,5 +1,6 @@
 """Splits a reply's text into reasoning, content and tool calls, as it is written."""
 
+from ascend_ray.errors import UserError
 from ascend_ray.gateway.parsing.formats import FORCED_LIST, TOOL_FORMATS, detect_tool_format
 from ascend_ray.gateway.parsing.parser import ReplyParser
 from ascend_ray.gateway.parsing.reasoning import REASONING_FORMATS, ReasoningFormat
@@ -14,6 +15,16 @@ __all__ = [
     "ReasoningFormat",
     "ReplyParser",
     "ToolFormat",
+    "check_parser_names",
     "detect_tool_format",
     "forced_call",
 ]
+
+
+def check_parser_names(tool_call_parser: str | None, reasoning_parser: str | None) -> None:
+    for flag, name, known in (
+        ("--tool-call-parser", tool_call_parser, TOOL_FORMATS),
+        ("--reasoning-parser", reasoning_parser, REASONING_FORMATS),
+    ):
+        if name and name not in known:
+            raise UserError(f"{flag}: {name!r} is not supported; use one of {', '.join(known)}")

@@ -82,7 +82,7 @@ class InputProcessor:
             documents=conversation.documents,
             add_generation_prompt=conversation.add_generation_prompt,
             continue_final_message=conversation.continue_final_message,
-            variables=variables,
+            variables=(self._model.settings.frontend.default_chat_template_kwargs or {}) | variables,
             template=conversation.chat_template,
             with_media=with_media,
         )

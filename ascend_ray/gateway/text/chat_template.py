@@ -38,6 +38,9 @@ class ChatTemplate:
         except RequestError:
             return False
 
+    def find_reserved(self, variables: dict[str, Any] | None) -> str | None:
+        return min(self._reserved.intersection(variables or {}), default=None)
+
     def render(
         self,
         messages: list[Message],
@@ -56,8 +59,8 @@ class ChatTemplate:
             raise RequestError("messages is empty", "messages")
         if add_generation_prompt and continue_final_message:
             raise RequestError("continue_final_message needs add_generation_prompt false", "continue_final_message")
-        if reserved := sorted(self._reserved.intersection(variables or {})):
-            raise RequestError(f"chat_template_kwargs may not set {reserved[0]}", "chat_template_kwargs")
+        if reserved := self.find_reserved(variables):
+            raise RequestError(f"chat_template_kwargs may not set {reserved}", "chat_template_kwargs")
         if sum(text.count(mark) for text in _arguments(messages) for mark in ",[{") > _MOST_ARGUMENT_VALUES:
             raise RequestError(f"the tool calls' arguments may hold {_MOST_ARGUMENT_VALUES} values in all", "messages")
         # Most templates want the arguments of earlier calls as objects, but DeepSeek's want them as text.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from ascend_ray.checkpoint.model_config import read_config, read_json_object
 from ascend_ray.checkpoint.schemes import read_quantisation
@@ -15,7 +15,7 @@ from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.options import spell
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
-from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, detect_tool_format
+from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, check_parser_names, detect_tool_format
 from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
 from ascend_ray.gateway.text.chat_template import ChatTemplate, Message
 from ascend_ray.gateway.text.tokenizer import Tokenizer
@@ -23,8 +23,6 @@ from ascend_ray.models import find_architecture, takes_media
 
 if TYPE_CHECKING:
     from ascend_ray.gateway.media.reader import MediaReader
-
-Format = TypeVar("Format")
 
 _DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _MEDIA_OPTIONS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path")
@@ -66,8 +64,7 @@ def fetch_text(settings: LLMSettings, model: ModelSource) -> ModelFolders:
     read_quantisation(folder, config, settings.model.quantization)
     if read_task(folder, config, settings).speech and not all(map(find_spec, ("soundfile", "soxr"))):
         raise UserError('Speech needs the audio libraries. Install them with: pip install ".[audio]"')
-    _named(TOOL_FORMATS, settings.frontend.tool_call_parser, "--tool-call-parser")
-    _named(REASONING_FORMATS, settings.frontend.reasoning_parser, "--reasoning-parser")
+    check_parser_names(settings.frontend.tool_call_parser, settings.frontend.reasoning_parser)
     is_same = settings.frontend.tokenizer in (None, settings.model.name)
     tokenizer = model if is_same else ModelSource.from_settings(settings, settings.frontend.tokenizer)
     tokenizer_folder = tokenizer.fetch_tokenizer(remote_code=settings.frontend.trust_remote_code)
@@ -89,6 +86,8 @@ class ModelText:
         if (path := Path(folders.tokenizer, "chat_template.json")).exists():
             self.tokenizer.hf.chat_template = read_json_object(path).get("chat_template")  # a processor's, for media
         self.template = ChatTemplate(self.tokenizer.hf, settings.frontend.chat_template)
+        if reserved := self.template.find_reserved(settings.frontend.default_chat_template_kwargs):
+            raise UserError(f"--default-chat-template-kwargs may not set {reserved}")
 
         path, overrides = (
             Path(folders.model, "generation_config.json"),
@@ -106,9 +105,10 @@ class ModelText:
         for name in _MEDIA_OPTIONS if not self.media else ():
             if getattr(settings.frontend, name):
                 log.warning("%s is ignored: the model takes only text", spell(name))
-        self.reasoning = _named(REASONING_FORMATS, settings.frontend.reasoning_parser, "--reasoning-parser")
+        check_parser_names(settings.frontend.tool_call_parser, settings.frontend.reasoning_parser)
+        self.reasoning = REASONING_FORMATS.get(settings.frontend.reasoning_parser or "")
         tools = settings.frontend.tool_call_parser or detect_tool_format(self.template.source)
-        self.tool_format = _named(TOOL_FORMATS, tools, "--tool-call-parser")
+        self.tool_format = TOOL_FORMATS.get(tools or "")
         if settings.frontend.enable_auto_tool_choice and not self.tool_format:
             raise UserError("--enable-auto-tool-choice needs --tool-call-parser: the chat template shows no format")
         eos = [(config | generation | overrides).get("eos_token_id"), self.tokenizer.hf.eos_token_id]
@@ -160,12 +160,6 @@ class ModelText:
         if len(messages) <= _INLINE_ITEMS:
             return self.template.render(messages, **options)
         return await asyncio.to_thread(self.template.render, messages, **options)
-
-
-def _named(formats: dict[str, Format], name: str | None, flag: str) -> Format | None:
-    if name and name not in formats:
-        raise UserError(f"{flag}: {name!r} is not supported; use one of {', '.join(formats)}")
-    return formats.get(name or "")
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -116,7 +116,9 @@ def make_budget(
     page_bytes = max(1, cache_groups.page_bytes(meta_backend, declared.paged_caches, page_size))
     state = meta_backend.state_bytes(declared.state_caches)
 
+    asked, spare = settings.cache.kv_cache_memory_bytes, max(0, memory.size - declared.weight_bytes - workspace)
     room = int(memory.for_caches(declared.weight_bytes + workspace) * meta_backend.cache_share)
+    room = min(asked, memory.most_room) if asked else room
     sequences, snapshots = wanted_sequences, None
     max_query_len, draft_rows = _room_for_drafts(settings, meta_backend, step_tokens, state, room)
     room -= draft_rows * state
@@ -136,14 +138,19 @@ def make_budget(
         limits, meta_backend.dtype, declared.weight_bytes, workspace, kept_bytes, state, read_bytes, wanted_sequences
     )
 
-    if not affordable:
+    if asked and asked > spare > 0:
+        budget.problem = f"--kv-cache-memory-bytes is {format_bytes(asked)}, but only {format_bytes(spare)} is left"
+    elif asked and spare and not affordable:
+        budget.problem = f"--kv-cache-memory-bytes is {format_bytes(asked)}, which holds no sequence"
+    elif not affordable or (asked and not spare):
         least = 2 * state + context_pages * page_bytes
         needed = memory.size_for(declared.weight_bytes + workspace, math.ceil(least / meta_backend.cache_share))
         budget.problem = _explain_shortage(budget, memory, needed, wanted_len)
     elif capacity < (settings.model.max_model_len or 1):
         budget.problem = (
             f"the cache holds {capacity} tokens, too few for one sequence of {wanted_len}; "
-            f"--max-model-len {capacity} would fit, or raise --gpu-memory-utilization"
+            f"--max-model-len {capacity} would fit, or raise "
+            + ("--kv-cache-memory-bytes" if asked else "--gpu-memory-utilization")
         )
     return budget
 

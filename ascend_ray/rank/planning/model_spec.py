@@ -52,6 +52,8 @@ class ModelSpec:
     task: Task
     has_mtp: bool = False
     eagle3: tuple[ModelSource, Eagle3Config] | None = None
+    state_dtype: torch.dtype | None = None
+    has_weights: bool = True
 
     @classmethod
     def read(cls, folder: Path, settings: EngineSettings) -> "ModelSpec":
@@ -73,7 +75,9 @@ class ModelSpec:
             source = ModelSource.from_settings(settings, speculation.model)
             draft = source, read_eagle3_config(read_config(source.fetch_config()))
         has_mtp = bool(speculation and speculation.method == "mtp")
-        return cls(folder, model_type, config, dtype, length, fp8_block(raw), quantisation, task, has_mtp, draft)
+        spec = cls(folder, model_type, config, dtype, length, fp8_block(raw), quantisation, task, has_mtp, draft)
+        state_dtype = _DTYPES.get(settings.cache.mamba_ssm_cache_dtype)
+        return replace(spec, state_dtype=state_dtype, has_weights=settings.model.load_format != "dummy")
 
     def build(self, backend: Backend, max_model_len: int, mesh: Mesh) -> tuple[Model, Declarations]:
         scope = Scope(backend, mesh, quantisation=self._by_declared_name)
@@ -83,6 +87,8 @@ class ModelSpec:
             before = scope.declared.weight_bytes - scope.declared.unread_bytes
             model.draft_head = self._build_draft_head(model, scope, max_model_len)
             scope.declared.unread_bytes = scope.declared.weight_bytes - before  # a plan's floor is that of plain steps
+            for cache in scope.declared.state_caches:
+                cache.dtype = self.state_dtype if len(cache.shape) == 3 else None  # the others are convolutions'
             self._assign_groups(scope.declared, is_whole=mesh.stages == 1)
             return model, scope.declared
         except TooManyRanksError as error:
@@ -120,7 +126,7 @@ class ModelSpec:
     def _differs(self, table: str | None, original: str) -> bool:
         """Judged by a few rows. Without the weights, a draft head's table is taken to be a copy."""
         try:
-            stored = self.stored_tensors() if table else {}
+            stored = self.stored_tensors() if table and self.has_weights else {}
         except UserError:
             return False
         ours, theirs = stored.get(f"{table}.weight"), stored.get(f"{original}.weight")

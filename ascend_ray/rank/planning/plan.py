@@ -73,7 +73,7 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
     plans: dict[str, Plan] = {}
     for pool in model.pools:
         own = settings.replace(**pool.settings.flat())
-        plans[pool.role] = plan = _plan_replica(folder, own, count_ranks([model, *others], at_most=True))
+        plans[pool.role] = plan = plan_replica(folder, own, count_ranks([model, *others], at_most=True))
         plan.ranks *= pool.initial
     if others:
         plan.notices.append("--extra-models are not planned here; run plan for each of them")
@@ -83,7 +83,7 @@ def make_plan(folder: Path, settings: PlanSettings) -> Plan:
     return msgspec.structs.replace(worst, ranks=count_ranks([model], at_most=False), pools=plans)
 
 
-def _plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Plan:
+def plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Plan:
     model_spec, mesh = ModelSpec.read(folder, settings), Mesh.planned(settings)
     size = int(settings.device_memory_gb * _GIB) if settings.device_memory_gb else None
     device = settings.device.kind.removeprefix("emulated-")

@@ -102,3 +102,11 @@ def test_sampling_on_the_card_draws_as_the_portable_back_end_and_reports_a_nan(d
         drawn.append(sampler.finish(sampler.start(logits.to(backend.device), req_indices, 100 * req_indices))[0])
     assert drawn[0] == drawn[1]
     assert [token == NOT_FINITE for token in drawn[0]] == [req_index == 4 for req_index in range(9)]
+
+
+@pytest.mark.parametrize(("device", "state"), [("emulated-310p", "float16"), ("emulated-a2", "float32")])
+def test_recurrent_state_has_the_type_that_is_asked_for(model, device, state):
+    engine = Harness(model("qwen3.5"), device=device, mamba_ssm_cache_dtype=state, cudagraph_capture_sizes=[3], **SMALL)
+    assert [pool.dtype for pool in engine.runner.context.state_pools if pool.dim() == 5] == [getattr(torch, state)]
+    assert (engine.info.fallbacks, engine.info.graph_sizes) == ({}, [3])
+    assert_close_to_transformers(model("qwen3.5"), engine.generate(PROMPTS, **SCORED), engine.info.dtype)
