@@ -8,7 +8,8 @@ chip: cpu # a2, a3, 310p or cpu
 parallel: {tensor: 1, pipeline: 1, data: 1, expert: false}
 replicas: {min: 1, max: 1, downscaleDelay: 300}
 
-# Separate prefill and decode pools. Each takes `tensor`, `data`, `min`, `max` and `downscaleDelay`, by default as above.
+# Separate prefill and decode pools. Each takes the keys of `parallel` and `replicas`, by default as above, and engine
+# `options` of its own, such as `max-num-seqs`.
 pools:
   enabled: false
   prefill: {}

@@ -7,6 +7,9 @@ import pytest
 from huggingface_hub import constants
 
 from ascend_ray.checkpoint.source import ModelSource
+from ascend_ray.config import options
+from ascend_ray.config.server import ServerSettings
+from ascend_ray.config.topology import served_models
 from tests.support.chart import CHART, cluster_and_options, declared_resources, render, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
@@ -23,6 +26,41 @@ def test_what_the_command_accepts_passes():
     given = {"--max_model_len": "8k", "swap-space": 4, "kv-cache-dtype": "auto", "nnodes": 1, "enable-lora": False}
     options = cluster_and_options(render("cpu-trial", "--set-json", f"options={json.dumps(given)}"))[1]
     assert [options[name.strip("-").replace("_", "-")] for name in given] == list(given.values())
+
+
+@pytest.mark.deploy
+def test_each_pool_takes_options_of_its_own():
+    pools = {
+        "enabled": True,
+        "prefill": {"pipeline": 2, "options": {"max_num_batched_tokens": 1000000}},
+        "decode": {"expert": True, "data": 4, "options": {"speculative-config": {"method": "ngram"}}},
+    }
+    cluster, given = cluster_and_options(
+        render("cpu-trial", "--set", "chip=a2", "--set-json", f"pools={json.dumps(pools)}")
+    )
+    del given["dedicated-nodes"]
+    [model] = served_models(options.resolve(ServerSettings, {options.name_of(key): given[key] for key in given}))
+    groups = {group["groupName"]: group for group in cluster["workerGroupSpecs"]}
+    for pool, expected in zip(model.pools, [(2, 1000000, False), (4, None, True)], strict=True):
+        own = pool.settings
+        assert (own.total_ranks, own.scheduler.max_num_batched_tokens, bool(own.speculation)) == expected
+        assert declared_resources(groups[pool.role])["NPU"] == own.total_ranks
+
+
+@pytest.mark.deploy
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [
+        ("pools.decode.options.dtype=float16", "not an option of a pool"),
+        ("pools.decode.options.tensor-parallel-size=2", "the chart derives this"),
+        ("pools.decode.options.max-num-sqs=2", "unknown option"),
+        ("options.decode-max-num-seqs=2", "go under pools.prefill.options or pools.decode.options"),
+        ("options.decode-options.max-num-seqs=2", "the chart derives this"),
+    ],
+)
+def test_a_pools_mistaken_option_is_named(value, cause):
+    with pytest.raises(AssertionError, match=cause):
+        render("cpu-trial", "--set", f"pools.enabled=true,{value}")
 
 
 @pytest.mark.deploy

@@ -15,6 +15,11 @@
     {{- $_ := set $extras $pool.extra $own }}
   {{- else }}
     {{- include "ascend-ray.addPoolOptions" (dict "to" $o "v" $v "pool" $pool "prefix" (eq $name "engine" | ternary "" (print $name "-"))) }}
+    {{- with $pool.options }}
+      {{- $own := dict }}
+      {{- include "ascend-ray.addGivenOptions" (dict "to" $own "given" . "path" (printf "pools.%s.options" $name) "known" $known "use" "a pool") }}
+      {{- $_ := set $o (print $name "-options") $own }}
+    {{- end }}
   {{- end }}
 {{- end }}
 {{- with $extras }}{{ $_ := set $o "extra-models" . }}{{ end }}
@@ -31,8 +36,11 @@
 {{- $pool := .pool }}
 {{- $_ := set .to "device" (eq $pool.chip "cpu" | ternary "cpu" "npu") }}
 {{- if eq $pool.chip "cpu" }}{{ $_ := set .to "cpu-threads" (dig "worker" "cpus" .v.worker.cpus $pool) }}{{ end }}
-{{- $_ := set .to "pipeline-parallel-size" $pool.pipeline }}
-{{- $_ := set .to "enable-expert-parallel" $pool.expert }}
+{{- range $key, $name := dict "pipeline" "pipeline-parallel-size" "expert" "enable-expert-parallel" }}
+  {{- $usual := get (empty $.prefix | ternary $pool $.v.parallel) $key }}
+  {{- $_ := set $.to $name $usual }}
+  {{- if ne (toString $usual) (get $pool $key | toString) }}{{ $_ := set $.to (print $.prefix $name) (get $pool $key) }}{{ end }}
+{{- end }}
 {{- $_ := set .to (print .prefix "tensor-parallel-size") $pool.tensor }}
 {{- if .v.batch.enabled }}
   {{- $_ := set .to "data-parallel-size" (mul $pool.data (max 1 $pool.min)) }}
@@ -53,10 +61,14 @@
   {{- $problem := "" }}
   {{- if eq $name "extra-models" }}
     {{- $problem = "list them under extraModels, which gives each its pods" }}
-  {{- else if or (hasKey $.to $name) (and $uses (regexMatch "parallel-size$|replicas$|^api-key$" $name)) }}
+  {{- else if or (hasKey $.to $name) (and $uses (regexMatch "parallel-size$|replicas$|^api-key$|-options$" $name)) }}
+    {{- $problem = "the chart derives this from its other values" }}
+  {{- else if and (eq $.use "a pool") (has $name (list "cpu-threads" "enable-expert-parallel" "downscale-delay")) }}
     {{- $problem = "the chart derives this from its other values" }}
   {{- else if $refused }}
     {{- if not (or (kindIs "invalid" $value) (has (toString $value | lower) $refused.harmless)) }}{{ $problem = $refused.reason }}{{ end }}
+  {{- else if and (not (hasKey $.known.uses $name)) (regexMatch "^(prefill|decode)-" $name) }}
+    {{- $problem = "a pool's own options go under pools.prefill.options or pools.decode.options" }}
   {{- else if not (hasKey $.known.uses $name) }}
     {{- $problem = "unknown option; docs/options.md lists them" }}
   {{- else if not (has $.use $uses) }}
