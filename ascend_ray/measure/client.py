@@ -1,7 +1,9 @@
 """A streaming client for any OpenAI-compatible server, cheap enough to share a core with it."""
 
+import asyncio
 import os
 import re
+import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self
@@ -10,14 +12,15 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
+from ascend_ray.console import printable
 from ascend_ray.errors import UserError
 
 _STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=6 * 3600)  # a request may queue for long under load
 _LISTING_TIMEOUT = aiohttp.ClientTimeout(total=15)
 _FETCH_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10, total=1200)
+_READY_POLL_S = 0.25
 _MAX_EVENT_BYTES = 2**24
 _MAX_ERROR_CHARS = 500
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ServerError(UserError):
@@ -65,6 +68,15 @@ class Chunk(msgspec.Struct):
     error: Any = None
 
 
+class _PooledUsage(msgspec.Struct):
+    prompt_tokens: int = 0
+    total_tokens: int = 0
+
+
+class _Pooled(msgspec.Struct):
+    usage: _PooledUsage
+
+
 class _Model(msgspec.Struct):
     id: str
 
@@ -96,25 +108,27 @@ class _Status(msgspec.Struct):
 _decode_chunk = msgspec.json.Decoder(Chunk).decode
 
 
-def printable(text: str) -> str:
-    """Spell control characters out, so that a server's text cannot drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text.replace("\r", ""))
-
-
 class Client:
     """Use inside `async with`. `url` is the API's root, such as http://127.0.0.1:8000/v1."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = _api_root(url)
+    def __init__(
+        self, url: str, api_key: str | None = None, *, headers: dict[str, str] | None = None, verify: bool = True
+    ) -> None:
+        self.url, self._verify = _api_root(url), verify
         self.api_key = (os.environ.get("OPENAI_API_KEY", "") if api_key is None else api_key).strip()
         if not (self.api_key.isascii() and self.api_key.isprintable()):
             raise UserError("the API key may hold only printable ASCII characters")
+        self._headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        for name, value in (headers or {}).items():
+            if not (re.fullmatch(r"[\w.-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
+                raise UserError("a header's name must be one word, and its value printable ASCII")
+            self._headers[name.title()] = value
 
     async def __aenter__(self) -> Self:
         self._session = aiohttp.ClientSession(
             # Some servers close after a stream without saying so, which would fail the next request on that connection.
-            connector=aiohttp.TCPConnector(limit=0, force_close=True),
-            headers={"Authorization": f"Bearer {self.api_key}"} if self.api_key else None,
+            connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=self._verify),
+            headers=self._headers,
         )
         return self
 
@@ -127,6 +141,29 @@ class Client:
         if not models:
             raise ServerError(f"{self.url}/models lists no model")
         return models[0].id
+
+    async def wait_until_ready(self, seconds: float) -> None:
+        """Returns once the server gives an answer of its own, or the time is up. The next request tells which."""
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            try:
+                await self.first_model()
+            except ServerError as error:
+                if (error.status or 500) >= 500:
+                    await asyncio.sleep(_READY_POLL_S)
+                    continue
+            return
+
+    async def call(self, path: str) -> None:
+        """Post to a route, such as /start_profile, that takes and gives nothing."""
+        async with self._request("POST", path.lstrip("/"), self.url.removesuffix("/v1"), timeout=_FETCH_TIMEOUT):
+            pass
+
+    async def pool(self, route: str, body: dict[str, Any]) -> Usage:
+        """The usage of a request to embed or rerank. Its vectors are skipped, since reading them is dear."""
+        async with self._request("POST", route, json=body, timeout=_STREAM_TIMEOUT) as response:
+            usage = msgspec.json.decode(await response.read(), type=_Pooled).usage
+        return Usage(usage.prompt_tokens or usage.total_tokens, 0)
 
     async def replicas(self) -> list[ReplicaStatus]:
         """From ascend-ray's /status, which lies beside the API's root."""

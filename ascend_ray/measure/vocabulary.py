@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ascend_ray.errors import UserError
 
@@ -25,19 +25,26 @@ class PromptVocabulary(NamedTuple):
     words: Sequence[str] = tuple(_COMMON_WORDS.split())
 
 
-def load_vocabulary(tokenizer_name: str) -> PromptVocabulary:
-    """The whole words of a tokenizer.json, given as a file, a folder or a name on the Hugging Face hub."""
+def load_tokenizer(name: str) -> Any:
+    """A tokenizer.json, given as a file, a folder or a name on the Hugging Face hub."""
     from tokenizers import Tokenizer
 
-    path = Path(tokenizer_name).expanduser()
+    path = Path(name).expanduser()
     try:
         if path.exists():
             tokenizer = Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
         else:
-            tokenizer = Tokenizer.from_pretrained(tokenizer_name)
+            tokenizer = Tokenizer.from_pretrained(name)
     except Exception as error:  # tokenizers raises the base class
-        raise UserError(f"cannot load a tokenizer.json from {tokenizer_name!r}: {error}") from None
+        raise UserError(f"cannot load a tokenizer.json from {name!r}: {error}") from None
     tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def load_vocabulary(tokenizer_name: str) -> PromptVocabulary:
+    """The tokenizer's whole words."""
+    tokenizer = load_tokenizer(tokenizer_name)
     pieces = tokenizer.decode_batch([[token] for token in range(tokenizer.get_vocab_size())])
     candidates = sorted({piece.strip() for piece in pieces if re.fullmatch(r" ?[a-z]+", piece)})
     # A word may be cut differently at the start of a text, so each is tried after another.

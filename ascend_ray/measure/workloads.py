@@ -1,8 +1,8 @@
-"""The requests of a benchmark: random, with shared prefixes, or read from a JSONL file."""
+"""The requests of a benchmark: random, with shared prefixes, or read from a file."""
 
 import io
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from random import Random
 from typing import Annotated, Any, NamedTuple
@@ -13,6 +13,7 @@ from ascend_ray.console import log
 from ascend_ray.errors import UserError
 
 DEFAULT_OUTPUT_TOKENS = 256
+_FEWEST_TOKENS, _MOST_PROMPT_TOKENS, _MOST_TOKENS = 4, 1024, 2048  # as vLLM sifts ShareGPT
 
 Messages = list[dict[str, Any]]
 Units = Sequence[int] | Sequence[str]  # token ids, or words of one token each
@@ -83,6 +84,40 @@ def read_requests(path: Path, *, chat: bool, output_len: int | None = None) -> l
         raise UserError(f"{path} holds no requests")
     if unknown_keys:
         log.warning("%s: ignoring the keys %s", path, sorted(unknown_keys))
+    return requests
+
+
+class _Turn(msgspec.Struct):
+    value: str
+
+
+class _Conversation(msgspec.Struct):
+    conversations: list[_Turn] = []
+
+
+def read_sharegpt(
+    path: Path, count_tokens: Callable[[str], int], count: int, rng: Random | None, output_len: int | None = None
+) -> list[Request]:
+    """Up to `count` first turns, each asking for as many tokens as its recorded reply has."""
+    try:
+        chats = msgspec.json.decode(_read_text(path), type=list[_Conversation])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UserError(f"{path} is not ShareGPT's JSON, a list of objects with `conversations`: {error}") from None
+    pairs, requests = [chat.conversations[:2] for chat in chats if len(chat.conversations) > 1], []
+    if rng:
+        rng.shuffle(pairs)
+    for prompt, reply in pairs:
+        asked, given = count_tokens(prompt.value), output_len or count_tokens(reply.value)
+        is_long_enough = asked >= _FEWEST_TOKENS and (output_len or given >= _FEWEST_TOKENS)
+        if is_long_enough and asked <= min(_MOST_PROMPT_TOKENS, _MOST_TOKENS - given):
+            requests.append(Request(prompt.value, given))
+        if len(requests) == count:
+            break
+    if not requests:
+        raise UserError(
+            f"{path} has no conversation whose first turn has {_FEWEST_TOKENS} to {_MOST_PROMPT_TOKENS} tokens, "
+            f"and at most {_MOST_TOKENS} with its reply"
+        )
     return requests
 
 

@@ -77,12 +77,67 @@ def test_failures_in_a_repeated_file_are_counted_and_explained(bench, tmp_path):
     assert "ignoring the keys ['id']" in output
 
 
+def test_a_command_from_vllms_manual(bench):
+    flags = """--model org/weights --served-model-name second --trust_remote_code --random-input 20 --output-len 4
+    --num-prompts 5 --num-warmups 2 --percentile-metrics ttft,e2el --metric-percentiles 90,99.9 --goodput e2el:60000
+    --request-rate 500 --burstiness 0.5 --header x-team=secret --extra-body {"priority":3} --min-p 0.1 --profile
+    --metadata tp=2 completed=0 --save-detailed --disable-tqdm --ready-check-timeout-sec 5"""
+    with mock_server() as server:
+        status, output, result = bench(server.url, flags)
+    assert (status, result["completed"], result["tp"], result["model_id"]) == (0, 5, "2", "org/weights")
+    assert result["request_goodput"] == result["request_throughput"]
+    assert result["median_ttft_ms"] <= result["p90_ttft_ms"] <= result["p99.9_ttft_ms"] <= 1000 * max(result["ttfts"])
+    assert (result["input_lens"], result["generated_texts"]) == ([20] * 5, ["Hello there"] * 5)
+    assert ["P99.9" in output, "(TPOT)" in output, "--trust-remote-code is ignored" in output] == [True, False, True]
+    assert "secret" not in output + json.dumps(result)
+
+    paths = [path for path, _ in server.requests[-9:]]
+    assert paths == ["/v1/completions"] * 2 + ["/start_profile"] + ["/v1/completions"] * 5 + ["/stop_profile"]
+    assert {headers["x-team"] for _, headers in server.requests} == {"secret"}
+    assert ["cache_salt" in body for body in server.bodies[-7:]] == [True] * 2 + [False] * 5
+    assert server.bodies[-1].items() >= {"model": "second", "priority": 3, "min_p": 0.1, "max_tokens": 4}.items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [("--backend openai-embeddings", 100), ("--endpoint /v1/rerank --dataset-name random-rerank", 50)],
+)
+def test_prompts_to_embed_or_rerank_go_in_batches(bench, flags, tokens):
+    with mock_server() as server:
+        status, output, result = bench(server.url, f"{flags} --num-prompts 5 --input-len 20 --random-batch-size 2")
+    assert (status, result["completed"], result["total_input_tokens"], "(TTFT)" in output) == (0, 3, tokens, False)
+
+
+def test_sharegpt_asks_for_as_much_as_was_answered(bench, smol, tmp_path):
+    turns = [
+        (" cat" * 5, " dog" * 7),
+        ("Hi", " dog" * 7),
+        (" cat" * 1025, " dog" * 7),
+        (" cat" * 6,),
+        (" cow" * 4, " dog" * 9),
+    ]
+    chats = [{"id": 1, "conversations": [{"from": "human", "value": text} for text in each]} for each in turns]
+    (tmp_path / "chats.json").write_text(json.dumps(chats), encoding="utf-8-sig")
+    flags = f"--dataset-name sharegpt --dataset-path chats.json --tokenizer {smol} --num-prompts 3 --save-detailed"
+    with mock_server() as server:
+        assert bench(server.url, f"{flags} --disable-shuffle")[2]["output_lens"] == [7, 9, 7]
+        assert bench(server.url, f"{flags} --no-oversample --sharegpt-output-len 2")[2]["output_lens"] == [2, 2]
+
+
+def test_results_can_be_appended(tmp_path):
+    with mock_server() as server:
+        for label in "ab":
+            flags = f"--num-prompts 1 --label {label} --append-result --result-filename {tmp_path}/r.json"
+            assert main(["bench", "serve", "--base-url", server.url, *flags.split()]) == 0
+    assert [json.loads(line)["label"] for line in (tmp_path / "r.json").read_text().splitlines()] == ["a", "b"]
+
+
 def test_the_api_key_is_sent_and_never_shown(bench, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "secret-right")
     with mock_server(api_key="secret-right") as server:
         runs = [
             bench(server.url, "--api-key secret-wrong"),
-            bench(server.url, "--api_key secret-right"),
+            bench(server.url, "--api-kye secret-right"),
             bench(server.url.replace("//", "//me:secret-right@")),
             bench(server.url, "--num-prompts 1"),
         ]
@@ -98,13 +153,22 @@ def test_the_api_key_is_sent_and_never_shown(bench, monkeypatch):
         ("--num-prompts 0", "above 0"),
         ("--request-rate nan", "above 0"),
         ("--port 1", "either --base-url"),
-        ("--endpoint /v1/embeddings", "must end in /completions"),
+        ("--endpoint /v1/responses", "must end in /completions"),
         ("--backend openai-chat --endpoint /v1/completions", "does not fit"),
         ("--dataset-name custom", "needs --dataset-path"),
         ("--dataset-path absent.jsonl", "cannot read absent.jsonl"),
         ("--custom-output-len 4", "belongs to --dataset-name custom"),
         ("--result-filename .", "cannot write"),
-        ("--burstiness 2", "unrecognised arguments --burstiness"),
+        ("--no-such-flag 2", "unrecognised arguments --no-such-flag"),
+        ("--use-beam-search", "--use-beam-search is not supported"),
+        ("--dataset-name hf --hf-split train", "--dataset-name hf is not supported"),
+        ("--dataset-name sharegpt --dataset-path a.json", "needs --tokenizer or --model"),
+        ("--dataset-name random-rerank", "needs --backend vllm-rerank"),
+        ("--goodput itl:5", "expected ttft:MS"),
+        ("--metric-percentiles 50,101", "from 0 to 100"),
+        ("--extra-body [1]", "expected a JSON object"),
+        ("--header a:b=c", "a header's name"),
+        ("--ramp-up-strategy linear", "together replace --request-rate"),
     ],
 )
 def test_mistakes_are_named(bench, flags, cause):

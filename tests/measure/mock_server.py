@@ -37,14 +37,20 @@ class _Handler(BaseHTTPRequestHandler):
         self._answer("application/json", lambda: [b'{"data": [{"id": "first"}, {"id": "second"}]}'], "models")
 
     def do_POST(self):
+        self.server.requests.append((self.path, self.headers))
+        if self.path.endswith("_profile"):
+            return self._answer("text/plain", list, None)
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.bodies.append(body)
+        if texts := body.get("input") or body.get("documents"):
+            usage = json.dumps({"usage": {"total_tokens": sum(len(text.split()) for text in texts)}}).encode()
+            return self._answer("application/json", lambda: [usage], "embeddings" if "input" in body else "rerank")
         route = "chat/completions" if "messages" in body else "completions"
-        self._answer("text/event-stream", lambda: self.server.reply(body), route)
+        return self._answer("text/event-stream", lambda: self.server.reply(body), route)
 
     def _answer(self, content_type, produce, route):
         try:
-            if self.path != f"/v1/{route}":
+            if route and self.path != f"/v1/{route}":
                 raise Refusal(404, "No such route")
             if self.server.api_key and self.headers["Authorization"] != f"Bearer {self.server.api_key}":
                 raise Refusal(401, f"Wrong key: {self.headers['Authorization']}")
@@ -70,7 +76,7 @@ class _Server(ThreadingHTTPServer):
 @contextmanager
 def mock_server(reply=reply, api_key=None):
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.reply, server.api_key, server.bodies = reply, api_key, []
+        server.reply, server.api_key, server.bodies, server.requests = reply, api_key, [], []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from ascend_ray.measure.client import Client
-from ascend_ray.measure.load import Target, poisson_schedule, run_load
+from ascend_ray.measure.load import Target, gamma_schedule, poisson_schedule, ramp, run_load
 from ascend_ray.measure.workloads import Request
 from tests.measure.mock_server import chunk, event, mock_server, reply
 
@@ -103,3 +103,14 @@ def test_requests_wait_until_they_are_due(monkeypatch):
     with mock_server() as server:
         traces = load(server, [Request("Hi", 1)] * 5, rate=0.1, seed=7)
     assert [trace.sent for trace in traces] == pytest.approx(poisson_schedule(5, 0.1, Random(7)))
+
+
+@pytest.mark.parametrize("burstiness", [0.25, 1, 4, float("inf")])
+def test_burstiness_sets_the_spread_of_the_gaps_and_keeps_the_rate(burstiness):
+    gaps = np.diff(gamma_schedule([10] * 20000, burstiness, Random(0)))
+    assert (gaps.mean(), gaps.std()) == pytest.approx((0.1, 0.1 / burstiness**0.5), rel=0.05, abs=1e-9)
+
+
+def test_a_ramp_shortens_the_gaps():
+    assert ramp(1, 9, 3, is_exponential=False) == [1, 5, 9]
+    assert gamma_schedule(ramp(1, 4, 3, is_exponential=True), float("inf"), Random(0)) == [0, 1, 1.5]

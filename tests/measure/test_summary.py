@@ -53,3 +53,22 @@ def test_no_samples_is_not_zero_latency():
     summary = summarize([Trace(0.0, [], 1.0, error="refused")])
     assert summary["mean_ttft_ms"] is summary["total_cached_tokens"] is None
     assert "(TTFT) - - -" in " ".join(format_table(summary).split())
+
+
+@pytest.mark.parametrize("count", [1, 2, 50])
+def test_any_percentile_agrees_with_numpy(count):
+    seconds, wanted = np.random.default_rng(count).exponential(size=count), [0, 12.5, 95, 100]
+    summary = summarize([Trace(0.0, [each], each, Usage(1, 1)) for each in seconds.tolist()], wanted)
+    assert [summary[f"p{each}_ttft_ms"] for each in wanted] == pytest.approx(np.percentile(1000 * seconds, wanted))
+
+
+def test_goodput_counts_the_requests_that_meet_every_objective():
+    traces = [
+        Trace(0.0, [0.1, 0.2], 0.2, Usage(1, 2)),
+        Trace(0.0, [0.1], 0.1, Usage(1, 1)),  # one token has no time for each
+        Trace(0.0, [0.4, 0.5], 0.5, Usage(1, 2)),
+        Trace(0.0, [0.1, 2.0], 2.0, Usage(1, 2)),
+        Trace(0.0, [], 0.1, error="refused"),
+    ]
+    assert summarize(traces, objectives={"ttft": 300, "tpot": 300})["request_goodput"] == 2 / 2.0
+    assert summarize(traces)["request_goodput"] is None
