@@ -20,10 +20,11 @@ def test_the_released_names_remain():
     assert set(released.split()) <= set(table.NAMES)
 
 
-def test_every_form_has_a_case_on_each_of_its_chips_and_is_tried_after_what_it_needs():
+def test_every_form_has_a_case_on_each_of_its_chips_and_is_tried_after_what_it_requires():
     tried = {(form.name, chip) for form in table.FORMS if form.cases for chip in form.chips}
     assert {form.name for form in table.FORMS for chip in form.chips if (form.name, chip) not in tried} == {"mc2"}
-    assert all(table.NAMES.index(need) < table.NAMES.index(form.name) for form in table.FORMS for need in form.needs)
+    order = table.NAMES.index
+    assert all(order(other) < order(form.name) for form in table.FORMS for other in form.requires)
 
 
 @pytest.mark.parametrize(
@@ -42,7 +43,7 @@ def test_the_first_form_that_serves_is_chosen(chip, shape, lost, chosen):
     assert Selection(chip, torch.float16, table.NAMES, lost).choose(ATTENTION, shape).name == chosen
 
 
-def test_a_form_is_lost_with_one_that_it_needs():
+def test_a_form_is_lost_with_one_that_it_requires():
     chosen = [Selection("a2", torch.float16, table.NAMES, lost).choose(EXCHANGE, None) for lost in ([], ["experts"])]
     assert [form.name for form in chosen] == ["mc2", "portable"]
 

@@ -27,7 +27,7 @@ class Form(Generic[Shape, Result]):
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16)
     serves: Callable[[Shape], object] = lambda shape: True
     shapes: str = "Any"  # `serves` in words, for the docs
-    needs: tuple[str, ...] = ()  # forms whose loss takes this one along
+    requires: tuple[str, ...] = ()  # forms whose loss takes this one along
     layout: str | None = None  # of its cache, if the portable form could not read that
     lay_out: Callable[..., None] = lambda backend, matrix: None  # rearranges its weights, once they are loaded
     cases: Sequence[Case] = ()
@@ -65,5 +65,5 @@ class Selection:
             return self._chosen.setdefault((operator, shape), next(usable, operator.last_resort))
 
     def _offers(self, form: Form[Any, Any]) -> bool:
-        is_on = form.name in self.names and self.lost.isdisjoint(form.needs)
+        is_on = form.name in self.names and self.lost.isdisjoint(form.requires)
         return is_on and self.chip in form.chips and self.dtype in form.dtypes

@@ -131,7 +131,7 @@ REMOTE_EXPERTS = Operator[None, Tensor](
             name="remote_experts",
             run=_skip_remote,
             calls=("npu_moe_init_routing_v2", "npu_moe_token_unpermute"),
-            needs=("experts",),
+            requires=("experts",),
             cases=cases.REMOTE_EXPERTS,
         )
     ],
@@ -139,7 +139,7 @@ REMOTE_EXPERTS = Operator[None, Tensor](
 )
 EXCHANGE = Operator[None, Callable[[], Arrivals]](
     "Tokens between experts' ranks",
-    lambda spec: [],  # all ranks of a group must try it together, which `check_mc2` does
+    lambda spec: [],  # all ranks of a group must try it together, which `self_check.check_mc2` does
     [
         Form(
             name="mc2",
@@ -147,7 +147,7 @@ EXCHANGE = Operator[None, Callable[[], Arrivals]](
             calls=("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2"),
             chips=A2_A3,
             shapes="Small steps, where [all-to-all](parallel.md#data-parallelism) is chosen",
-            needs=("experts", "integer_experts"),
+            requires=("experts", "integer_experts"),
         )
     ],
     _gather,
