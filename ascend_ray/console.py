@@ -90,7 +90,7 @@ class Stopwatch:
     def phase(self, name: str) -> Iterator[None]:
         start = self.elapsed
         yield
-        self.phases[name] = self.elapsed - start
+        self.phases[name] = self.phases.get(name, 0) + self.elapsed - start
 
 
 @contextmanager

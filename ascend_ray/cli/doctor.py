@@ -4,12 +4,11 @@ import contextlib
 import ctypes
 import os
 import platform
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -17,48 +16,77 @@ from ascend_ray import __version__
 from ascend_ray.cli.flags import parse_settings
 from ascend_ray.config.commands import DoctorSettings
 from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.options import resolve, spell
+from ascend_ray.console import log
+from ascend_ray.errors import UserError
 from ascend_ray.host import npu_host
+from ascend_ray.measure.doctor_report import (
+    DoctorReport,
+    OperatorFinding,
+    load_report,
+    relevant_variables,
+    save_report,
+    without_secrets,
+)
 from ascend_ray.measure.findings import Finding, check_host, failure
+
+if TYPE_CHECKING:  # they import torch, which may be what is broken
+    from ascend_ray.backends.ascend.checks.plan import Result
+    from ascend_ray.rank.startup.doctor import OperatorReport
 
 _SUMMARY = (
     "Check this host, a collective and every operator, and exit with 1 if there is an error. Takes serve's engine "
     "flags. MODEL is optional: with it, the operators are checked at that model's shapes."
 )
 _PACKAGES = ("torch", "torch_npu", "ray", "transformers")
-_RELEVANT_VARIABLE = re.compile(
-    r"(ASCEND|ATB|HCCL|P2P_HCCL|GLOO|PYTORCH|TORCH|OMP|RAY_EXPERIMENTAL)_\w+"
-    r"|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|LD_LIBRARY_PATH|LD_PRELOAD"
-)
-_SECRET_VARIABLE = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|_[AS]K$", re.IGNORECASE)
-_HIDDEN = "(hidden)"
-_REPORT_IT = "put this output into a bug report"
-
-
-class OperatorFinding(Finding, frozen=True):
-    relative_error: float | None = None
-    microseconds: float | None = None
-
-
-class DoctorReport(msgspec.Struct, kw_only=True):
-    format_version: int = 1
-    ok: bool
-    platform: str
-    versions: dict[str, str | None]
-    model: str | None
-    requested_device: str
-    device: str | None  # None if it was not opened
-    emulated: bool
-    variables: dict[str, str]
-    findings: list[Finding]
-    operators: list[OperatorFinding]
+_REPORT_IT = "attach the file from `--report FILE` to a bug report"
+_REPLAY_OPTIONS = ("replay", "json", "strict_emulation", "self_check_timeout", "log_format")
 
 
 def run(argv: list[str]) -> int:
     settings = parse_settings(DoctorSettings, argv, "ascend-ray doctor", _SUMMARY)
+    if settings.replay is not None:
+        return _replay(Path(settings.replay).expanduser(), settings)
+    path = None if settings.report is None else Path(settings.report).expanduser()
+    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise UserError(f"--report cannot write the file {path}")
     with _stdout_to_stderr():
-        report = diagnose(settings)
+        report, self_check = _examine(settings)
     print(msgspec.json.format(msgspec.json.encode(report)).decode() if settings.json else describe(report))
+    if path:
+        save_report(path, report, self_check)
+        log.info("Wrote %s", path)
     return 0 if report.ok else 1
+
+
+def _replay(path: Path, settings: DoctorSettings) -> int:
+    """Exits with 1 if a check fails on the emulator."""
+    given, usual = settings.flat(), resolve(DoctorSettings, {}).flat()
+    if others := [name for name in given if given[name] != usual[name] and name not in _REPLAY_OPTIONS]:
+        raise UserError(f"--replay takes everything from the report, and cannot be used with {spell(others[0])}")
+    saved = load_report(path)
+    os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    from ascend_ray.rank.startup.doctor import replay
+
+    pairs = replay(saved.self_check, settings.for_engine())
+    if settings.json:
+        checks = [{"reported": reported, "emulated": emulated} for reported, emulated in pairs]
+        print(msgspec.json.format(msgspec.json.encode({"format_version": 1, "checks": checks})).decode())
+    else:
+        print("\n".join(without_secrets(_describe_replay(saved.doctor, pairs))))
+    return int(any(emulated.problem for _, emulated in pairs))
+
+
+def _describe_replay(report: DoctorReport, pairs: list[tuple["Result", "Result"]]) -> list[str]:
+    lines = [f"Reported by ascend-ray {report.versions.get('ascend-ray')}, on {report.device}"]
+    for reported, emulated in pairs:
+        if reported.problem or emulated.problem:
+            check = reported.check
+            lines += ["", f"{check.operator}, in the case '{check.case}' at {check.spec}"]
+            lines.append(f"  reported: {reported.problem or 'it passed'}")
+            lines.append(f"  emulated: {emulated.problem or 'it passes'}")
+    reported_count, emulated_count = (sum(bool(pair[side].problem) for pair in pairs) for side in (0, 1))
+    return [*lines, "", f"Of {len(pairs)} checks, {reported_count} failed there, and {emulated_count} on the emulator."]
 
 
 @contextlib.contextmanager
@@ -78,11 +106,12 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def diagnose(settings: DoctorSettings) -> DoctorReport:
-    variables = {  # taken first, so that they are the user's and not our defaults
-        name: _HIDDEN if _SECRET_VARIABLE.search(name) else value
-        for name, value in sorted(os.environ.items())
-        if _RELEVANT_VARIABLE.fullmatch(name)
-    }
+    return _examine(settings)[0]
+
+
+def _examine(settings: DoctorSettings) -> tuple[DoctorReport, object]:
+    """Also the record of a card's self-check."""
+    variables = relevant_variables()  # taken first, so that they are the user's and not our defaults
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # or a broken CANN would break `import torch` itself
     folder = None
     if settings.model.name:
@@ -91,15 +120,22 @@ def diagnose(settings: DoctorSettings) -> DoctorReport:
         folder = ModelSource.from_settings(settings).fetch_config()
 
     findings = check_host(settings.device.kind, 1 if settings.parallel.ray_address else settings.total_ranks)
-    device = None
+    device = self_check = None
     operators: list[OperatorFinding] = []
     if any(finding.check in ("torch", "visible devices") and finding.status == "error" for finding in findings):
         reason, fix = "the devices cannot be used", "mend the errors above, and run this again"
         findings += [Finding(check, "skipped", reason, fix) for check in ("collective", "operators")]
     else:
         findings.append(_check_collective(settings.for_engine()))
-        device, summary, operators = _check_operators(settings.for_engine(), folder)
-        findings.append(summary)
+        try:
+            from ascend_ray.rank.startup.doctor import check_device
+
+            device, reports, self_check = check_device(settings.for_engine(), folder)
+        except Exception as error:
+            findings.append(failure("operators", error, f"mend any errors above; if there are none, {_REPORT_IT}"))
+        else:
+            summary, operators = _judge_operators(reports, "the model's" if folder else "built-in")
+            findings.append(summary)
     report = DoctorReport(
         ok=all(finding.status != "error" for finding in findings),
         platform=platform.platform(),
@@ -113,12 +149,12 @@ def diagnose(settings: DoctorSettings) -> DoctorReport:
         findings=findings,
         operators=operators,
     )
-    return msgspec.convert(_without_secrets(msgspec.to_builtins(report)), DoctorReport)
+    return msgspec.convert(without_secrets(msgspec.to_builtins(report)), DoctorReport), self_check
 
 
 def _check_collective(settings: EngineSettings) -> Finding:
     try:
-        from ascend_ray.rank.startup.self_check import try_collective
+        from ascend_ray.rank.startup.doctor import try_collective
 
         outcome = try_collective(settings)
     except Exception as error:  # whatever the vendor's code raises belongs in the report
@@ -129,18 +165,10 @@ def _check_collective(settings: EngineSettings) -> Finding:
     return Finding("collective", "ok", outcome)
 
 
-def _check_operators(
-    settings: EngineSettings, folder: Path | None
-) -> tuple[str | None, Finding, list[OperatorFinding]]:
-    """The device's description, a finding that sums the operators up, and one for each."""
-    try:
-        from ascend_ray.rank.startup.self_check import check_device
-
-        device, reports = check_device(settings, folder)
-    except Exception as error:
-        return None, failure("operators", error, f"mend any errors above; if there are none, {_REPORT_IT}"), []
+def _judge_operators(reports: Sequence["OperatorReport"], shapes: str) -> tuple[Finding, list[OperatorFinding]]:
+    """A finding that sums the operators up, and one for each."""
     if not reports:
-        return device, Finding("operators", "skipped", "this device has none to compare with the portable ones"), []
+        return Finding("operators", "skipped", "this device has none to compare with the portable ones"), []
     fix = f"serving falls back to the slower portable form; {_REPORT_IT}"
     operators = [
         OperatorFinding(report.name, "ok", "agrees with the portable operator", None, report.error, report.microseconds)
@@ -149,26 +177,10 @@ def _check_operators(
         for report in reports
     ]
     agreed = sum(operator.status == "ok" for operator in operators)
-    shapes = "the model's" if folder else "built-in"
     found = f"{agreed} of {len(operators)} agree with the portable ones, at {shapes} shapes"
     if agreed < len(operators):
-        return device, Finding("operators", "warning", found, fix), operators
-    return device, Finding("operators", "ok", found), operators
-
-
-def _without_secrets(value: Any) -> Any:
-    """An error's text can quote a token or a URL's password, and can hold a terminal's escape codes."""
-    if isinstance(value, dict):
-        return {name: _without_secrets(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    for name, secret in os.environ.items():
-        if _SECRET_VARIABLE.search(name) and len(secret) >= 8:  # shorter ones are switches, and match ordinary words
-            value = value.replace(secret, _HIDDEN)
-    value = re.sub(r"(?<=://)[^/\s]+(?=@)", _HIDDEN, value)
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in value)
+        return Finding("operators", "warning", found, fix), operators
+    return Finding("operators", "ok", found), operators
 
 
 def describe(report: DoctorReport) -> str:

@@ -47,8 +47,9 @@ def _check_engine(settings: EngineSettings, spell: Spell) -> Iterator[str]:
         )
     if settings.device.strict_emulation and not settings.device.kind.startswith("emulated-"):
         yield f"{spell('strict_emulation')} is ignored: the device is not emulated"
-    if settings.device.strict_operators and settings.device.kind in ("cpu", "portable"):
-        yield f"{spell('strict_operators')} is ignored: only NPUs have a self-check"
+    for name in ("strict_operators", "disable_operator", "self_check_timeout"):
+        if values[name] != declared[name].field.default and settings.device.kind in ("cpu", "portable"):
+            yield f"{spell(name)} is ignored: only NPUs have a self-check"
     if settings.device.cpu_threads and settings.device.kind == "npu":
         yield f"{spell('cpu_threads')} is ignored: the device is an NPU"
     if settings.model.enforce_eager:

@@ -73,6 +73,12 @@ class DoctorSettings(LLMSettings, kw_only=True, frozen=True):
 
     model: _DoctorModel
     json: Annotated[bool, help_text("Print the report as JSON, and nothing else on standard output.")] = False
+    report: Annotated[
+        str | None, help_text("Also write this file for a bug report. It holds no secret, prompt or address.")
+    ] = None
+    replay: Annotated[
+        str | None, help_text("Run the checks in a file from --report on the emulator, instead of checking this host.")
+    ] = None
 
 
 class _QualifyModel(ModelSettings, kw_only=True, frozen=True):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct, field
 
-from ascend_ray.config.settings import Count, Ranks, Section, Settings, help_text
+from ascend_ray.config.settings import Count, Ranks, Section, Settings, Timeout, help_text
 
 CaptureSizes = Annotated[list[Count], Meta(min_length=1, max_length=2048)]
 
@@ -104,6 +104,13 @@ class DeviceSettings(Section, kw_only=True, frozen=True):
     strict_operators: Annotated[
         bool, help_text("On an NPU, refuse to start if an operator fails the self-check, instead of replacing it.")
     ] = False
+    disable_operator: Annotated[
+        list[str] | None,
+        help_text("On an NPU, fused operators that are neither checked nor used, by the names that `doctor` lists."),
+    ] = None
+    self_check_timeout: Annotated[
+        Timeout, help_text("On an NPU, seconds after which a case of the self-check counts as hung.")
+    ] = 60.0
     strict_emulation: Annotated[
         bool, help_text("On an emulated chip, refuse the uses of operators that the vendor does not document.")
     ] = False

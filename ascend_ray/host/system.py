@@ -1,6 +1,8 @@
 """The cores and memory that this process may use: the machine's, within the limits of its control groups."""
 
+import ctypes
 import os
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
@@ -8,6 +10,7 @@ from pathlib import Path, PurePosixPath
 import psutil
 
 _ROOT = Path("/")
+_PR_SET_PDEATHSIG = 1
 
 # Limit, usage, and the prefix of the counters in memory.stat that include subgroups: cgroup v2, then v1.
 _MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
@@ -76,6 +79,11 @@ def _words(path: Path) -> list[str]:
 def python_path() -> dict[str, str]:
     """The environment with which a child interpreter imports the same packages as this one."""
     return {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+
+
+def end_with_parent(by: signal.Signals = signal.SIGTERM) -> None:
+    """This process gets the signal when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, by)
 
 
 def is_in_ray_job() -> bool:

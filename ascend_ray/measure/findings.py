@@ -12,7 +12,7 @@ import msgspec
 
 from ascend_ray.console import format_bytes
 from ascend_ray.errors import UserError
-from ascend_ray.host import npu_host
+from ascend_ray.host import hccl_host, npu_host
 
 CANN_FLOOR = (9, 1, 0)
 TORCH_RELEASE = "2.13.0"
@@ -52,6 +52,7 @@ def check_host(device: str, ranks: int) -> list[Finding]:
         on_npu("device files", _check_device_files),
         on_npu("visible devices", lambda name: _check_visible_devices(name, ranks)),
         _check_shared_memory("shared memory"),
+        *(_check_hccl_variables("HCCL's variables") if reason is None else []),
     ]
 
 
@@ -158,6 +159,11 @@ def _check_visible_devices(name: str, ranks: int) -> Finding:
         fix = "take its ids from the Chip Logic ID column of `npu-smi info -m`"
         return Finding(name, "warning", f"{found}, but {npu_host.VISIBLE_DEVICES} names {len(named)}", fix)
     return Finding(name, "ok", found)
+
+
+def _check_hccl_variables(name: str) -> list[Finding]:
+    notices = (notice.rpartition("; ") for notice in hccl_host.notices(npu_host.users_variables()))
+    return [Finding(name, "warning", cause or last, last if cause else "unset it") for cause, _, last in notices]
 
 
 def _check_shared_memory(name: str) -> Finding:

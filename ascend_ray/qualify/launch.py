@@ -1,11 +1,9 @@
 """Runs this installation's other commands, with the user's flags."""
 
 import contextlib
-import ctypes
 import json
 import os
 import secrets
-import signal
 import socket
 import subprocess
 import sys
@@ -21,7 +19,6 @@ from ascend_ray.host import system
 from ascend_ray.qualify.steps import StepFailedError
 
 COMMAND = [sys.executable, "-P", "-m", "ascend_ray.cli"]
-_PR_SET_PDEATHSIG = 1
 _EXIT_TIMEOUT_S = 60
 
 
@@ -68,7 +65,7 @@ def serving(settings: ServerSettings, log: Path, **changes: Any) -> Iterator[Add
             stdout=output,
             stderr=output,
             start_new_session=True,
-            preexec_fn=end_with_parent,
+            preexec_fn=system.end_with_parent,  # or a killed qualification would leave its server on the cards
         )
         try:
             while b"Ready at" not in log.read_bytes():
@@ -82,8 +79,3 @@ def serving(settings: ServerSettings, log: Path, **changes: Any) -> Iterator[Add
                 process.wait(settings.shutdown_timeout + _EXIT_TIMEOUT_S)
             process.kill()
             process.wait()
-
-
-def end_with_parent() -> None:
-    """Or a killed qualification would leave its server on the cards."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

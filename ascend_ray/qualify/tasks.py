@@ -11,9 +11,10 @@ from typing import Any
 
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.config.commands import QualifySettings
+from ascend_ray.host.system import end_with_parent
 from ascend_ray.qualify.baseline import format_figure
 from ascend_ray.qualify.endpoint import ServerClient
-from ascend_ray.qualify.launch import end_with_parent, last_line
+from ascend_ray.qualify.launch import last_line
 from ascend_ray.qualify.report import Figure, Report
 from ascend_ray.qualify.steps import StepSkippedError, require
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from ascend_ray.backends.ascend import table
+from ascend_ray.backends.ascend.checks.plan import CASES
 from ascend_ray.backends.ascend.forms import Form, Operator, Selection
 from ascend_ray.backends.ascend.operators.attention import ATTENTION, CacheShape
 from ascend_ray.backends.ascend.operators.mixture import EXCHANGE
@@ -25,6 +26,10 @@ def test_every_form_has_a_case_on_each_of_its_chips_and_is_tried_after_what_it_r
     assert {form.name for form in table.FORMS for chip in form.chips if (form.name, chip) not in tried} == {"mc2"}
     order = table.NAMES.index
     assert all(order(other) < order(form.name) for form in table.FORMS for other in form.requires)
+
+
+def test_a_report_can_name_each_case():
+    assert set(CASES.values()) == {case for form in table.FORMS for case in form.cases}
 
 
 @pytest.mark.parametrize(

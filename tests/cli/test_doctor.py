@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tomllib
@@ -36,10 +37,10 @@ def host(tmp_path, monkeypatch):
     host = SimpleNamespace(
         versions={"torch": "2.13.0+cpu"},
         shared_memory=(2**31, 0, 2**31),
-        check_device=lambda settings, folder: ("a stand-in", [operator("rms_norm")]),
+        check_device=lambda settings, folder: ("a stand-in", [operator("rms_norm")], None),
         try_collective=lambda settings: None,
     )
-    monkeypatch.setitem(sys.modules, "ascend_ray.rank.startup.self_check", host)
+    monkeypatch.setitem(sys.modules, "ascend_ray.rank.startup.doctor", host)
     monkeypatch.setattr(os, "environ", {"HOME": str(tmp_path)})
     monkeypatch.setattr(npu_host, "ROOT", tmp_path)
     monkeypatch.setattr(npu_host, "installed_version", host.versions.get)
@@ -125,6 +126,7 @@ def test_cann_is_held_to_its_floor(npu_root, run, version, status):
     [
         ("ASCEND_HOME_PATH", "", "CANN", "error", "cann/set_env.sh"),
         ("ATB_HOME_PATH", "", "NNAL", "error", "nnal/atb/set_env.sh`"),
+        ("RANK_TABLE_FILE", "/etc/ranks.json", "HCCL's variables", "warning", "unset it"),
         ("TASK_QUEUE_ENABLE", "2", "torch_npu", "warning", "set it to 1"),
         ("ASCEND_RT_VISIBLE_DEVICES", "1,0", "visible devices", "error", "set it to 0,1"),
         ("ASCEND_RT_VISIBLE_DEVICES", "0,1,7", "visible devices", "warning", "npu-smi info -m"),
@@ -161,7 +163,7 @@ def test_the_expected_torch_is_the_one_that_the_package_requires():
 
 def test_an_operator_that_disagrees_is_a_warning(host, run, capfd):
     reports = [operator("rms_norm"), operator("rotary", "it gave NaN", float("nan"))]
-    host.check_device = lambda settings, folder: ("a stand-in", reports)
+    host.check_device = lambda settings, folder: ("a stand-in", reports, None)
     report = run()
     good, bad = report["operators"]
     assert (good["status"], good["relative_error"], good["microseconds"]) == ("ok", 2e-3, 41.0)
@@ -182,7 +184,7 @@ def test_a_failing_device_is_an_error_in_a_whole_report(host, run, function, kin
 
 def test_a_model_gives_its_folder_and_flags_to_the_self_check(host, run, tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    host.check_device = lambda settings, folder: (f"{settings.model.dtype} {folder}", [])
+    host.check_device = lambda settings, folder: (f"{settings.model.dtype} {folder}", [], None)
     assert run(tmp_path, "--dtype", "float16")["device"] == f"float16 {tmp_path}"
     assert run()["device"] == "auto None"
     with pytest.raises(UserError, match="does not exist"):
@@ -216,6 +218,63 @@ def test_no_secret_or_escape_code_is_printed(host, capfd, flags):
     text = capfd.readouterr().out
     assert "HCCL_BUFFSIZE" in text and "example.com" in text
     assert "sesame" not in text and "\x1b" not in text
+
+
+def test_a_report_has_the_versions_and_no_secret_or_address(npu_root, host, monkeypatch):
+    private = "hf_sesame_1 10.1.2.3:60000 fe80::1ff:fe23:4567 ::ffff:10.9.9.9 02:42:ac:11:00:02 https://hub.corp/x"
+    problem = f"code 507033 on rack7.corp at 12:30:45 in at::native, /home/carol/lib and {private}"
+    os.environ.update(HF_TOKEN="hf_sesame_1", HCCL_IF_IP="10.1.2.3", HCCL_BUFFSIZE="512", ASCEND_LOG_SERVER="logs.corp")
+    (npu_root / "usr/local/Ascend/driver/version.info").write_text("Version=24.1.0.3\n")
+    (model := npu_root / "carol" / "tiny").mkdir(parents=True)
+    (model / "config.json").write_text("{}")
+    monkeypatch.setattr(socket, "gethostname", lambda: "rack7")
+    record = {"results": [{"problem": problem}]}
+    host.check_device = lambda settings, folder: ("a stand-in", [operator("rotary", problem)], record)
+
+    doctor.run([str(model), "--report", str(path := npu_root / "report.json")])
+    saved = json.loads(text := path.read_text())
+    assert (saved["format_version"], saved["doctor"]["model"]) == (1, "tiny")
+    assert (saved["doctor"]["findings"][0]["found"], saved["doctor"]["variables"]["HCCL_BUFFSIZE"]) == (
+        "24.1.0.3",
+        "512",
+    )
+    assert text.count("code 507033 on (hidden) at 12:30:45 in at::native") == 2
+    assert not [word for word in ("sesame", "10.1", "9.9", "fe23", "ac:11", "corp", "rack7", "carol") if word in text]
+
+
+@pytest.mark.parametrize(
+    ("edit", "problem"),
+    [
+        (lambda text: text, "nothing to replay"),
+        (lambda text: "\ufeff" + text.replace("\n", "\r\n"), "nothing to replay"),
+        (lambda text: text[:50], "is not JSON"),
+        (lambda text: "[" * 100_000, "is not JSON"),
+        (lambda text: text + " " * (16 << 20), "larger than 16 MiB"),
+        (lambda text: json.dumps(json.loads(text)["doctor"]), "was not written by"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "format_version 2"),
+        (lambda text: text.replace('"ok": true', '"ok": 7'), "is damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_replayed_is_refused(tmp_path, edit, problem):
+    doctor.run(["--report", str(path := tmp_path / "report.json")])
+    path.write_text(edit(path.read_text()))
+    with pytest.raises(UserError, match=problem):
+        doctor.run(["--replay", str(path)])
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--report /", "cannot write"),
+        ("--report absent/report.json", "cannot write"),
+        ("--replay absent.json", "cannot read"),
+        ("--replay report.json --dtype half", "cannot be used with --dtype"),
+    ],
+)
+def test_flags_about_reports_are_judged_before_any_check(host, flags, problem):
+    host.try_collective = raising(SystemExit())
+    with pytest.raises(UserError, match=problem):
+        doctor.run(flags.split())
 
 
 def test_help_imports_nothing_heavy():

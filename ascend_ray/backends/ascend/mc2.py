@@ -4,24 +4,20 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.ascend.card import Chip
+from ascend_ray.backends.ascend.chips import Chip
 from ascend_ray.backends.ascend.hccl import HcclCommunicator
-from ascend_ray.backends.base import Backend
 from ascend_ray.backends.op_specs import Mixture, OpSpec
-from ascend_ray.backends.operands import Arrivals, Batch, Experts, RoutingRule
+from ascend_ray.backends.operands import Arrivals, Batch, RoutingRule
 from ascend_ray.errors import UserError
 from ascend_ray.host import hccl_host, npu_host
 from ascend_ray.parallel.communicator import Communicator
 from ascend_ray.parallel.mesh import Mesh
-
-if TYPE_CHECKING:
-    from ascend_ray.backends.ascend.checks.bench import Bench
 
 _CUMULATIVE = 0  # the form of the experts' counts
 _MOST_TOKENS, _MOST_CHOICES = 256, 16
@@ -126,12 +122,8 @@ class Trip(NamedTuple):
     first_token: int
 
 
-def can_use(comm: Communicator | None, mesh: Mesh, rule: RoutingRule) -> bool:
-    """There is a communicator only where `reserve` has agreed."""
-    return isinstance(comm, HcclCommunicator)
-
-
-def _limits(comm: HcclCommunicator, rule: RoutingRule, hidden_size: int) -> tuple[Algorithm, int]:
+def limits(comm: HcclCommunicator, rule: RoutingRule, hidden_size: int) -> tuple[Algorithm, int]:
+    """The algorithm, and the most tokens that a rank may send."""
     algorithm = choose_algorithm(comm.chip, comm.size, comm.wants_hierarchy)
     return algorithm, most_tokens(algorithm, comm.size, rule, hidden_size, comm.buffer_mb)
 
@@ -149,7 +141,7 @@ def dispatch(
     """None if the step must gather instead: it is large, or a micro-batch, while MC2 runs on the card's own stream."""
     if not isinstance(comm, HcclCommunicator) or batch.micro_batch is not None:
         return None
-    algorithm, most = _limits(comm, rule, x.shape[1])
+    algorithm, most = limits(comm, rule, x.shape[1])
     if (share := -(-max(len(x), batch.dp_tokens) // mesh.tensor_size)) > most:
         return None
 
@@ -177,26 +169,3 @@ def combine(ops: Any, results: Tensor, arrivals: Arrivals, batch: Batch) -> Tens
     if len(own) < len(arrivals.ids):
         own = functional.pad(own, (0, 0, trip.first_token, len(arrivals.ids) - trip.first_token - len(own)))
     return own[: len(batch.token_ids)]
-
-
-def check_case(backend: Backend, bench: "Bench", spec: Mixture, mesh: Mesh) -> Callable[[], list[Tensor]]:
-    """The largest trip that MC2 will make, by whichever exchange is on. Every rank of the group runs it together."""
-    rule, group, comm = spec.rule, mesh.expert_group, backend.comms.experts
-    assert isinstance(comm, HcclCommunicator)
-    count, tokens = rule.experts // len(group), _limits(comm, rule, spec.hidden_size)[1] * mesh.tensor_size
-    bench.chance.manual_seed(mesh.rank)
-    stacks = bench.weights(count, 64, spec.hidden_size), bench.weights(count, spec.hidden_size, 32)
-    experts, batch = Experts(*stacks, group.index(mesh.rank) * count, rule.experts), bench.batch([(0, 1)] * tokens)
-    bench.chance.manual_seed(mesh.dp_rank)
-    scores = torch.rand(tokens, rule.experts, generator=bench.chance)
-    scores[:, -1] = -1  # an expert with no tokens
-    ids = scores.topk(rule.top_k).indices.int().to(backend.device)
-    # Factors of one sign, as a router gives. Among so many tokens, some with both signs would cancel.
-    x, weights = bench.random(tokens, spec.hidden_size), bench.put(torch.rand(ids.shape, generator=bench.chance))
-
-    def round_trip() -> list[Tensor]:
-        arrivals = backend.dispatch(x, ids, weights, mesh, rule, batch)()
-        own = backend.combine(backend.serve_arrivals(arrivals, experts, batch), arrivals, batch)()
-        return [backend.comms.tensor.all_reduce(own)()]
-
-    return round_trip

@@ -1,5 +1,6 @@
 """Every operator that has a fused form. Selection, the self-check, `doctor` and docs/ascend.md all read this."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from ascend_ray.backends.ascend.forms import Form, Operator
@@ -14,6 +15,7 @@ from ascend_ray.backends.ascend.operators import (
     routing,
     sampling,
 )
+from ascend_ray.errors import UserError
 
 # The self-check takes them in this order, so one may rely on those above it.
 OPERATORS: list[Operator[Any, Any]] = [
@@ -37,3 +39,8 @@ OPERATORS: list[Operator[Any, Any]] = [
 ]
 FORMS: list[Form[Any, Any]] = [form for operator in OPERATORS for form in operator.forms]
 NAMES = list(dict.fromkeys(form.name for form in FORMS))
+
+
+def require_names(names: Iterable[str]) -> None:
+    if unknown := [name for name in names if name not in NAMES]:
+        raise UserError(f"--disable-operator: there is no operator {unknown[0]!r}; use {', '.join(NAMES)}")

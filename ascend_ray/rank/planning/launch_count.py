@@ -1,6 +1,7 @@
 """Counts what one rank's decode step asks of an Ascend card, by tracing it on the meta device."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -64,10 +65,12 @@ class _CountedCommunicator(Communicator):
         return lambda: x.new_empty(self.size * len(x), x.shape[1])
 
 
-def trace_decode_step(model_spec: ModelSpec, mesh: Mesh, card: Card, limits: Limits) -> LaunchCounter:
+def trace_decode_step(
+    model_spec: ModelSpec, mesh: Mesh, card: Card, limits: Limits, disabled: Iterable[str] = ()
+) -> LaunchCounter:
     """Of the first rank of the last stage: everything that its graph holds, which ends with the logits."""
     mesh, traces = replace(mesh, rank=(mesh.stages - 1) * mesh.tensor_size), [LaunchCounter()]
-    backend = AscendBackend.meta(card, model_spec.dtype)
+    backend = AscendBackend.meta(card, model_spec.dtype, disabled)
     groups = mesh.tensor_group, mesh.dp_group
     backend.comms = Communicators(
         *(_CountedCommunicator(len(group), traces) if group[1:] else Communicator() for group in groups)

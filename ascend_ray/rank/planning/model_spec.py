@@ -10,6 +10,7 @@ import torch
 from msgspec import structs
 
 from ascend_ray.backends.base import Backend
+from ascend_ray.backends.op_specs import Heads
 from ascend_ray.backends.operands import KeyValueCache
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.catalogue import Renames, Source, catalogue, rename, unpickle
@@ -100,6 +101,12 @@ class ModelSpec:
         for cache in declared.paged_caches:
             if isinstance(cache, KeyValueCache) and cache.window and cache.window >= self.wanted_len:
                 cache.window = None  # it holds the whole context, and full attention has faster operators
+        declared.op_specs = {
+            structs.replace(spec, window=None)
+            if isinstance(spec, Heads) and (spec.window or 0) >= self.wanted_len
+            else spec: None
+            for spec in declared.op_specs
+        }  # a card uses only the forms that it has checked at these
         whole = (declared if is_whole else self.whole[1]).paged_by_name()
         windows = {name: cache.window if isinstance(cache, KeyValueCache) else None for name, cache in whole.items()}
         declared.paged_groups, numbers = plan_groups(windows)

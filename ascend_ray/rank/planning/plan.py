@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ascend_ray.backends.ascend import table
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import Card, is_ascend, open_card
 from ascend_ray.backends.ascend.chips import Chip
@@ -98,7 +99,8 @@ def plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Pl
         size, bandwidth, sizes = size or card.memory_gib * _GIB, card.gb_per_s, Card(card.chip)
         model_spec = replace(model_spec, dtype=sizes.choose_dtype(model_spec.dtype, settings.model.dtype != "auto"))
         memory = Memory(size, settings.cache.gpu_memory_utilization, is_card=True)
-        meta_backend = AscendBackend.meta(sizes, model_spec.dtype)
+        table.require_names(disabled := settings.device.disable_operator or [])
+        meta_backend = AscendBackend.meta(sizes, model_spec.dtype, disabled)
         budget_of = partial(make_budget, model_spec, settings, meta_backend=meta_backend, memory=memory)
     else:
         ranks, size = ranks_on_host, size or system.free_memory_bytes()
@@ -110,7 +112,7 @@ def plan_replica(folder: Path, settings: PlanSettings, ranks_on_host: int) -> Pl
         budget.problem += f"; or --tensor-parallel-size {larger.tensor_size} would fit"
     plan = _report(settings, budget, device if card else "cpu", size, bandwidth, model_spec.wanted_len)
     if settings.count_launches:
-        trace = trace_decode_step(model_spec, mesh, open_card(settings.device.kind), budget.limits)
+        trace = trace_decode_step(model_spec, mesh, open_card(settings.device.kind), budget.limits, disabled)
         plan.decode_launches, plan.decode_host_syncs = trace.launches.total(), trace.host_syncs
         plan.decode_launches_by_operator = dict(trace.launches.most_common())
     return plan
@@ -121,6 +123,7 @@ def check_fit(folder: Path, settings: EngineSettings, own_ranks: int | None = No
 
     `own_ranks` is how many this command runs, if others run the rest.
     """
+    table.require_names(settings.device.disable_operator or [])
     model_spec = ModelSpec.read(folder, settings)
     budget_of = partial(budget_for_host, model_spec, settings, ranks_on_host=own_ranks or settings.total_ranks)
     is_on_this_cpu = own_ranks != 0 and not (settings.parallel.ray_address or is_ascend(settings.device.kind))

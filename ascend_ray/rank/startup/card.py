@@ -2,93 +2,86 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 
 import torch
 from msgspec import structs
 
-from ascend_ray.backends.ascend import mc2
+from ascend_ray.backends.ascend import mc2, table
 from ascend_ray.backends.ascend.backend import AscendBackend
-from ascend_ray.backends.ascend.card import Card, open_card
-from ascend_ray.backends.ascend.checks import trials
-from ascend_ray.backends.ascend.checks.bench import Reach
+from ascend_ray.backends.ascend.card import Card
+from ascend_ray.backends.ascend.checks.compare import relative_error
+from ascend_ray.backends.ascend.checks.plan import GRAPHS, MC2
 from ascend_ray.backends.base import Backend
 from ascend_ray.checkpoint.loader import Tracker
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import progress
 from ascend_ray.errors import UserError
 from ascend_ray.host import npu_cores, npu_host
+from ascend_ray.parallel.communicator import Rendezvous
 from ascend_ray.parallel.cores import claim_cores
+from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.requests import MAX_ITEM_TOKENS
 from ascend_ray.rank.planning.budget import Budget, Memory, make_budget
 from ascend_ray.rank.startup import warm_up
+from ascend_ray.rank.startup.check_process import CheckProcess
+from ascend_ray.rank.startup.open_card import open_launch_card
 from ascend_ray.rank.startup.phases import RankStartup
-from ascend_ray.rank.step.buffers import padding_pages
+from ascend_ray.rank.startup.self_check import SelfCheck, plan_checks, reach_of
 
 _EMULATED_CACHE_BYTES = 256 << 20  # caches are zeroed, so an emulated card would otherwise take all of the host
 _GRAPH_TOLERANCE = 0.1
 
 
-def open_launch_card(launch: Launch) -> tuple[Card, list[str]]:
-    """The vendor reads some of its variables on import, and others depend on the chip."""
-    settings = launch.settings
-    several = settings.parallel.enable_dbo or settings.parallel.pipeline_parallel_size > 1
-    set_defaults = partial(
-        npu_host.set_vendor_defaults,
-        address=launch.address,
-        several_communicators=several,
-        in_pool=bool(launch.transfer and launch.transfer.may_use_hccl),
-    )
-    set_defaults(is_310p=None)
-    card = open_card(settings.device.kind, launch.npu, settings.device.strict_emulation)
-    if launch.transfer and card.chip == "310p":
-        raise UserError("a 310P cannot be in a prefill or decode pool: its tiled cache cannot be read page by page")
-    return card, set_defaults(is_310p=card.chip == "310p")
-
-
-def reach_of(limits: Limits) -> Reach:
-    return Reach(
-        context=limits.max_model_len,
-        sequences=limits.max_rows,
-        tokens=limits.max_step_tokens,
-        pages=1 + limits.num_pages + padding_pages(limits),
-        state_slots=limits.state_slots,
-    )
+def memory_of(card: Card, settings: EngineSettings, ranks_on_host: int) -> Memory:
+    free, total = card.runtime.mem_get_info()
+    memory = Memory(total, settings.cache.gpu_memory_utilization, is_card=True)
+    return replace(memory, size=free // ranks_on_host, most_room=_EMULATED_CACHE_BYTES) if card.is_emulated else memory
 
 
 class CardStartup(RankStartup):
     backend: AscendBackend
 
+    def __init__(self, launch: Launch, mesh: Mesh, isa: str | None = None) -> None:
+        table.require_names(launch.settings.device.disable_operator or [])
+        self._check_process = CheckProcess(launch)
+        self._check_process.start()
+        try:
+            super().__init__(launch, mesh, isa)
+        except BaseException:
+            self._check_process.close()
+            raise
+        specs, limits = self.model_spec.build(self._meta_backend(), 1, mesh)[1].op_specs, self.budget.limits
+        self._plan = plan_checks(self.backend, self._settings, specs, limits.page_size, reach_of(limits))
+        self._self_check = SelfCheck(self._plan, self._check_process)
+        if disabled := ", ".join(self._plan.disabled):
+            self._notices.append(f"--disable-operator replaces {disabled} by slower forms")
+
+    def prepare_all_to_all(self, rendezvous: Rendezvous) -> bool:
+        plan, step_tokens = self._plan, self.budget.limits.max_step_tokens
+        if MC2 in plan.disabled or not mc2.reserve(plan.chip, plan.specs, self._mesh, step_tokens, self._notices):
+            return False
+        with self._checking():
+            return self._self_check.run_mc2(self._mesh, rendezvous)
+
     def check_operators(self) -> None:
-        backend, settings = self.backend, self._settings
-        wanted = self.model_spec.build(self._meta_backend(), 1, self._mesh)[1].op_specs
-        with self._stopwatch.phase("self-check"):
-            limits = self.budget.limits
-            plan = trials.Plan(
-                specs=list(wanted),
-                page_size=limits.page_size,
-                use_graphs=not settings.model.enforce_eager,
-                reach=reach_of(limits),
-            )
-            self._reports = reports = list(trials.try_forms(backend, plan))
-            trials.select(backend, reports)
-            reports += filter(None, [trials.try_mc2(backend, plan.specs, self._mesh)])
-        self.fallbacks = {report.name: report.problem for report in reports if report.problem}
+        with self._checking():
+            self._self_check.run()
+        self.fallbacks = self._self_check.failures
 
     def load(self, limits: Limits, fallbacks: dict[str, str], track: Tracker = progress) -> None:
         """All ranks drop what any has dropped, since each routes and samples for itself and they must round alike."""
-        trials.select(self.backend, self._reports, list(fallbacks))
-        self.fallbacks = {}
-        for name, problem in fallbacks.items():
-            self._fall_back(name, problem, f"the fused operator {name} is replaced by a slower form")
+        with self._checking():
+            self._self_check.run(fallbacks)
+        self.backend.forms, self.fallbacks = self._self_check.forms, {}
+        for name, problem in (self._self_check.failures | fallbacks).items():
+            self._fall_back(name, problem)
+        if GRAPHS in self.fallbacks:
+            self._settings = self._settings.replace(enforce_eager=True)
         super().load(limits, fallbacks, track)
-
-    def prepare_all_to_all(self) -> bool:
-        wanted = self.model_spec.build(self._meta_backend(), 1, self._mesh)[1].op_specs
-        step_tokens = self.budget.limits.max_step_tokens
-        return mc2.reserve(self.backend.card.chip, wanted, self._mesh, step_tokens, self._notices)
 
     def measure(self) -> Limits:
         """Run the worst step on a small cache, and see what it leaves."""
@@ -129,7 +122,8 @@ class CardStartup(RankStartup):
                 with contextlib.suppress(OSError):
                     os.sched_setaffinity(0, cores)
         dtype = card.choose_dtype(self.model_spec.dtype, self._settings.model.dtype != "auto")
-        self.model_spec, self.backend = replace(self.model_spec, dtype=dtype), AscendBackend(card, dtype)
+        self.model_spec = replace(self.model_spec, dtype=dtype)
+        self.backend = AscendBackend(card, dtype, self._settings.device.disable_operator or ())
         return self.backend, self._make_budget()
 
     def _meta_backend(self) -> AscendBackend:
@@ -138,24 +132,28 @@ class CardStartup(RankStartup):
         return meta_backend
 
     def _make_budget(self, measured_room: int | None = None) -> Budget:
-        card = self.backend.card
-        free, total = card.runtime.mem_get_info()
-        memory = Memory(total, self._settings.cache.gpu_memory_utilization, is_card=True, measured_room=measured_room)
-        if card.is_emulated:
-            memory = replace(memory, size=free // self._launch.ranks_on_host, most_room=_EMULATED_CACHE_BYTES)
-        return make_budget(self.model_spec, self._settings, self._mesh, self._meta_backend(), memory)
+        meta_backend, ranks = self._meta_backend(), self._launch.ranks_on_host
+        memory = memory_of(self.backend.card, self._settings, ranks)
+        memory = replace(memory, measured_room=measured_room)
+        return make_budget(self.model_spec, self._settings, self._mesh, meta_backend, memory)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        with self._stopwatch.phase("self-check"), contextlib.closing(self._check_process):
+            yield
 
     def _check_graphs(self) -> None:
         if not self.runner.forward.graph_sizes:
             return
-        error = trials.relative_error(*warm_up.replayed_and_eager(self.runner))
+        error = relative_error(*warm_up.replayed_and_eager(self.runner))
         if error > _GRAPH_TOLERANCE:
-            self._fall_back("graphs", f"a replay differs from an eager step by {error:.2g}", "steps run eagerly")
+            self._fall_back(GRAPHS, f"a replay differs from an eager step by {error:.2g}")
             for forward in warm_up.forwards_of(self.runner):
                 forward.distrust_graphs()
 
-    def _fall_back(self, name: str, problem: str, outcome: str) -> None:
+    def _fall_back(self, name: str, problem: str) -> None:
         if self._settings.device.strict_operators:
             raise UserError(f"{name} failed the self-check, and --strict-operators is set: {problem}")
         self.fallbacks[name] = problem
-        self._notices.append(f"{outcome}, because {problem}; please report this with `ascend-ray doctor`")
+        outcome = "steps run eagerly" if name == GRAPHS else f"the fused operator {name} is replaced by a slower form"
+        self._notices.append(f"{outcome}, because {problem}; please report this with `ascend-ray doctor --report FILE`")

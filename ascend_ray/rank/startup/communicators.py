@@ -36,14 +36,16 @@ def connect_communicators(startup: RankStartup, join: Join, store: Store, larges
     def is_on_one_host(ranks: list[int]) -> bool:
         return len({join.everyone[rank].place.node for rank in ranks}) == 1
 
+    def meet(kind: str, ranks: list[int]) -> Rendezvous:
+        place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
+        return Rendezvous(*place, store, deadline, largest_message, startup.may_spin)
+
     def connect(kind: str, ranks: list[int], micro_batches: int, all_to_all: bool = False) -> Communicator:
         if len(ranks) == 1:
             return Communicator()
-        place = f"{kind}/{ranks[0]}", ranks.index(mesh.rank), len(ranks), address, is_on_one_host(ranks)
-        rendezvous = Rendezvous(*place, store, deadline, largest_message, startup.may_spin)
-        comm = backend.connect(rendezvous, micro_batches, all_to_all=all_to_all)
+        comm = backend.connect(meet(kind, ranks), micro_batches, all_to_all=all_to_all)
         if all_to_all and backend.fuses_all_to_all:
-            return comm  # MC2 must have its communicator to itself, and the self-check tries it
+            return comm  # MC2 must have its communicator to itself, and the self-check has tried one like it
         if (count := comm.all_reduce(torch.ones(1, 1, device=backend.device))().item()) != comm.size:
             raise EngineError(f"a test collective over {comm.kind} counted {count:g} of {comm.size} ranks")
         return comm
@@ -53,7 +55,8 @@ def connect_communicators(startup: RankStartup, join: Join, store: Store, larges
     by_all_to_all = (
         is_large if settings.parallel.expert_exchange == "auto" else settings.parallel.expert_exchange == "all-to-all"
     )
-    by_all_to_all = mesh.expert_parallel and by_all_to_all and len(experts) > 1 and startup.prepare_all_to_all()
+    by_all_to_all = mesh.expert_parallel and by_all_to_all and len(experts) > 1
+    by_all_to_all = by_all_to_all and startup.prepare_all_to_all(meet("experts", experts))
     comms = Communicators(connect("tensor", mesh.tensor_group, micro_batches))
     if by_all_to_all:
         comms.experts = connect("experts", experts, micro_batches, all_to_all=True)

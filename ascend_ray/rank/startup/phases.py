@@ -14,6 +14,7 @@ from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
 from ascend_ray.layers.cache_groups import allocate_pages
 from ascend_ray.models import eagle3
+from ascend_ray.parallel.communicator import Rendezvous
 from ascend_ray.parallel.cores import claim_cores
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.protocol.events import EngineInfo, Place
@@ -71,7 +72,7 @@ class RankStartup:
         captured: Captured = agree(Captured(self.capture(room.limits), [self.shards()]))
         return self.warm_up(captured.graph_sizes, captured.shards)
 
-    def prepare_all_to_all(self) -> bool:
+    def prepare_all_to_all(self, rendezvous: Rendezvous) -> bool:
         """Whether tokens can reach their experts that way. It is called before any communicator is made."""
         return True
 
@@ -137,6 +138,8 @@ class RankStartup:
         launch, settings = self._launch, self._settings
         budget = budget_for_host(self.model_spec, settings, self._mesh, launch.ranks_on_host, launch.free_bytes)
         threads, self.may_spin = claim_cores(launch)
+        if settings.device.disable_operator and settings.device.kind == "auto":
+            self._notices.append("--disable-operator is ignored: this host has no NPU")
         if launch.npu is not None:
             self._notices.append("each rank holds one of Ray's NPUs, but its node has no Ascend device: using the CPU")
         return create_backend(settings.device.kind, self.model_spec.dtype, threads, self._notices, isa=isa), budget

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from ascend_ray.backends import emulator
+from ascend_ray.backends.ascend.backend import AscendBackend
+from ascend_ray.backends.ascend.checks.compare import run_check, run_mc2_check
 from ascend_ray.gateway.text.tokenizer import keep_transformers_off_npus
 from ascend_ray.host import npu_host
+from ascend_ray.rank.startup.open_card import open_launch_card
 from tests.support import checkpoints
 
 EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -89,6 +92,33 @@ def reference_on_the_cpu():
 def fresh_card():
     yield
     emulator.reset()
+
+
+class InThisProcess:
+    """Stands in for a self-check's process, which takes seconds to start and does not see what a test has patched."""
+
+    def __init__(self, launch):
+        self.card = open_launch_card(launch)[0]
+
+    def start(self):
+        pass
+
+    def close(self):
+        pass
+
+    def run(self, plan, check):
+        return run_check(AscendBackend(self.card, plan.torch_dtype), plan, check)
+
+    def run_in_group(self, plan, check, mesh, rendezvous):
+        return run_mc2_check(AscendBackend(self.card, plan.torch_dtype), plan, check, mesh, rendezvous)
+
+
+@pytest.fixture(autouse=True)
+def self_check_in_this_process(request, monkeypatch):
+    """`test_check_process.py` overrides this."""
+    if not request.node.get_closest_marker("npu"):
+        for module in ("card", "doctor"):
+            monkeypatch.setattr(f"ascend_ray.rank.startup.{module}.CheckProcess", InThisProcess)
 
 
 @pytest.fixture(params=["emulated-a2", "emulated-310p", pytest.param("npu", marks=pytest.mark.npu)])

@@ -11,7 +11,7 @@ from ascend_ray.backends import emulator
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import open_card
 from ascend_ray.backends.ascend.checks.bench import Bench
-from ascend_ray.backends.ascend.checks.trials import relative_error
+from ascend_ray.backends.ascend.checks.compare import relative_error
 from ascend_ray.backends.ascend.operators.attention import ATTENTION, CacheShape
 from ascend_ray.backends.emulator.kernels import rotary
 from ascend_ray.backends.operands import KeyValueCache

@@ -1,11 +1,24 @@
 """What happens when the card does not behave as documented."""
 
+from functools import partial
+
 import pytest
 import torch
+from msgspec import structs
 
 from ascend_ray.backends import emulator
+from ascend_ray.backends.ascend import table
+from ascend_ray.backends.ascend.backend import AscendBackend
+from ascend_ray.backends.ascend.card import open_card
+from ascend_ray.backends.ascend.checks.bench import Reach
+from ascend_ray.backends.ascend.checks.compare import run_check
+from ascend_ray.backends.ascend.checks.plan import Plan, Result, check_forms
 from ascend_ray.backends.ascend.graphs import _NpuGraph
+from ascend_ray.backends.ascend.operators.attention import ATTENTION, CacheShape
+from ascend_ray.backends.op_specs import Heads
+from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.errors import UserError
+from tests.backends.ascend.conftest import InThisProcess
 from tests.backends.ascend.test_models import PROMPTS, SCORED, SMALL, assert_close_to_transformers
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness
@@ -101,6 +114,89 @@ def test_mc2_is_used_and_can_fall_back(model, monkeypatch):
     with ThreadGroup(model("qwen3-moe"), **A2 | layout) as group:
         assert (group.info.fallbacks.keys(), len(calls)) == ({"mc2"}, 2)
         assert_close_to_transformers(model("qwen3-moe"), group.generate(PROMPTS, **SCORED), "bfloat16")
+
+
+def test_mc2_that_mixes_up_two_tokens_is_caught(model, monkeypatch):
+    torch_npu = emulator.install("a2")
+    dispatch = torch_npu.npu_moe_distribute_dispatch_v2
+
+    def stray(**options):
+        rows, *rest = dispatch(**options)
+        return torch.cat([rows[1:2], rows[1:]]), *rest
+
+    monkeypatch.setattr(torch_npu, dispatch.__name__, stray)
+    with ThreadGroup(model("qwen3-moe"), tp=2, ep=True, expert_exchange="all-to-all", **A2) as group:
+        assert "is off by" in group.info.fallbacks["mc2"]
+
+
+def test_a_form_that_one_rank_loses_gives_way_to_the_next_on_all(model, monkeypatch):
+    run, first, checked = InThisProcess.run, {}, []
+
+    def fail_on_one_rank(process, plan, check):
+        checked.append((process, check.operator))
+        if check.operator == "attention" and first.setdefault("rank", process) is process:
+            return Result(check=check, problem="it is broken here")
+        return run(process, plan, check)
+
+    monkeypatch.setattr(InThisProcess, "run", fail_on_one_rank)
+    monkeypatch.setattr(PortableBackend, "attention", only_for_the_reference(PortableBackend.attention))
+    with ThreadGroup(model("qwen3"), tp=2, disable_operator=["rotary", "cache_write"], **A2) as group:
+        assert group.info.fallbacks == {"attention": "it is broken here"}
+        assert_close_to_transformers(model("qwen3"), group.generate(PROMPTS, **SCORED), "bfloat16")
+    assert len({process for process, name in checked if name == "attention_by_sequence"}) == 2
+
+
+def only_for_the_reference(operator):
+    def run(backend, *arguments):
+        assert backend.name == "portable"
+        return operator(backend, *arguments)
+
+    return run
+
+
+def test_a_window_that_holds_the_whole_context_is_checked_as_full_attention(model):
+    engine = Harness(model("mixtral"), **A2 | {"max_model_len": 20})
+    assert engine.runner.context.model.backend.forms.choose(ATTENTION, CacheShape(128, None)).name == "attention"
+
+
+REACH = Reach(context=1400, sequences=40, tokens=300, pages=50, state_slots=8)
+FAR_CORNERS = {
+    "context": lambda query, options: max(options["actual_seq_lengths_kv"]) > REACH.context - 128,
+    "batch": lambda query, options: len(options["actual_seq_lengths_kv"]) == REACH.sequences,
+    "chunk": lambda query, options: len(query) == REACH.tokens,
+    "page": lambda query, options: options["block_table"].cpu().max() == REACH.pages - 1,
+}
+
+
+@pytest.mark.parametrize("corner", FAR_CORNERS)
+def test_attention_that_is_wrong_only_at_a_far_corner_is_caught(monkeypatch, corner):
+    card = open_card("emulated-a2")
+    attend = card.ops.npu_fused_infer_attention_score
+
+    def faulty(query, *arguments, **options):
+        out, *rest = attend(query, *arguments, **options)
+        return -out if FAR_CORNERS[corner](query, options) else out, *rest
+
+    monkeypatch.setattr(card.ops, "npu_fused_infer_attention_score", faulty)
+    others = [name for name in table.NAMES if name != "attention"]
+    plan = Plan(chip="a2", dtype="float16", specs=[Heads(2, 1, 128, 128)], page_size=128, use_graphs=False, reach=REACH)
+    plan = structs.replace(plan, disabled=others)
+    *near, last = check_forms(plan, partial(run_check, AscendBackend(card, torch.float16), plan))
+    assert near and corner in last.check.case and "is off by" in last.problem
+
+
+def test_a_disabled_operator_is_neither_called_nor_a_fallback(model, monkeypatch):
+    for operator in ("npu_recurrent_gated_delta_rule", "npu_chunk_gated_delta_rule"):
+        monkeypatch.setattr(emulator.install("a2"), operator, missing)
+    engine = Harness(model("qwen3-next"), disable_operator=["delta_rule"], strict_operators=True, **A2)
+    assert_close_to_transformers(model("qwen3-next"), engine.generate(PROMPTS, **SCORED), "bfloat16")
+    assert not engine.info.fallbacks and any("replaces delta_rule" in notice for notice in engine.info.notices)
+    assert {pool.dtype for pool in engine.runner.context.state_pools if pool.dim() == 5} == {torch.float32}
+
+
+def test_an_unknown_operator_is_refused_with_the_names(model):
+    with pytest.raises(UserError, match=r"no operator 'npu_swiglu'; use rms_norm, swiglu"):
+        Harness(model("qwen3"), disable_operator=["npu_swiglu"], **A2)
 
 
 def test_a_type_that_the_chip_lacks_is_refused(model):

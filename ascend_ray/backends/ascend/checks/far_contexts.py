@@ -89,9 +89,9 @@ class _Context:
             return backend.select_tokens(queries, weights, self.cache, batch, spec.top_k)
         assert isinstance(spec, op_specs.Latent)
         selected = None
-        if spec.top_k:
-            wanted = self.skipped + torch.arange(spec.top_k, dtype=torch.int32, device=backend.device)
-            selected = wanted.expand(len(queries), -1).masked_fill(wanted > batch.positions[:, None], -1)
+        if spec.top_k:  # the latest tokens
+            back = torch.arange(spec.top_k, dtype=torch.int32, device=backend.device)
+            selected = (batch.positions[:, None] - back).clamp(min=-1)
         query, rotary_query = queries.split_with_sizes([spec.rank, spec.rotary_size], 2)
         return backend.latent_attention(query, rotary_query, self.cache, batch, scale, selected)
 

@@ -24,6 +24,7 @@ def attend(
     pages: Tensor,
     lengths: list[int],
     scale: float,
+    /,
     **options: Any,
 ) -> Tensor:
     output: Tensor = backend.ops.npu_fused_infer_attention_score(

@@ -139,7 +139,7 @@ REMOTE_EXPERTS = Operator[None, Tensor](
 )
 EXCHANGE = Operator[None, Callable[[], Arrivals]](
     "Tokens between experts' ranks",
-    lambda spec: [],  # all ranks of a group must try it together, which `self_check.check_mc2` does
+    lambda spec: [],  # all ranks of a group must try it together, which `checks/mc2_case.py` does
     [
         Form(
             name="mc2",

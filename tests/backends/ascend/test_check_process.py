@@ -1,0 +1,54 @@
+"""Failed launches, crashes and hangs, in the real process of the self-check."""
+
+import psutil
+import pytest
+
+from ascend_ray.backends.ascend import table
+from ascend_ray.backends.emulator import faults
+from ascend_ray.errors import EngineError
+from tests.backends.ascend.test_models import PROMPTS, SCORED, assert_close_to_transformers
+from tests.backends.ascend.test_self_check import A2, serves_correctly
+from tests.support.group import ThreadGroup
+
+
+@pytest.fixture(autouse=True)
+def self_check_in_this_process():
+    """Here it is not. No process of the self-check may outlive it."""
+    before = psutil.Process().children()
+    yield
+    assert [child for child in psutil.Process().children() if child not in before] == []
+
+
+def all_but(*names):
+    return {"disable_operator": [name for name in table.NAMES if name not in names]}
+
+
+def test_a_failed_launch_and_a_crash_cost_only_their_operators(model):
+    with faults.injected("npu_swiglu", "fail"), faults.injected("npu_mrope", "crash"):
+        info = serves_correctly(model("qwen3"))
+    assert (info.fallbacks.keys(), info.graph_sizes) == ({"swiglu", "rotary"}, [1, 2, 4])
+    assert "operator name is npu_swiglu" in info.fallbacks["swiglu"]
+    assert "crashed with signal 11 (Segmentation fault) in the case 'rotary'" in info.fallbacks["rotary"]
+
+
+def test_a_hang_ends_at_the_timeout(model):
+    with faults.injected("npu_swiglu", "hang"):
+        info = serves_correctly(model("qwen3"), self_check_timeout=0.5, enforce_eager=True, **all_but("swiglu"))
+    assert info.fallbacks == {"swiglu": "it hung for 0.5 s (--self-check-timeout) in the case 'mlp'"}
+
+
+def test_a_card_that_does_not_work_is_no_operators_fault(model):
+    with faults.injected("add_", "fail"), pytest.raises(EngineError, match="cannot add 1 and 1"):
+        serves_correctly(model("qwen3"))
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_group_tries_mc2_among_its_own_processes(model, crashes):
+    settings = A2 | all_but("experts", "integer_experts", "mc2") | {"enforce_eager": True}
+    with (
+        faults.injected("npu_moe_distribute_combine_v2" if crashes else "nothing", "crash"),
+        ThreadGroup(model("qwen3-moe"), dp=2, ep=True, expert_exchange="all-to-all", **settings) as group,
+    ):
+        assert_close_to_transformers(model("qwen3-moe"), group.generate(PROMPTS, **SCORED), "bfloat16")
+    assert list(group.info.fallbacks) == ["mc2"] * crashes
+    assert ("experts by HCCL" in group.info.comms) != crashes
