@@ -90,6 +90,16 @@ __attribute__((noinline)) void multiply_tile(const Product& product, Index row, 
     }
   }
 
+  const float* shifts = product.scales + format.shifted_groups * scale_stride + column;
+  for (Index i = 0; i < format.shifted_groups; ++i, shifts += scale_stride) {
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const Vec sum = splat(input_scales[r * stride + i]);  // the sums follow the scales
+      UNROLL for (int vec = 0; vec < kVecs; ++vec) {
+        totals[r][vec] = multiply_add(load(shifts + vec * kLanes), sum, totals[r][vec]);
+      }
+    }
+  }
+
   for (int r = 0; r < Rows; ++r) {
     for (Index vec = 0, c = column; vec < kVecs && c < product.columns; ++vec, c += kLanes) {
       const Vec bias = product.bias ? load(product.bias + c, product.columns - c) : Vec{};
@@ -112,9 +122,11 @@ Integers::Integers(Arg packed, Arg scales, Arg format, Index rows, Index depth) 
           "the integer format does not match");
   span = std::gcd(group, kLongestSpan);
   padded_rows = packed.shape[last - 1];
+  const Index groups = group ? depth / group : 1;
+  shifted_groups = scales.shape[last - 1] - groups;
   require(padded_rows % kStrip == 0 && rows <= padded_rows &&
               packed.shape[last] == ceil_div(round_up(depth, 4) * bits, 32) &&
-              scales.shape[last] == padded_rows && scales.shape[last - 1] == (group ? depth / group : 1) &&
+              scales.shape[last] == padded_rows && (shifted_groups == 0 || shifted_groups == groups) &&
               (last == 1 || scales.shape[0] == packed.shape[0]),
           "the integer weights do not match");
 }
@@ -136,6 +148,11 @@ void Integers::prepare(float* target, const float* x, Index depth) const {
       return round_to_even(shifted < 127.f ? shifted : splat(127)) - input_offset;
     });
     std::fill_n(scales, spans, input_scale + 0 * largest_magnitude(x, depth));
+  }
+  std::fill_n(scales + spans, shifted_groups, 0.f);
+  for (Index i = 0, start = 0; shifted_groups && i < spans; ++i, start += span) {
+    const int32_t sum = std::accumulate(values + start, values + std::min(start + span, depth), int32_t{0});
+    scales[spans + (group ? start / group : 0)] += float(sum) * scales[i];
   }
 }
 

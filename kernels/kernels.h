@@ -19,6 +19,7 @@ void head_linear(ThreadPool&, Arg out, Arg x, Arg stack);
 
 // Integers lie in int32 words, as [panel of 16 rows][pair of steps of depth][row][2] bytes, with the depth rounded up
 // to 4. With 4 bits, a byte's high half belongs to the next pair. `scales` is [groups, rows rounded up to 64].
+// Asymmetric weights have as many groups again, with the shift that is added to a group's weights after scaling.
 // `format` is {bits, group size or 0, input bits, input scale or 0 to find one for each token, input offset}.
 void integer_linear(ThreadPool&, Arg out, Arg x, Arg packed, Arg scales, Arg format, Arg optional_bias);
 

@@ -35,12 +35,13 @@ struct PanelFetch {
 struct Integers {
   static constexpr Index kLongestSpan = 256;  // 256 * 2^7 * 2^15 fits a 32-bit sum
   Index bits, group, span, input_bits, padded_rows;
+  Index shifted_groups;  // 0 unless the weights are asymmetric
   float input_scale, input_offset;
 
   Integers(const Tensor& packed, const Tensor& scales, const Tensor& format, Index rows, Index depth);
 
-  // A prepared row has its values as int16, and then a scale for each span. Its size is in floats.
-  Index prepared_size(Index depth) const { return round_up(depth, 4) / 2 + ceil_div(depth, span); }
+  // In floats. A prepared row has its values as int16, a scale for each span, and the sum of each shifted group.
+  Index prepared_size(Index depth) const { return round_up(depth, 4) / 2 + ceil_div(depth, span) + shifted_groups; }
   void prepare(float* target, const float* x, Index depth) const;
 };
 

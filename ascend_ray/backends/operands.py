@@ -24,17 +24,19 @@ class Matrix:
     scales: Any = None
     static_input: Any = None  # the scale and offset of its inputs, in the back end's own form
     offsets: Any = None
+    zero_points: Tensor | None = None  # of asymmetric weights in the portable layout, like the scales
 
     def __getitem__(self, index: int | Tensor) -> "Matrix":
         scales = None if self.scales is None else self.scales[index]
-        return replace(self, data=self.data[index], scales=scales)
+        zero_points = None if self.zero_points is None else self.zero_points[index]
+        return replace(self, data=self.data[index], scales=scales, zero_points=zero_points)
 
     def upright(self) -> "Matrix":
         return Matrix(self.data.mT, self.rows, self.columns) if self.transposed else self
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + (0 if self.scales is None else int(self.scales.nbytes))
+        return sum(int(each.nbytes) for each in (self.data, self.scales, self.zero_points) if each is not None)
 
 
 @dataclass(eq=False, slots=True)

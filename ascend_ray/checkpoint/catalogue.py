@@ -1,13 +1,13 @@
 """A checkpoint's tensors as models see them: renamed, with fused experts apart and scales beside their weights."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
-from ascend_ray.checkpoint.integers import COMPANIONS, IntegerEntry, StaticBias
+from ascend_ray.checkpoint.packing import COMPANIONS, ENTRY_TYPES, IntegerEntry, ModelSlimEntry, StaticBias
 from ascend_ray.checkpoint.schemes import Quantisation
 from ascend_ray.checkpoint.tensors import StoredTensor
 from ascend_ray.errors import UserError
@@ -15,7 +15,7 @@ from ascend_ray.errors import UserError
 Renames = Sequence[tuple[str, str]]  # arguments of re.sub
 
 _SCALES = "_scale_inv"
-_INTEGER_WEIGHTS = ("weight", "weight_packed")
+_INTEGER_WEIGHTS = ("weight", "weight_packed", "qweight")
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:\.weight)?")
 
 
@@ -85,7 +85,27 @@ class Unpickled:
         return values[:, columns.start : columns.stop] if columns else values
 
 
-Source = Entry | Transposed | IntegerEntry | StaticBias | Unpickled
+@dataclass(frozen=True, slots=True)
+class Rotated:
+    """A projection of hidden states, side by side, for a model whose states have been multiplied by `rotation`."""
+
+    entry: "Source"
+    rotation: Callable[[], torch.Tensor]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.entry.shape
+
+    def check(self) -> None:
+        self.entry.check()
+
+    def read(self, rows: range, columns: range | None) -> torch.Tensor:
+        rotation = self.rotation()
+        values = (self.entry.read(rows, None).float().reshape(-1, len(rotation)) @ rotation).view(len(rows), -1)
+        return values[:, columns.start : columns.stop] if columns else values
+
+
+Source = Entry | Transposed | IntegerEntry | StaticBias | Unpickled | Rotated
 
 
 def rename(name: str, renames: Renames) -> str:
@@ -94,16 +114,15 @@ def rename(name: str, renames: Renames) -> str:
     return name
 
 
-def catalogue(
-    stored: dict[str, StoredTensor], renames: Renames, block: tuple[int, int], quantisation: Quantisation
-) -> dict[str, Source]:
+def catalogue(stored: dict[str, StoredTensor], renames: Renames, quantisation: Quantisation) -> dict[str, Source]:
     entries: dict[str, Source] = {}
     integers = _integer_modules(stored, quantisation)
     for name, tensor in stored.items():
         module, _, last = name.rpartition(".")
         is_taken = module in integers and (last in COMPANIONS or last in _INTEGER_WEIGHTS)
+        is_taken |= last in COMPANIONS and _is_fp8(stored.get(f"{module}.weight"), quantisation)
         if not (is_taken or (name.endswith(_SCALES) and name.removesuffix(_SCALES) in stored)):
-            entry = Entry(tensor, tensor.shape, stored.get(name + _SCALES), block)
+            entry = Entry(tensor, tensor.shape, *_fp8_scales(tensor, stored, quantisation))
             entries.update(_split_experts(rename(name, renames), entry, _are_transposed(name, stored)))
     for module, layer in integers.items():
         entries[rename(f"{module}.weight", renames)] = layer
@@ -122,14 +141,43 @@ def unpickle(path: Path, renames: Renames) -> dict[str, Source]:
 
 
 def _integer_modules(stored: dict[str, StoredTensor], quantisation: Quantisation) -> dict[str, IntegerEntry]:
-    found = {}
+    found: dict[str, IntegerEntry] = {}
+    if not quantisation.layout:
+        return found
+    has_zero_points: dict[str, bool] = {}  # one expert speaks for all of its layer, which spares thousands of reads
     for name, tensor in stored.items():
         module, _, last = name.rpartition(".")
         is_integer = last in _INTEGER_WEIGHTS and tensor.dtype_name.startswith("I") and len(tensor.shape) == 2
-        if is_integer and (scheme := quantisation.scheme(module)):
+        if is_integer and (scheme := quantisation.scheme(module) or quantisation.default):
             parts = {part: stored[f"{module}.{part}"] for part in COMPANIONS if f"{module}.{part}" in stored}
-            found[module] = IntegerEntry(tensor, parts, scheme)
+            layer = ENTRY_TYPES[quantisation.layout](tensor, parts, scheme)
+            if isinstance(layer, ModelSlimEntry):
+                if (kin := re.sub(r"experts\.\d+", "", module)) not in has_zero_points:
+                    has_zero_points[kin] = layer.has_zero_points()
+                scheme = replace(scheme, group=layer.stored_group, symmetric=not has_zero_points[kin])
+                layer = replace(layer, scheme=scheme)
+            found[module] = layer
     return found
+
+
+def _is_fp8(tensor: StoredTensor | None, quantisation: Quantisation) -> bool:
+    return bool(quantisation.has_fp8 and tensor and tensor.dtype_name == "F8_E4M3")
+
+
+def _fp8_scales(
+    tensor: StoredTensor, stored: dict[str, StoredTensor], quantisation: Quantisation
+) -> tuple[StoredTensor | None, tuple[int, int]]:
+    """With the size of a block. One that is not described is the matrix, a row or part of a row."""
+    scales, block = stored.get(tensor.name + _SCALES), quantisation.fp8_block
+    if not _is_fp8(tensor, quantisation) or (scales and block):
+        return scales, block or (1, 1)
+    if not (scales := scales or stored.get(f"{tensor.name}_scale")) or len(tensor.shape) != 2:
+        return scales, (1, 1)
+    (rows, columns), (down, across) = tensor.shape, (*scales.shape, 1, 1)[:2]
+    if not block or (down, across) in ((1, 1), (rows, 1)):
+        block = 1 if down > 1 else rows, max(1, columns // max(1, across))
+    kind = "F8_E8M0" if scales.dtype_name == "U8" else scales.dtype_name  # MXFP8's are bare exponents
+    return replace(scales, shape=(down, across), dtype_name=kind), block
 
 
 def _are_transposed(name: str, stored: dict[str, StoredTensor]) -> bool:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 from ascend_ray.checkpoint.catalogue import Source
-from ascend_ray.checkpoint.integers import IntegerEntry, Integers, StaticBias, quantise
+from ascend_ray.checkpoint.integers import Integers, quantise
+from ascend_ray.checkpoint.packing import IntegerEntry, StaticBias
 from ascend_ray.checkpoint.schemes import Scheme
 from ascend_ray.errors import UserError
 
@@ -53,11 +54,20 @@ def match_tensors(
         if (stored := entries[name].shape) != shape:
             raise UserError(f"{name} has the shape {list(stored)}, but config.json implies {list(shape)}")
         entries[name].check()
-    leftovers = (name for name in entries.keys() - shapes.keys() if not isinstance(entries[name], StaticBias))
+    leftovers = (name for name in entries.keys() - shapes.keys() if not _is_spare_bias(name, entries))
     unread, is_skippable = sorted(leftovers), re.compile("|".join(skippable)).fullmatch
     if unknown := [name for name in unread if not is_skippable(name)]:
         raise UserError(f"{folder} holds {_some_of(unknown)}, for which the model in config.json has no place")
     return unread
+
+
+def _is_spare_bias(name: str, entries: dict[str, Source]) -> bool:
+    """ModelSlim's static layers imply a bias, and older GPTQ writers gave every layer one of zeros."""
+    if isinstance(entry := entries[name], StaticBias):
+        return True
+    layer = entries.get(name.removesuffix(".bias") + ".weight")
+    is_bias = isinstance(layer, IntegerEntry) and entry.shape == layer.shape[:1]
+    return is_bias and not entry.read(range(entry.shape[0]), None).any()
 
 
 def describe_skipped(names: list[str]) -> str:

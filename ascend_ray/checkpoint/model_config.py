@@ -11,6 +11,9 @@ import msgspec
 
 from ascend_ray.errors import UserError
 
+MODELSLIM_FILES = "quant_model_description*.json"
+ROTATION_FILE = "optional/quarot.safetensors"  # where ModelSlim keeps the matrix that QuaRot has applied
+
 Config = TypeVar("Config", bound=msgspec.Struct)
 
 
@@ -45,14 +48,6 @@ def read_modules(folder: Path) -> list[tuple[str, str]]:
 
 def read_config(folder: Path, overrides: dict[str, Any] | None = None) -> dict[str, Any]:
     return modernise(read_json_object(folder / "config.json")) | modernise(overrides or {})
-
-
-def fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """The rows and columns that share a scale, if the checkpoint is in block-FP8."""
-    match config.get("quantization_config"):
-        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]} if min(rows, columns) > 0:
-            return rows, columns
-    return None
 
 
 def parse_config(config: dict[str, Any], config_type: type[Config]) -> Config:

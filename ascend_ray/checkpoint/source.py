@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
 
 from ascend_ray.checkpoint.hubs import LocalFolder, Repository
-from ascend_ray.checkpoint.model_config import read_modules, weight_files
+from ascend_ray.checkpoint.model_config import MODELSLIM_FILES, ROTATION_FILE, read_modules, weight_files
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
@@ -80,7 +80,7 @@ class ModelSource:
     def fetch_config(self) -> Path:
         if _CONFIG not in self._repository.files:
             raise self._lacks(_CONFIG, self._format_advice() or "Name the folder that the model was saved to.")
-        folder = self._fetch(self._matching(*_CONFIGS))
+        folder = self._fetch(self._matching(*_CONFIGS, MODELSLIM_FILES))
         self._fetch_modules(_CONFIG)
         return folder
 
@@ -92,6 +92,8 @@ class ModelSource:
 
     def fetch_weights(self, *, pickled: bool = False) -> Path:
         self._fetch_modules(_WEIGHTS)
+        if rotation := self._matching(ROTATION_FILE):
+            self._fetch(rotation)
         for name in weight_files(self._repository.files):
             return self._fetch([name] if name.endswith(".safetensors") else _shard_names(self._fetch([name]) / name))
         if pickled and PICKLED_WEIGHTS in self._repository.files:

@@ -97,6 +97,10 @@ def index_tensors(folder: Path) -> dict[str, StoredTensor]:
     return {tensor.name: tensor for path in _shards(folder) for tensor in _read_header(path)}
 
 
+def index_file(path: Path) -> dict[str, StoredTensor]:
+    return {tensor.name: tensor for tensor in _read_header(path)}
+
+
 def _shards(folder: Path) -> list[Path]:
     name = next((name for name in weight_files(path.name for path in folder.glob("*.safetensors*"))), None)
     if name is None:

@@ -189,7 +189,9 @@ def _coerce(option: Option, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if option.name == "quantization":
-        return None if str(value) in ("None", "none", "False") else str(value).lower().replace("_", "-")
+        name = str(value).lower().replace("_", "-")
+        # vLLM's other names for AWQ and GPTQ choose among its GPU kernels, for the same files.
+        return None if name in ("none", "false") else re.sub(r"^(?:auto-)?(awq|gptq)(?:-marlin)?$", r"\1", name)
     if option.name == "kv_transfer_config" and str(value).lower() == "false":
         return None
     if option.name == "dtype":

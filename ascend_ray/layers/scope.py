@@ -118,7 +118,7 @@ class Scope:
         names, columns = (part.name for parts, _ in members for part in parts), members[0][1]
         if not (scheme := self.scheme(names, columns)):
             return self.stack(members)
-        scheme = Scheme(scheme.bits, scheme.group, "dynamic" if scheme.inputs == "static" else scheme.inputs)
+        scheme = replace(scheme, inputs="dynamic" if scheme.inputs == "static" else scheme.inputs, has_bias=False)
         stack = self._new_matrix(sum(len(part.taken) for part in members[0][0]), columns.size, len(members), scheme)
         for index, (parts, own) in enumerate(members):
             self._declare(parts, own, partial(self._write, stack, index=index), scheme=scheme)

@@ -164,7 +164,8 @@ class Decoder(Model, Generic[Config]):
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...
 
     def skipped_tensors(self) -> list[str]:
-        patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or already applied
+        patterns = [r".*\.rotary_emb\..*", r"lm_head\.weight", r"rot\..*"]  # derived, tied, or only for MTP
+        patterns.append(r".*\.indexer\.[qk]_rot")  # ModelSlim turns queries and keys alike, which changes no score
         patterns.append(r".*norm\.module\.(weight|bias)")  # copies that ModelSlim used to leave
         # DeepSeek's draft layer, and what is left over when an override shortens the model.
         later_layers = range(self.config.num_hidden_layers, self.config.num_hidden_layers + 256)

@@ -1,5 +1,7 @@
 """EAGLE-3: a separately trained Llama layer that reads three depths of the model, and guesses among common tokens."""
 
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,7 +9,10 @@ from msgspec import structs
 from torch import Tensor
 
 from ascend_ray.backends.operands import Batch
-from ascend_ray.checkpoint.model_config import modernise, parse_config
+from ascend_ray.checkpoint.catalogue import Rotated, Source, catalogue
+from ascend_ray.checkpoint.model_config import ROTATION_FILE, modernise, parse_config
+from ascend_ray.checkpoint.schemes import Quantisation
+from ascend_ray.checkpoint.tensors import index_file
 from ascend_ray.errors import UserError
 from ascend_ray.layers.attention import Attention
 from ascend_ray.layers.linear import Linear
@@ -38,6 +43,16 @@ def read_eagle3_config(raw: dict[str, Any]) -> Eagle3Config:
     return config
 
 
+def for_rotated_model(stored: dict[str, Source], folder: Path) -> dict[str, Source]:
+    """The head was trained on the model as it was before QuaRot, so it must turn what it reads back."""
+    name, fuse, path = f"{PREFIX}.rotation.weight", f"{PREFIX}.fc.weight", folder / ROTATION_FILE
+    found = catalogue(index_file(path), [("^global_rotation$", name)], Quantisation()) if path.exists() else {}
+    if not (matrix := found.get(name)):
+        raise UserError(f"QuaRot has rotated the model, so eagle3 needs global_rotation in {path}; or use ngram")
+    read = cache(lambda: matrix.read(range(matrix.shape[0]), None).float())
+    return {name: matrix} | ({fuse: Rotated(stored[fuse], read)} if fuse in stored else {})
+
+
 class Eagle3Head(DraftHead):
     def __init__(self, model: Decoder[Any], scope: Scope, own: Eagle3Config, max_model_len: int) -> None:
         super().__init__(model, embedding=f"{PREFIX}.embed_tokens")
@@ -49,6 +64,8 @@ class Eagle3Head(DraftHead):
                 f"{list(self.taps)}, but it must have one, for {depth} layers of size {size}"
             )
         self.fuse = Linear(scope, len(self.taps) * size, [Rows.all("fc", size)])
+        self.model_vocabulary = model.vocabulary
+        self.turn_back = Linear(scope, size, [Rows.all("rotation", size)]) if scope.quantisation.is_rotated else None
         layer, self.norm_before_residual = scope / "midlayer", own.norm_before_residual
         self.token_norm, self.state_norm, self.mlp_norm = (
             own.norm(layer / name, size) for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
@@ -80,8 +97,10 @@ class Eagle3Head(DraftHead):
         return self.fuse(hidden[:, self.config.hidden_size :])
 
     def advance(self, states: Tensor, batch: Batch) -> Tensor:
-        normalised = self.state_norm(states)
-        both = self.backend.concat([self.token_norm(self.vocabulary.embed(batch.token_ids)), normalised])
+        normalised, embedded = self.state_norm(states), self.vocabulary.embed(batch.token_ids)
+        if self.turn_back and self.vocabulary is self.model_vocabulary:
+            embedded = self.turn_back(embedded)
+        both = self.backend.concat([self.token_norm(embedded), normalised])
         x, residual = self.mlp_norm.add(
             self.attention(both, batch), normalised if self.norm_before_residual else states
         )

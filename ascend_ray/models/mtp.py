@@ -1,5 +1,6 @@
 """Multi-token prediction: the draft layer that comes with Qwen3-Next, Qwen3.5 and DeepSeek V3."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -30,8 +31,12 @@ class MtpHead(DraftHead):
         )
         self.join = Linear(scope, 2 * size, [Rows.all(names.join, size)])
         self.layer = layer
+        # QuaRot moves the final norm's weights into the vocabulary head, and this matrix gives them back.
+        has_rotation = scope.quantisation.rotates_mtp_input
+        self.rotation = Linear(replace(scope, prefix=""), size, [Rows.all("rot", size)]) if has_rotation else None
 
     def advance(self, states: Tensor, batch: Batch) -> Tensor:
+        states = self.rotation(states) if self.rotation else states
         both = self.token_norm(self.vocabulary.embed(batch.token_ids)), self.state_norm(states)
         x, residual = run_through(self.layer.phases(self.join(self.backend.concat(both)), None, batch))
         normalised: Tensor = self.final_norm.add(x, residual)[0]

@@ -29,7 +29,7 @@ _COPIED = re.compile(r"(?!config\.json$|.*\.index\.json$).*\.(json|jinja|txt|mod
 def write_model(
     model_spec: ModelSpec, tokenizer: Path, scheme_name: str, folder: Path, overrides: dict[str, Any]
 ) -> None:
-    if model_spec.quantisation.format not in ("", "fp8"):
+    if model_spec.quantisation.layout or model_spec.quantisation.format == "ascend":
         raise UserError(f"{model_spec.folder} is already quantised")
     if model_spec.task.kind != "generate":
         raise UserError("only models that generate text can be written as integers")
@@ -60,8 +60,7 @@ def _convert(
         for declared_name, entry in entries.items():
             assert isinstance(entry, Entry | Transposed)
             source = entry.entry if isinstance(entry, Transposed) else entry
-            is_fused = ".experts." in declared_name and not re.search(r"\.experts\.\d+\.", source.stored.name)
-            name = declared_name if is_fused else source.stored.name
+            name = _name_to_write(declared_name, source.stored.name)
             values = entry.read(range(entry.shape[0]), None).contiguous() if entry.shape else source.stored.read_all()
             module, is_matrix = name.removesuffix(".weight"), values.dim() == 2 and name.endswith(".weight")
             scheme = choice.scheme(declared_name.removesuffix(".weight")) if is_matrix else None
@@ -73,10 +72,18 @@ def _convert(
             advance(1)
 
 
+def _name_to_write(declared: str, stored: str) -> str:
+    """The stored one, unless that is a stack of experts. Each of those stays in the stack's module, if it names one."""
+    if ".experts." not in declared or re.search(r"\.experts\.\d+\.", stored):
+        return stored
+    block = (stored if ".experts." in stored else declared).partition(".experts.")[0]
+    return f"{block}.experts.{declared.partition('.experts.')[2]}"
+
+
 def _pack(module: str, weights: Tensor, scheme: Scheme, dtype: torch.dtype) -> dict[str, Tensor]:
     if not weights.isfinite().all():
         raise UserError(f"{module} has weights that are not finite")
-    values, scales, _ = quantise(weights, scheme, dtype)
+    values, scales, *_ = quantise(weights, scheme, dtype)
     tensors = {"weight_scale": scales.to(dtype).contiguous()}
     if scheme.bits == 8:
         tensors["weight"] = values

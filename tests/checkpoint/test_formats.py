@@ -8,6 +8,7 @@ import torch
 
 from ascend_ray.checkpoint import loader
 from ascend_ray.checkpoint.catalogue import catalogue
+from ascend_ray.checkpoint.schemes import Quantisation
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.errors import UserError
 from tests.support.checkpoints import with_tensors
@@ -100,7 +101,7 @@ def test_draft_layers_are_skipped_with_a_notice(tiny, tmp_path, name, extra, ste
         ("qwen3-moe", {"num_experts_per_tok": 14}, "cannot take 14 of 13"),
         ("qwen3-next", {"num_hidden_layers": 4}, "layer_types has fewer entries"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "scoring_func"),
-        ("deepseek-v3", {"quantization_config": {"quant_method": "fp8"}}, "quantised in a format"),
+        ("deepseek-v3", {"quantization_config": {"quant_method": "mxfp4"}}, "quantised in a format"),
     ],
 )
 def test_a_variant_that_we_do_not_compute_is_refused(tiny, name, overrides, message):
@@ -122,4 +123,4 @@ def test_a_damaged_header_is_named(tmp_path, entry):
     header = f'{{"mlp.experts.down_proj": {{"dtype": "F8_E4M3", {entry}}}}}'.encode()
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + bytes(4))
     with pytest.raises(UserError, match=r"model\.safetensors (is|has a) damaged"):
-        catalogue(index_tensors(tmp_path), [], BLOCK, quantisation=None)
+        catalogue(index_tensors(tmp_path), [], Quantisation(has_fp8=True, fp8_block=BLOCK))

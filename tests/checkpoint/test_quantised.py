@@ -115,10 +115,9 @@ def _group(**weights):
         ({DESCRIPTION: {"group_size": "many", "a.weight": "W4A8_DYNAMIC"}}, None, "cannot read how it is quantised"),
         ({DESCRIPTION: {}}, "w8a8", "already quantised as ascend"),
         ({}, "ascend", "not quantised; w8a8 quantises while loading"),
-        (_group(type="float", num_bits=8), None, "weights are float8"),
-        (_group(symmetric=False), None, "asymmetric"),
+        (_group(type="float"), None, "weights are float4"),
         (_group(strategy="group", group_size=32, actorder="group"), None, "actorder group"),
-        ({"config": {"quantization_config": {"quant_method": "gptq"}}}, None, "not supported, 'gptq'"),
+        ({"config": {"quantization_config": {"quant_method": "bitsandbytes"}}}, None, "not supported, 'bitsandbytes'"),
     ],
 )
 def test_what_cannot_be_run_is_refused_without_the_weights(even, tmp_path, files, asked, message):
@@ -133,7 +132,6 @@ def test_what_cannot_be_run_is_refused_without_the_weights(even, tmp_path, files
     [
         ("weight_scale", None, "lacks its weight_scale"),
         ("weight_scale", torch.ones(5, 1), r"has the shape \[5, 1\], not \[160, 1\]"),
-        ("weight_offset", torch.ones(160, 1), "asymmetric weights"),
     ],
 )
 def test_a_damaged_layer_is_named(even, tmp_path, part, value, message):

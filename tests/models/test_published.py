@@ -423,7 +423,7 @@ def test_the_published_tensors_are_those_that_the_model_declares(name, tmp_path)
         if not is_cut(tensor)
     }
     model, declared = build(release, tmp_path, PERIOD)
-    entries = catalogue(stored, model.renames, model_spec.fp8_block or (1, 1), model_spec.quantisation)
+    entries = catalogue(stored, model.renames, model_spec.quantisation)
     skipped = match_tensors(declared.weights, entries, model.skipped_tensors(), tmp_path)
     draft_or_vision = ("mtp.", "model.visual.", f"model.layers.{depth}.")
     assert set(skipped) == {tensor for tensor in entries if tensor.startswith(draft_or_vision)}

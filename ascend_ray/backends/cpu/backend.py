@@ -90,7 +90,8 @@ class CpuBackend(PortableBackend):
             return super().new_matrix(rows, columns, count)
         front, padded = (count,) if count else (), _round_up(rows, _STRIP)
         data = self._allocate((*front, padded, -(-_round_up(columns, 4) * scheme.bits // 32)), torch.int32)
-        scales = self._allocate((*front, columns // (scheme.group or columns), padded), torch.float32)
+        groups = columns // (scheme.group or columns)
+        scales = self._allocate((*front, groups if scheme.symmetric else 2 * groups, padded), torch.float32)
         input_format = torch.tensor([scheme.bits, scheme.group, 16 if scheme.inputs == "float" else 8, 0.0, 0.0])
         return Matrix(data, rows, columns, scheme=scheme, scales=scales, static_input=input_format)
 
@@ -103,7 +104,8 @@ class CpuBackend(PortableBackend):
         pairs, numbers = values.view(torch.int16), torch.arange(first_row, first_row + len(values))
         panels = matrix.data.view(torch.int16).flatten()[: len(matrix.data) * pairs.shape[1]]
         panels.view(-1, pairs.shape[1], _PANEL)[numbers // _PANEL, :, numbers % _PANEL] = pairs
-        matrix.scales[:, first_row : first_row + len(values)] = rows.scales.T
+        shifts = [] if rows.zero_points is None else [-rows.zero_points * rows.scales]
+        matrix.scales[:, first_row : first_row + len(values)] = torch.cat([rows.scales, *shifts], dim=1).T
         if matrix.scheme.inputs == "static" and rows.static_input:
             scale, offset = matrix.static_input[3:].tolist()
             matrix.static_input[3:] = torch.tensor(agreed_input((scale, offset) if scale else None, rows))

@@ -50,7 +50,8 @@ class PortableBackend(Backend):
             return Matrix(self._allocate((*front, *self._matrix_shape(rows, columns)), self.dtype), rows, columns)
         data = self._allocate((*front, rows, -(-columns * scheme.bits // 8)), torch.int8)
         scales = self._allocate((*front, rows, columns // (scheme.group or columns)), torch.float32)
-        return Matrix(data, rows, columns, scheme=scheme, scales=scales)
+        zero_points = None if scheme.symmetric else self._allocate(tuple(scales.shape), torch.float32)
+        return Matrix(data, rows, columns, scheme=scheme, scales=scales, zero_points=zero_points)
 
     def write_integers(self, matrix: Matrix, first_row: int, rows: Integers) -> None:
         assert matrix.scheme
@@ -58,6 +59,8 @@ class PortableBackend(Backend):
         own = slice(first_row, first_row + len(rows.values))
         matrix.data[own] = rows.values if matrix.scheme.bits == 8 else integers.pair_columns(rows.values)
         matrix.scales[own] = rows.scales
+        if matrix.zero_points is not None and rows.zero_points is not None:
+            matrix.zero_points[own] = rows.zero_points
         if matrix.scheme.inputs == "static":
             matrix.static_input = integers.agreed_input(matrix.static_input, rows)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ascend_ray.backends.operands import Matrix
-from ascend_ray.checkpoint.integers import Integers, split_nibbles
+from ascend_ray.checkpoint.integers import Integers, dequantise, split_nibbles
 from ascend_ray.errors import UserError
 
 
@@ -41,6 +41,6 @@ def multiply(x: Tensor, matrix: Matrix) -> Tensor:
     """[..., T, columns] by the transposed matrix, with or without a scheme."""
     if not matrix.scheme:
         return x @ matrix.data.mT
-    weights = whole_values(matrix).unflatten(-1, (matrix.scales.shape[-1], -1)) * matrix.scales[..., None]
-    product: Tensor = round_inputs(x.float(), matrix) @ weights.flatten(-2).mT
+    weights = dequantise(whole_values(matrix), matrix.scales, matrix.zero_points)
+    product: Tensor = round_inputs(x.float(), matrix) @ weights.mT
     return product.to(x.dtype)

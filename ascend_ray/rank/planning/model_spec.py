@@ -14,8 +14,8 @@ from ascend_ray.backends.op_specs import Heads
 from ascend_ray.backends.operands import KeyValueCache
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.checkpoint.catalogue import Renames, Source, catalogue, rename, unpickle
-from ascend_ray.checkpoint.integers import IntegerEntry
-from ascend_ray.checkpoint.model_config import fp8_block, parse_config, read_config
+from ascend_ray.checkpoint.model_config import parse_config, read_config
+from ascend_ray.checkpoint.packing import IntegerEntry
 from ascend_ray.checkpoint.schemes import Quantisation, read_quantisation
 from ascend_ray.checkpoint.source import PICKLED_WEIGHTS, ModelSource
 from ascend_ray.checkpoint.task import Task, read_task
@@ -48,7 +48,6 @@ class ModelSpec:
     config: ModelConfig
     dtype: torch.dtype
     wanted_len: int
-    fp8_block: tuple[int, int] | None
     quantisation: Quantisation
     task: Task
     has_mtp: bool = False
@@ -76,7 +75,7 @@ class ModelSpec:
             source = ModelSource.from_settings(settings, speculation.model)
             draft = source, read_eagle3_config(read_config(source.fetch_config()))
         has_mtp = bool(speculation and speculation.method == "mtp")
-        spec = cls(folder, model_type, config, dtype, length, fp8_block(raw), quantisation, task, has_mtp, draft)
+        spec = cls(folder, model_type, config, dtype, length, quantisation, task, has_mtp, draft)
         state_dtype = _DTYPES.get(settings.cache.mamba_ssm_cache_dtype)
         return replace(spec, state_dtype=state_dtype, has_weights=settings.model.load_format != "dummy")
 
@@ -121,9 +120,7 @@ class ModelSpec:
     def _build_draft_head(self, model: Model, scope: Scope, max_model_len: int) -> DraftHead | None:
         if not (self.has_mtp or self.eagle3) or not isinstance(model, Decoder):
             return None
-        plain = replace(scope, quantisation=Quantisation())
-        if self.eagle3 and self.quantisation.is_rotated:
-            raise UserError("eagle3 cannot read a model that QuaRot has rotated; use ngram, or another checkpoint")
+        plain = replace(scope, quantisation=Quantisation(is_rotated=self.quantisation.is_rotated))
         head = Eagle3Head(model, plain, self.eagle3[1], max_model_len) if self.eagle3 else model.build_mtp_head(scope)
         if self._differs(head.stored_embedding, "model.embed_tokens") or self._differs(head.stored_head, "lm_head"):
             names: dict[str, Any] = {"embedding": head.stored_embedding, "head": head.stored_head}
@@ -153,16 +150,19 @@ class ModelSpec:
     def stored_tensors(self) -> dict[str, Source]:
         stored = self._catalogue()
         for module in filter(None, (each.folder for each in self.task.projections)):
-            stored |= catalogue(index_tensors(self.folder / module), [("^", f"{module}.")], (1, 1), Quantisation())
+            stored |= catalogue(index_tensors(self.folder / module), [("^", f"{module}.")], Quantisation())
         if self.eagle3:
             folder = self.eagle3[0].fetch_weights(pickled=True)
             if any(folder.glob("*.safetensors")):
-                return stored | catalogue(index_tensors(folder), eagle3.RENAMES, (1, 1), Quantisation())
-            return stored | unpickle(folder / PICKLED_WEIGHTS, eagle3.RENAMES)
+                stored |= catalogue(index_tensors(folder), eagle3.RENAMES, Quantisation())
+            else:
+                stored |= unpickle(folder / PICKLED_WEIGHTS, eagle3.RENAMES)
+            if self.quantisation.is_rotated:
+                stored |= eagle3.for_rotated_model(stored, self.folder)
         return stored
 
     def _catalogue(self) -> dict[str, Source]:
-        return catalogue(index_tensors(self.folder), self._renames, self.fp8_block or (1, 1), self.quantisation)
+        return catalogue(index_tensors(self.folder), self._renames, self.quantisation)
 
     @property
     def _renames(self) -> Renames:
@@ -174,9 +174,9 @@ class ModelSpec:
     def _by_declared_name(self) -> Quantisation:
         """The tensors, if at hand, have the last word, since a description can name modules by their class."""
         described, renames = self.quantisation, self._renames
-        if described.format not in ("ascend", "compressed-tensors"):
-            return described
         norms = {rename(name, renames) for name in described.biased_norms}
+        if not described.layout:
+            return replace(described, biased_norms=norms)
         try:
             integers = ((name, entry) for name, entry in self._catalogue().items() if isinstance(entry, IntegerEntry))
         except UserError:

@@ -196,7 +196,7 @@ class RankStartup:
             whole.weights, stored, [*model.skipped_tensors(), eagle3.SKIPPED], model_spec.folder
         ):
             self._notices.append(describe_skipped(skipped))
-        if model_spec.fp8_block:
+        if model_spec.quantisation.has_fp8:
             self._notices.append(
                 f"the checkpoint's FP8 weights are dequantised to {self._dtype_name.replace(', ', ', then ')}"
             )

@@ -18,6 +18,10 @@ SCHEMES = [
     Scheme(4, 12),
     Scheme(4, 12, "float"),
     Scheme(8, 0, "float"),
+    Scheme(8, inputs="static", symmetric=False),
+    Scheme(8, 0, "float", symmetric=False),
+    Scheme(4, 12, symmetric=False),
+    Scheme(4, 512, "float", symmetric=False),
 ]
 ROUNDED_TO_15_BITS = {"atol": 3e-4, "rtol": 0}
 
@@ -27,8 +31,10 @@ def matrices(backends, scheme, rows, columns, count=None):
     for index, (first, stop) in itertools.product(range(count or 1), [(rows // 3, rows), (0, rows // 3)]):
         values = torch.randint(-top, top, (stop - first, columns), dtype=torch.int8)
         scales = (0.5 + torch.rand(stop - first, columns // (scheme.group or columns))) / top * columns**-0.5
+        zero_points = None if scheme.symmetric else torch.randint(-top // 2, top // 2, scales.shape).float()
+        integers = Integers(values, scales, (1 / 64, -9), zero_points)
         for backend, matrix in zip(backends, stored, strict=True) if stop else ():
-            backend.write_integers(matrix[index] if count else matrix, first, Integers(values, scales, (1 / 64, -9)))
+            backend.write_integers(matrix[index] if count else matrix, first, integers)
     return stored
 
 
@@ -56,15 +62,24 @@ def test_the_largest_sums_do_not_overflow(native, scheme):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_zeros_stay_zeros_and_a_nan_stays_in_its_row(native, scheme):
-    x = torch.randn(3, 24)
+    columns = 2 * max(12, scheme.group)
+    x = torch.randn(3, columns)
     x[0], x[1, 5] = 0, torch.nan
     backends = native(), portable
-    for backend, matrix in zip(backends, matrices(backends, scheme, 5, 24), strict=True):
+    for backend, matrix in zip(backends, matrices(backends, scheme, 5, columns), strict=True):
         zeros, poisoned, other = backend.linear(x, matrix, None)
         assert (zeros.any(), poisoned.isnan().all(), other.isfinite().all()) == (False, True, True)
 
 
-@pytest.mark.parametrize("schemes", [(Scheme(8), Scheme(8)), (Scheme(4, 12), Scheme(4)), (Scheme(4), Scheme(8))])
+@pytest.mark.parametrize(
+    "schemes",
+    [
+        (Scheme(8), Scheme(8)),
+        (Scheme(4, 12), Scheme(4)),
+        (Scheme(4), Scheme(8)),
+        (Scheme(4, 12, symmetric=False), Scheme(8, symmetric=False)),
+    ],
+)
 def test_experts(native, schemes):
     backends, count, hidden, width = (native(), portable), 5, 72, 35
     stacks = (

@@ -53,13 +53,15 @@ def _weight_only_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Ten
     assert weight.scheme
     group = weight.scheme.group if weight.scheme.group < weight.columns else 0
     out: Tensor = backend.ops.npu_weight_quant_batchmatmul(
-        x.contiguous(), weight.data, weight.scales, antiquant_group_size=group
+        x.contiguous(), weight.data, weight.scales, weight.offsets, antiquant_group_size=group
     )
     return out
 
 
 def _lay_out_weight_only_linear(backend: AscendDevice, matrix: Matrix) -> None:
     matrix.data, matrix.scales = _by_column(backend, matrix), matrix.scales.T.to(backend.dtype).contiguous()
+    if matrix.zero_points is not None:  # the operator adds its offsets
+        matrix.offsets, matrix.zero_points = -matrix.zero_points.T.to(backend.dtype).contiguous(), None
 
 
 def _grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, groups: Groups, **options: Any) -> Tensor:
@@ -93,6 +95,8 @@ def _weight_only_grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, gro
 def _lay_out_weight_only_stack(backend: AscendDevice, stack: Matrix) -> None:
     _transpose_stack(backend, stack, backend.dtype)
     stack.offsets = torch.zeros_like(stack.scales)
+    if stack.zero_points is not None:
+        stack.offsets, stack.zero_points = -stack.zero_points.mT.squeeze(1).to(backend.dtype).contiguous(), None
 
 
 def _tiled_grouped(backend: AscendDevice, rows: Tensor, stack: Matrix, groups: Groups) -> Tensor:
@@ -124,7 +128,11 @@ def _by_column(backend: AscendDevice, matrix: Matrix) -> Tensor:
 
 
 def _takes_int8(scheme: Scheme | None) -> bool:
-    return bool(scheme and (scheme.bits, scheme.group) == (8, 0) and scheme.inputs != "float")
+    return bool(scheme and _is_plain_int8(scheme) and scheme.inputs != "float")
+
+
+def _is_plain_int8(scheme: Scheme | None) -> bool:
+    return bool(scheme and (scheme.bits, scheme.group) == (8, 0) and scheme.symmetric)
 
 
 def _never(backend: AscendDevice, *arguments: object) -> Tensor:
@@ -218,7 +226,7 @@ GROUPED_PRODUCT = Operator[Scheme | None, Tensor](
             lay_out=_lay_out_tiled_stack,
             calls=("npu_quant_grouped_matmul_dequant",),
             chips=ONLY_310P,
-            serves=bool,
+            serves=_is_plain_int8,
             shapes="W8A8",
             requires=("experts",),
             cases=cases.INTEGER_EXPERTS,

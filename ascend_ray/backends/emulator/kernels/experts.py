@@ -90,11 +90,11 @@ def npu_grouped_matmul(
         offsets = check(
             "antiquant_offset", antiquant_offset[0] if antiquant_offset else None, dtype, antiquant_scale[0].shape
         )
-        emulated_only(not offsets.any(), "offsets of zero")
 
     def matrix(group: int) -> Tensor:
         if antiquant_scale:
-            return scale_groups(unpack(weight[0][group]), antiquant_scale[0][group].view(-1, width))
+            scales, shifts = (each[group].view(-1, width) for each in (antiquant_scale[0], offsets))
+            return scale_groups(unpack(weight[0][group]), scales, shifts)
         return weight[0][group].float() * scale[0][group] if scale else weight[0][group].float()
 
     require(groups <= 1024, "there must be at most 1024 groups")

@@ -65,13 +65,15 @@ def npu_weight_quant_batchmatmul(
     bias: Tensor | None = None,
     antiquant_group_size: int = 0,
 ) -> Tensor:
-    emulated_only(all(each is None for each in (antiquant_offset, quant_scale, quant_offset, bias)), "a plain product")
+    emulated_only(all(each is None for each in (quant_scale, quant_offset, bias)), "a plain product")
     depth, group = check("x", x, HALVES, (None, None)).shape[1], antiquant_group_size
     check("weight", weight, (torch.int8, *[torch.int32] * (device.chip == "a2")), (depth, None))
     require(group == 0 or (group % 32 == 0 and group < depth), "antiquant_group_size must be a multiple of 32 below K")
     values = unpack(weight)
     check("antiquant_scale", antiquant_scale, x.dtype, (depth // (group or depth), values.shape[1]), contiguous=True)
-    return (x.float() @ scale_groups(values, antiquant_scale)).to(x.dtype)
+    if antiquant_offset is not None:
+        check("antiquant_offset", antiquant_offset, x.dtype, antiquant_scale.shape, contiguous=True)
+    return (x.float() @ scale_groups(values, antiquant_scale, antiquant_offset)).to(x.dtype)
 
 
 def unpack(weight: Tensor) -> Tensor:
@@ -81,9 +83,10 @@ def unpack(weight: Tensor) -> Tensor:
     return torch.where(nibbles > 7, nibbles - 16, nibbles).flatten(-2).float()
 
 
-def scale_groups(values: Tensor, scales: Tensor) -> Tensor:
-    """[K, N] by [groups, N], rounded as the card does before it multiplies."""
+def scale_groups(values: Tensor, scales: Tensor, offsets: Tensor | None) -> Tensor:
+    """[K, N] plus the offsets and by the scales, both [groups, N], rounded as the card does before it multiplies."""
     require(len(values) % len(scales) == 0, "the groups must divide K")
+    values = values if offsets is None else values + offsets.repeat_interleave(len(values) // len(scales), dim=0)
     return (values * scales.repeat_interleave(len(values) // len(scales), dim=0)).to(scales.dtype).float()
 
 

@@ -1,0 +1,76 @@
+"""ModelSlim's description, which gives each tensor's scheme by name."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ascend_ray.checkpoint.model_config import MODELSLIM_FILES, read_json_object
+from ascend_ray.checkpoint.schemes.base import Quantisation, Scheme
+from ascend_ray.errors import UserError
+
+_STATIC = Scheme(8, 0, "static", has_bias=True)
+_INTEGERS = {
+    "W8A8": _STATIC,
+    "W8A8S": _STATIC,  # most of its weights are small, so that W8A8SC can compress them
+    "W8A8_DYNAMIC": Scheme(8),
+    "W8A8_MIX": Scheme(8),  # which also stores a static form
+    "W8A16": Scheme(8, 0, "float"),
+    "W4A16": Scheme(4, 0, "float"),
+    "W4A8_DYNAMIC": Scheme(4),
+}
+_FLOATS = ("FLOAT", "W16A16S")
+_FP8 = ("WFP8AFP8_DYNAMIC", "W8A8_MXFP8")
+_COMPRESSED = ("W8A8SC", "W16A16SC")
+_USUAL_GROUP = 256  # of W4A8 files that do not give theirs
+
+
+def find_description(folder: Path, config: dict[str, Any]) -> dict[str, Any] | None:
+    """Older files have the scheme in their name, and the oldest for vllm-ascend were pasted into config.json."""
+    _refuse_compressed(str(config.get("quantize")).upper())  # MindIE's key: its descriptions are in a folder per rank
+    if path := min(folder.glob(MODELSLIM_FILES), default=None):
+        return read_json_object(path)
+    pasted: dict[str, Any] = config.get("quantization_config") or {}
+    return pasted if "model_quant_type" in pasted else None
+
+
+def read_modelslim(description: dict[str, Any]) -> Quantisation:
+    """Groups are a guess here, and zero points are not mentioned. The tensors settle both."""
+    for key in ("fa_quant_type", "kv_cache_type", "kv_quant_type", "indexer_quant_type"):
+        if description.get(key):
+            raise UserError(f"its cache is quantised ({key} is {description[key]!r}); use a checkpoint without C8")
+    if (description.get("metadata") or {}).get("quarot"):
+        raise UserError("it needs online QuaRot, which rotates inputs at each step")
+    if description.get("reduce_quant_type"):
+        raise UserError("its all-reduces are quantised (reduce_quant_type)")
+    found = Quantisation("ascend", "modelslim" if "version" in description else "modelslim-unversioned")
+    found.rotates_mtp_input = bool(description.get("is_rot_used"))
+    found.is_rotated = found.rotates_mtp_input or bool((description.get("optional") or {}).get("quarot"))
+    group = max(0, int(description.get("group_size") or 0))
+    for name, kind in description.items():
+        module, _, last = name.rpartition(".")
+        if name.endswith(".div.mul_scale"):
+            raise UserError(f"{name} is a smoothing step that is not fused into the weights")
+        if name.endswith(("norm.weight", "norm.bias")):
+            found.biased_norms |= {module} if last == "bias" else set()
+        elif last == "weight" and kind in (*_FLOATS, *_FP8):
+            found.modules[module] = None
+            found.has_fp8 |= kind in _FP8
+        elif last == "weight":
+            _refuse_compressed(kind)
+            if not (scheme := _INTEGERS.get(kind)):
+                raise UserError(f"{module} has the scheme {kind}")
+            if f"{name}_scale_second" in description:
+                scheme = replace(scheme, group=group or _USUAL_GROUP)
+            found.modules[module] = replace(scheme, group=group) if scheme.inputs == "float" else scheme
+    has_static_experts = any(".experts." in name and each and each.has_bias for name, each in found.modules.items())
+    if has_static_experts and any("post_attention" in name for name in found.biased_norms):
+        raise UserError("its experts are W8A8 behind norms that have a bias")
+    return replace(found, layout=None) if found.has_fp8 and not any(found.modules.values()) else found
+
+
+def _refuse_compressed(kind: str) -> None:
+    if kind in _COMPRESSED:
+        raise UserError(
+            f"its weights are {kind}, which CANN has compressed in a layout that is not published. Use the {kind[:-1]} "
+            "checkpoint that it was made from, a W8A8 one, or the original model with --quantization w8a8"
+        )
