@@ -16,9 +16,11 @@ class Linear:
     def __init__(self, scope: Scope, inputs: int, parts: Sequence[Rows], *, bias: bool = False) -> None:
         self.backend = scope.backend
         self.products = []  # more than one only if the parts are quantised differently
-        for scheme, run in groupby(parts, lambda part: scope.scheme([part.name], Share.all(inputs))):
-            alike, has_bias = list(run), bias or (scheme and scheme.has_bias)
-            self.products.append((scope.matrix(alike, Share.all(inputs)), scope.bias(alike) if has_bias else None))
+        columns = Share.all(inputs)
+        kinds = groupby(parts, lambda part: (scope.scheme([part.name], columns), bias or scope.has_bias(part.name)))
+        for (_, has_bias), run in kinds:
+            alike = list(run)
+            self.products.append((scope.matrix(alike, columns), scope.bias(alike) if has_bias else None))
         scope.works_with(2 * (inputs + sum(len(part.taken) for part in parts)))
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -33,7 +35,7 @@ class OutputLinear:
     def __init__(self, scope: Scope, inputs: Share, name: str, outputs: int, *, bias: bool = False) -> None:
         self.backend = scope.backend
         self.weight = scope.matrix([Rows.all(name, outputs)], inputs)
-        bias = bias or bool(self.weight.scheme and self.weight.scheme.has_bias)
+        bias = bias or scope.has_bias(name)
         self.bias = scope.bias([Rows.all(name, outputs)]) if bias and scope.mesh.tensor_rank == 0 else None
 
     def partial(self, x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ class RMSNorm:
         self.backend = scope.backend
         exact = bool(offset) and self.backend.has_wide_norm_weights
         self.weight = scope.tensor("weight", size, convert=lambda weight: weight + offset, exact=exact)
-        is_biased = scope.prefix.removesuffix(".") in scope.quantisation.biased_norms
+        is_biased = scope.prefix.removesuffix(".") in scope.quantisation.biased
         self.bias = scope.tensor("bias", size) if is_biased else None
         scope.uses(op_specs.Norm(size))
         self.eps = eps

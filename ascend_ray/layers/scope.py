@@ -91,6 +91,11 @@ class Scope:
         group = math.gcd(scheme.group, columns.own.start, columns.size)
         return None if group % _SMALLEST_GROUP else replace(scheme, group=group)
 
+    def has_bias(self, name: str) -> bool:
+        """Whether a quantiser has given the projection one."""
+        scheme = self.quantisation.scheme(self.prefix + name)
+        return bool(scheme and scheme.has_bias) or self.prefix + name in self.quantisation.biased
+
     def matrix(self, parts: Sequence[Rows], columns: Share, *, plain: bool = False) -> Matrix:
         """One matrix with the weights of `parts`, one below the other. A `plain` one is not only multiplied by."""
         scheme = None if plain else self.scheme({part.name: None for part in parts}, columns)

@@ -32,7 +32,7 @@ class Quantisation:
     default: Scheme | None = None  # of a module that is stored as integers, although no rule names it
     has_fp8: bool = False  # such weights become floats as they load
     fp8_block: tuple[int, int] | None = None  # the rows and columns that share a scale
-    biased_norms: set[str] = field(default_factory=set)  # ModelSlim can shift a layer's inputs, in the norm before it
+    biased: set[str] = field(default_factory=set)  # ModelSlim can shift a norm's result, and undo it in the next layers
     is_rotated: bool = False  # by QuaRot: its hidden states are in another basis than the original's
     rotates_mtp_input: bool = False  # by its tensor rot.weight
 

@@ -1,5 +1,6 @@
 """ModelSlim's description, which gives each tensor's scheme by name."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -50,22 +51,31 @@ def read_modelslim(description: dict[str, Any]) -> Quantisation:
         module, _, last = name.rpartition(".")
         if name.endswith(".div.mul_scale"):
             raise UserError(f"{name} is a smoothing step that is not fused into the weights")
-        if name.endswith(("norm.weight", "norm.bias")):
-            found.biased_norms |= {module} if last == "bias" else set()
-        elif last == "weight" and kind in (*_FLOATS, *_FP8):
+        if last == "bias":
+            found.biased.add(module)
+        if last != "weight" or module.endswith(("norm", "norm.module")):  # which older files give the layers' scheme
+            continue
+        if kind in (*_FLOATS, *_FP8):
             found.modules[module] = None
             found.has_fp8 |= kind in _FP8
-        elif last == "weight":
+        else:
             _refuse_compressed(kind)
             if not (scheme := _INTEGERS.get(kind)):
                 raise UserError(f"{module} has the scheme {kind}")
             if f"{name}_scale_second" in description:
                 scheme = replace(scheme, group=group or _USUAL_GROUP)
             found.modules[module] = replace(scheme, group=group) if scheme.inputs == "float" else scheme
-    has_static_experts = any(".experts." in name and each and each.has_bias for name, each in found.modules.items())
-    if has_static_experts and any("post_attention" in name for name in found.biased_norms):
-        raise UserError("its experts are W8A8 behind norms that have a bias")
+    _refuse_shifts(found)
     return replace(found, layout=None) if found.has_fp8 and not any(found.modules.values()) else found
+
+
+def _refuse_shifts(found: Quantisation) -> None:
+    """Experts and the projection that latent attention absorbs have no bias, with which to undo a norm's."""
+    for name, scheme in found.modules.items():
+        if name in found.biased or (scheme and scheme.has_bias):
+            norm = re.sub(r"\w+\.experts\..*", "post_attention_layernorm", name).replace("kv_b_proj", "kv_a_layernorm")
+            if norm != name and norm in found.biased:
+                raise UserError(f"{name} follows a norm that has a bias; use a checkpoint with symmetric smoothing")
 
 
 def _refuse_compressed(kind: str) -> None:

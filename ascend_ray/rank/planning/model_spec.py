@@ -174,13 +174,13 @@ class ModelSpec:
     def _by_declared_name(self) -> Quantisation:
         """The tensors, if at hand, have the last word, since a description can name modules by their class."""
         described, renames = self.quantisation, self._renames
-        norms = {rename(name, renames) for name in described.biased_norms}
+        biased = {rename(name, renames) for name in described.biased}
         if not described.layout:
-            return replace(described, biased_norms=norms)
+            return replace(described, biased=biased)
         try:
             integers = ((name, entry) for name, entry in self._catalogue().items() if isinstance(entry, IntegerEntry))
         except UserError:
             modules = {rename(name, renames): scheme for name, scheme in described.modules.items()}
-            return replace(described, modules=modules, biased_norms=norms)
+            return replace(described, modules=modules, biased=biased)
         modules = {name.removesuffix(".weight"): entry.scheme for name, entry in integers}
-        return replace(described, modules=modules, patterns=[], biased_norms=norms)
+        return replace(described, modules=modules, patterns=[], biased=biased)
