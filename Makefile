@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: run setup test test-slow test-emulator test-deploy test-lm-eval lint docs bench soak clean
+.PHONY: run setup test test-slow test-emulator test-deploy test-lm-eval test-quantisers lint docs bench soak clean
 
 run: setup
 	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
@@ -18,7 +18,7 @@ $(VENV)/installed: pyproject.toml $(wildcard kernels/*)
 	touch $@
 
 test: setup
-	$(BIN)/pytest -m 'not slow and not emulator and not deploy and not lm_eval'
+	$(BIN)/pytest -m 'not slow and not emulator and not deploy and not lm_eval and not quantisers'
 
 test-slow: setup
 	$(BIN)/pytest -m 'slow and not emulator'
@@ -34,12 +34,26 @@ $(VENV)/torch-npu: | setup
 test-lm-eval: setup $(VENV)/lm-eval/installed
 	$(VENV)/lm-eval/bin/python -m pytest -m lm_eval tests/qualify
 
-# A layer over the environment, so that all other tests show that they do without the extra.
-$(VENV)/lm-eval/installed: $(VENV)/installed
+test-quantisers: setup $(VENV)/torch-npu $(VENV)/quantised
+	PYTHONPATH=$(abspath $(VENV)/torch-npu) $(BIN)/pytest -m quantisers tests/quantisers
+
+$(VENV)/quantised: $(VENV)/modelslim/installed $(VENV)/llmcompressor/installed $(filter-out %/test_written.py,$(wildcard tests/quantisers/*.py))
+	rm -rf $@ $@.partial
+	$(BIN)/python -m tests.quantisers.sources $@.partial
+	$(VENV)/modelslim/bin/python -m tests.quantisers.write_modelslim $@.partial
+	$(VENV)/llmcompressor/bin/python -m tests.quantisers.write_llmcompressor $@.partial
+	mv $@.partial $@
+
+# Layers over the environment, which share its torch. So all other tests show that they do without these packages, and
+# each quantiser has the transformers that it needs.
+PACKAGES_lm-eval := 'ascend-ray[qualify]' accelerate
+PACKAGES_modelslim := msmodelslim==26.1.0 transformers==4.57.6
+PACKAGES_llmcompressor := llmcompressor==0.15.0 auto-round==0.16.1
+$(VENV)/%/installed: $(VENV)/installed
 	$(BIN)/python -m venv --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
-	$(@D)/bin/python -m pip install 'ascend-ray[qualify]' accelerate
+	$(@D)/bin/python -m pip install $(PACKAGES_$*)
 	touch $@
 
 # CONTRIBUTING.md lists the programs that this needs.

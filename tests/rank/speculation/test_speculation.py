@@ -86,10 +86,10 @@ def test_eagle3_from_a_pickle_that_names_no_layers_and_has_its_own_embedding(tin
     assert_head_is_right(case, case.folder, monkeypatch)
 
 
-def assert_head_is_right(case, folder, monkeypatch):
+def assert_head_is_right(case, folder, monkeypatch, length=DEPTH):
     options, ours, asked = {"max_tokens": 20, "temperature": 0}, [], []
     plain = Harness(folder).generate(PROMPTS[2:3], **options)
-    engine = Harness(case.folder, max_num_batched_tokens=27, **settings(case))
+    engine = Harness(case.folder, max_num_batched_tokens=27, **settings(case, length))
     head = engine.runner.context.model.draft_head
     logits = head.logits
     monkeypatch.setattr(head, "logits", lambda states: ours.append(logits(states)) or ours[-1].clone())
