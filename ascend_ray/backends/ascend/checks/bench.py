@@ -75,7 +75,8 @@ class Bench:
         matrix = self.backend.new_matrix(rows, columns, len(values) if values.dim() == 3 else None, scheme)
         for index, own in enumerate(values.view(-1, rows, columns)):
             uneven = own * (0.5 + torch.rand(rows, 1, generator=self.chance))  # so that a misplaced scale shows
-            stored = quantise(uneven, scheme, self._dtype)._replace(static_input=(1 / 32, 19))
+            # No input is clipped, which a form that takes floats would not do.
+            stored = quantise(uneven, scheme, self._dtype)._replace(static_input=(1 / 20, 19))
             self.backend.write_integers(matrix[index] if values.dim() == 3 else matrix, 0, stored)
         return matrix
 
