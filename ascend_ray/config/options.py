@@ -92,7 +92,8 @@ def judge(
         together = {name_of(key): value for key, value in values.pop(f"{role}_options", {}).items()}
         if own := reader.read(together | as_own_flags, f"{role}_"):
             values[f"{role}_options"] = own
-    return values, reader.verdicts
+    groups = [Verdict(f"{role}_options", "honoured") for role in POOL_ROLES]  # their members speak for them
+    return values, [each for each in reader.verdicts if each not in groups]
 
 
 def build(settings_type: type[Resolved], judged: Mapping[str, Any], *, as_flags: bool = False) -> Resolved:
@@ -124,7 +125,9 @@ class _Reader:
         own = {name: value for name, value in given.items() if name not in TRANSLATED}
         for name in (name for name in given if name in TRANSLATED and given[name] is not None):
             for verdict in translate(name, given[name]):
-                self.verdicts.append(add_translation(verdict, own)._replace(name=pool + name))
+                added = add_translation(verdict, own)
+                becomes = {pool + each: value for each, value in added.becomes.items()}
+                self.verdicts.append(added._replace(name=pool + name, becomes=becomes))
         values = {}
         for name, value in own.items():
             try:

@@ -143,13 +143,13 @@ class Client:
         return models[0].id
 
     async def wait_until_ready(self, seconds: float) -> None:
-        """Returns once the server gives an answer of its own, or the time is up. The next request tells which."""
+        """Until the server lists a model or refuses the key, or the time is up. The next request tells which."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             try:
                 await self.first_model()
             except ServerError as error:
-                if (error.status or 500) >= 500:
+                if error.status not in (401, 403):  # Ray Serve answers 404 until its application is up
                     await asyncio.sleep(_READY_POLL_S)
                     continue
             return

@@ -81,8 +81,8 @@ def test_a_command_from_vllms_manual(bench):
     flags = """--model org/weights --served-model-name second --trust_remote_code --random-input 20 --output-len 4
     --num-prompts 5 --num-warmups 2 --percentile-metrics ttft,e2el --metric-percentiles 90,99.9 --goodput e2el:60000
     --request-rate 500 --burstiness 0.5 --header x-team=secret --extra-body {"priority":3} --min-p 0.1 --profile
-    --metadata tp=2 completed=0 --save-detailed --disable-tqdm --ready-check-timeout-sec 5"""
-    with mock_server() as server:
+    --metadata tp=2 completed=0 --save-detailed --disable-tqdm --ready-check-timeout-sec 60"""
+    with mock_server(absent_for=1) as server:
         status, output, result = bench(server.url, flags)
     assert (status, result["completed"], result["tp"], result["model_id"]) == (0, 5, "2", "org/weights")
     assert result["request_goodput"] == result["request_throughput"]

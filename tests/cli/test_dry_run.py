@@ -108,7 +108,7 @@ def test_the_layout(dry_run, flags, expected):
 def test_a_config_file_can_ask_for_it(tmp_path):
     (tmp_path / "c.yaml").write_text("model: /absent\ndry-run: true\ndecode-options: {max-num-seqs: 3}")
     status, out, _ = call("serve", "--config", tmp_path / "c.yaml")
-    assert (status, "--decode-max-num-seqs 3" in out) == (0, True)
+    assert (status, "--decode-max-num-seqs 3" in out, "--decode-options" in out) == (0, True, False)
 
 
 @pytest.mark.parametrize(

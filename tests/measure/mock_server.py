@@ -50,7 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, content_type, produce, route):
         try:
-            if route and self.path != f"/v1/{route}":
+            self.server.absent_for -= 1
+            if self.server.absent_for >= 0 or (route and self.path != f"/v1/{route}"):
                 raise Refusal(404, "No such route")
             if self.server.api_key and self.headers["Authorization"] != f"Bearer {self.server.api_key}":
                 raise Refusal(401, f"Wrong key: {self.headers['Authorization']}")
@@ -74,9 +75,11 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def mock_server(reply=reply, api_key=None):
+def mock_server(reply=reply, api_key=None, absent_for=0):
+    """Its first `absent_for` requests find no route."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.reply, server.api_key, server.bodies, server.requests = reply, api_key, [], []
+        server.absent_for = absent_for
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
