@@ -197,8 +197,9 @@ def _check_head_address(node: Node) -> None:
     try:
         sockets.open_port(node.host, node.port).close()
     except OSError as error:
+        problem = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror  # or a look-up failed
         raise UserError(
-            f"this command is the head, and cannot wait for the others at {node.head}: {error.strerror}. "
+            f"this command is the head, and cannot wait for the others at {node.head}: {problem}. "
             "A command that joins a head needs --headless, or a rank above 0"
         ) from None
 
