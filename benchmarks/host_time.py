@@ -3,7 +3,7 @@
     python -m benchmarks.host_time
 
 It needs the emulator extra. The scheduler, the runner and the graph's length update are real. A replay and a draw
-return at once, so this says nothing about torch_npu's own time or the card's.
+return at once, and the emulator's time is left out, so this says nothing about torch_npu's own time or the card's.
 """
 
 import json
@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from collections import deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,11 +26,31 @@ STEPS = 400
 MODEL = {"model_type": "qwen3", "vocab_size": 256, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 
 
+class Clock:
+    """Stands still inside the functions that it excludes."""
+
+    def __init__(self) -> None:
+        self._excluded = 0.0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._excluded
+
+    def excluding(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            start = self.now()
+            result = function(*args, **options)
+            self._excluded = time.perf_counter() - start
+            return result
+
+        return call
+
+
 def milliseconds_per_step(folder: str, sequences: int) -> dict[str, float]:
     import torch
 
     from ascend_ray.backends.ascend.backend import AscendBackend
     from ascend_ray.backends.ascend.card import open_card
+    from ascend_ray.backends.emulator import streams, tensors
     from ascend_ray.rank.driver import start_rank
 
     settings = EngineSettings.from_flat(
@@ -50,22 +71,25 @@ def milliseconds_per_step(folder: str, sequences: int) -> dict[str, float]:
         pass
 
     results: deque[StepResult] = deque()
-    graph = open_card(settings.device.kind).runtime.NPUGraph
-    tokens, ranks, engines = torch.ones(sequences, dtype=torch.int32), [], []
+    card, clock, event = open_card(settings.device.kind), Clock(), streams.EventBase
+    tokens, ranks, engines = torch.ones(sequences, dtype=torch.int32, device=card.device), [], []
     with (
-        mock.patch.multiple(graph, replay=skip, output=skip),
+        mock.patch.multiple(card.runtime.NPUGraph, replay=skip, update=skip),
+        mock.patch.object(tensors, "dispatch", clock.excluding(tensors.dispatch)),
+        mock.patch.object(event, "record", clock.excluding(event.record)),
+        mock.patch.object(event, "synchronize", clock.excluding(event.synchronize)),
         mock.patch.object(AscendBackend, "sample", lambda *args: tokens),
     ):
         runner.submit(plan(), results.append)
         for _ in range(STEPS):
-            start = time.perf_counter()
+            start = clock.now()
             step = plan()
-            planned = time.perf_counter()
+            planned = clock.now()
             runner.submit(step, results.append)
-            submitted = time.perf_counter()
+            submitted = clock.now()
             scheduler.complete(results.popleft())
             ranks.append(submitted - planned)
-            engines.append(time.perf_counter() - submitted + planned - start)
+            engines.append(clock.now() - submitted + planned - start)
     rank, engine = (1000 * statistics.median(each) for each in (ranks, engines))
     return {"rank_ms": round(rank, 3), "scheduler_ms": round(engine, 3), "total_ms": round(rank + engine, 3)}
 
