@@ -110,6 +110,7 @@ class _NpuGraph:
         self._calls = keys if len(self._lengths) > 1 else keys[:1]
 
     def replay(self) -> tuple[Tensor, ...]:
+        """The update comes first, as in torch_npu's tests. After the replay, one that failed would hang the card."""
         if self._lengths:
             self._done.synchronize()  # or the new lengths could reach the previous replay
             now = {key: adjust(array).tolist() for key, (array, adjust) in self._lengths.items()}

@@ -77,6 +77,8 @@ class Recording:
             if (allocation := reference()) is None:
                 raise RuntimeError(f"The graph's {operator} takes a tensor that has been freed since the capture")
             allocation.use(timeline, "The graph")
+        for allocation in (*self.made, *self._written):
+            allocation.overwrite("The graph")
         with torch.inference_mode(), work:
             for step in self.steps:
                 step()

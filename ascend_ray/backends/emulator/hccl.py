@@ -36,13 +36,17 @@ _communicators: "weakref.WeakValueDictionary[str, ProcessGroupHCCL]" = weakref.W
 class Work:
     """In a graph, both the start and the wait happen at each replay."""
 
-    def __init__(self, name: str, start: Callable[[], Any], result: Tensor | None = None) -> None:
+    def __init__(
+        self, name: str, start: Callable[[], Any], result: Tensor | None, source: Tensor | None = None
+    ) -> None:
         self._running: list[Any] = []
         self._outcome: Future[bool] | None = None
-        self._result = result.allocation if isinstance(result, CardTensor) else Allocation()
+        self._result, self._source = (
+            x.allocation if isinstance(x, CardTensor) else Allocation() for x in (result, source)
+        )
         self._is_launched = streams.thread.timeline.launch(name)
         if self._is_launched:
-            self._result.collective = name
+            self._result.collective = self._source.reader = name
             streams.run_or_record(lambda: self._running.append(start()))
 
     def is_completed(self) -> bool:
@@ -68,7 +72,7 @@ class Work:
 
         if os.environ.get("TORCH_HCCL_BLOCKING_WAIT") == "1":  # WorkHCCL::synchronizeInternal
             streams.refuse_in_capture("TORCH_HCCL_BLOCKING_WAIT")
-        self._result.collective = None
+        self._result.collective = self._source.reader = None
         streams.run_or_record(finish)
         return self._outcome.result() if self._outcome else True
 
@@ -119,18 +123,18 @@ class ProcessGroupHCCL:
         return Work("HcclAllReduce", lambda: self._gloo.allreduce([tensor]), tensors[0])
 
     def _allgather_base(self, output: Tensor, tensor: Tensor, /) -> Work:
-        whole, tensor = self._accept([output, tensor])
+        whole, own = self._accept([output, tensor])
         require(output.numel() == self.size() * tensor.numel(), "HCCL: the output must hold every rank's input")
-        return Work("HcclAllGather", lambda: self._gloo._allgather_base(whole.view(-1), tensor.view(-1)), output)
+        return Work("HcclAllGather", lambda: self._gloo._allgather_base(whole.view(-1), own.view(-1)), output, tensor)
 
     def alltoall_base(self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], /) -> Work:
         arguments = (*self._accept([output, tensor]), list(output_splits), list(splits))
-        return Work("HcclAlltoAllV", lambda: self._gloo.alltoall_base(*arguments), output)
+        return Work("HcclAlltoAllV", lambda: self._gloo.alltoall_base(*arguments), output, tensor)
 
     def send(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work:
         """HCCL is not known to match by tag, only by order."""
         (tensor,) = self._accept(tensors, peer=peer)
-        return Work("HcclSend", lambda: self._gloo.send([tensor], peer, 0))
+        return Work("HcclSend", lambda: self._gloo.send([tensor], peer, 0), None, tensors[0])
 
     def recv(self, tensors: list[Tensor], peer: int, tag: int, /) -> Work:
         (tensor,) = self._accept(tensors, peer=peer)

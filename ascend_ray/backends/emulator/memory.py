@@ -9,11 +9,16 @@ from ascend_ray.backends.emulator.streams import Moment, Timeline
 class Allocation:
     """Shared by a card tensor and its views, and by nothing else, so it ends when a card would free their memory."""
 
-    __slots__ = ("__weakref__", "collective", "written")
+    __slots__ = ("__weakref__", "collective", "reader", "written")
 
     def __init__(self) -> None:
         self.written: Moment | None = None
         self.collective: str | None = None  # that writes it, and has not been waited for
+        self.reader: str | None = None  # likewise, a collective that reads it
+
+    def overwrite(self, what: object) -> None:
+        if self.reader:
+            raise RuntimeError(f"{what} overwrites the input of {self.reader} before the wait for it")
 
     def use(self, timeline: Timeline, what: object) -> None:
         if self.collective:

@@ -99,6 +99,8 @@ def dispatch(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not traits.only_allocates:
         for tensor in call.tensors.values():
             tensor.allocation.use(timeline, operator)
+        for tensor in call.written:
+            tensor.allocation.overwrite(operator)
         if makes_host_wait(operator, args, kwargs):
             timeline.synchronize(operator)
         is_launched = operator is aten._local_scalar_dense.default or timeline.launch(traits.name)

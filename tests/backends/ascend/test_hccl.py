@@ -67,6 +67,24 @@ def count(rendezvous, card, comm=None):
     return comm.all_reduce(torch.ones(1, 1, device=card.device))().item()
 
 
+def send_and_reuse(rendezvous, card):
+    """As a pipeline stage does, whose next step overwrites what it has sent."""
+    comm, x = HcclCommunicator(rendezvous, card), torch.full((2,), 7.0 - rendezvous.rank, device=card.device)
+    if rendezvous.rank:
+        comm.receive(x)
+    else:
+        finish = comm.send(x)
+        try:
+            x.zero_()
+        finally:
+            finish()
+    return x.tolist()
+
+
+def test_a_stage_may_reuse_what_it_is_sending():
+    assert on_two_ranks(send_and_reuse) == [[0, 0], [7, 7]]
+
+
 def pass_on(rendezvous, card):
     pair, x = HcclPair(rendezvous, card), torch.full((4,), 7.0 - rendezvous.rank, device=card.device)
     (pair.receive if rendezvous.rank else pair.send)(x)

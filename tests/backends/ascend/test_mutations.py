@@ -15,7 +15,7 @@ from ascend_ray.backends.ascend.graphs import Graphs, _NpuGraph
 from ascend_ray.backends.ascend.operators import attention, fused_attention
 from ascend_ray.backends.ascend.staging import PinnedReadback, PinnedStaging
 from tests.backends.ascend import test_graphs_and_copies as quick
-from tests.backends.ascend.test_hccl import count, environment, on_two_ranks  # noqa: F401 (a fixture)
+from tests.backends.ascend.test_hccl import count, environment, on_two_ranks, send_and_reuse  # noqa: F401 (a fixture)
 
 ON_A2, ON_310P = (partial(quick.test_replays_follow_the_lengths_and_never_stall_the_host, c) for c in ("a2", "310p"))
 TWICE = quick.test_replays_can_follow_each_other_with_nothing_between
@@ -114,6 +114,9 @@ MISTAKES = {
     "pages not zeroed": Mistake(AscendBackend.allocate_pages, "torch.zeros", "torch.empty", ON_A2, WRONG),
     "collective not waited for": Mistake(
         hccl._after, "work.wait()", "pass", partial(on_two_ranks, count), "before the wait"
+    ),
+    "sent without a copy": Mistake(
+        hccl.HcclCommunicator.send, "x.clone()", "x", partial(on_two_ranks, send_and_reuse), "overwrites the input"
     ),
 }
 
