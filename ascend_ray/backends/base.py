@@ -140,6 +140,9 @@ class Backend(ABC):
     @abstractmethod
     def write_state(self, cache: StateCache, slot: int, state: Tensor) -> None: ...
 
+    def exit_if_stopped(self, cause: object) -> None:  # noqa: B027 (only a card can stop)
+        """For threads beside the steps: a device may tell only one thread of a failure, and then drop all work."""
+
     def staging(self, size: int) -> Staging:
         return Staging(size, self.device)
 

@@ -1,5 +1,6 @@
 """What the forms of operators have to work with: the card, its constants, graphs and links."""
 
+import os
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -14,6 +15,7 @@ from ascend_ray.backends.base import Graph
 from ascend_ray.backends.operands import KeyValueCache, PagedCache, Readback, Staging
 from ascend_ray.backends.portable import PortableBackend
 from ascend_ray.backends.traces import TorchTrace, Trace
+from ascend_ray.console import log
 from ascend_ray.parallel.communicator import Communicator, Pair, Rendezvous
 
 NZ_FORMAT, NZ_TILE = 29, 16
@@ -49,6 +51,12 @@ class AscendDevice(PortableBackend):
     def bind_thread(self) -> None:
         if self.device.type == "npu":
             self.card.runtime.set_device(self.device)
+
+    def exit_if_stopped(self, cause: object) -> None:
+        """The steps' thread may already be spinning on an event that was dropped, where no exception can reach it."""
+        if not self.card.still_works():
+            log.error("A launch has failed on %s, so its process ends: %s", self.name_place(), cause)
+            os._exit(1)
 
     def start_trace(self) -> Trace:
         return super().start_trace() if self.card.is_emulated else TorchTrace(self.card.ops.profiler, "CPU", "NPU")

@@ -45,6 +45,8 @@ class KVReceiver(KVConnector):
         except Exception as error:
             for transfer in begun:
                 transfer.end(f"receiving failed: {error}")
+            if isinstance(error, RuntimeError):
+                caches.backend.exit_if_stopped(error)
         finally:
             channel.close()
 

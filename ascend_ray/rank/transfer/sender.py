@@ -123,6 +123,8 @@ class _Peer:
         except Exception as error:
             self._hang_up()
             transfer.end(f"sending to {self._kv_endpoint} failed: {error}")
+            if isinstance(error, RuntimeError):
+                caches.backend.exit_if_stopped(error)
         else:
             transfer.advance(job.is_last)
 
@@ -133,9 +135,9 @@ class _Peer:
             if not transfer.is_open:
                 return
             numbers = self._caches.read(parts, blocks)
-        if not (
-            numbers.amax().float() - numbers.amin().float()
-        ).isfinite():  # no logits are made here that would show it
+        is_finite = bool((numbers.amax().float() - numbers.amin().float()).isfinite())
+        self._caches.backend.exit_if_stopped("another thread has had its error")  # or any memory could pass for a cache
+        if not is_finite:  # no logits are made here that would show it
             transfer.end("the prompt's cache is not finite", is_not_finite=True)
             return
         self._channel.say(KVChunk(transfer.transfer_id, blocks.group, blocks.span.start, len(blocks.span)))

@@ -107,6 +107,18 @@ def test_a_failed_launch_does_not_deliver_the_last_steps_tokens():
         readback.values()
 
 
+def test_a_thread_that_has_had_the_only_error_ends_the_process(caplog):
+    backend = backend_of()
+    with mock.patch("os._exit") as end:
+        backend.exit_if_stopped("a peer has gone")
+        end.assert_not_called()
+        with faults.injected("cumsum", "fail"), pytest.raises(RuntimeError) as heard:
+            torch.ones(2, device=backend.device).cumsum(0).cpu()
+        backend.exit_if_stopped(heard.value)
+    end.assert_called_once_with(1)
+    assert "operator name is cumsum" in caplog.text
+
+
 def assert_captures(backend):
     sequences = TwoSequences(backend)
     step = partial(sequences.layers, sequences.fill(1))

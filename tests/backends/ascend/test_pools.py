@@ -1,14 +1,17 @@
 """Caches that move between emulated cards."""
 
 import threading
+from unittest import mock
 
 import pytest
 import torch
 
+from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.hccl import HcclPair
 from ascend_ray.errors import UserError
 from tests.backends.ascend.test_models import PROMPTS, SCORED, SMALL, STREAM, assert_close_to_transformers
 from tests.rank.transfer.test_transfer import BYTES, pools
+from tests.support.server import wait_until
 
 A2 = SMALL | {"device": "emulated-a2"}
 
@@ -71,6 +74,20 @@ def test_a_probe_that_hangs_gives_way_to_tcp(model, monkeypatch):
     finally:
         released.set()
     assert_close_to_transformers(model("qwen3"), results[:1], "bfloat16")
+
+
+def test_transfers_ask_whether_the_card_has_stopped(model):
+    """After an error that may have been the only one, and before they send what may never have been read."""
+    failure = RuntimeError("a launch has failed")
+    with pools(model("qwen3"), A2, A2) as fleet, mock.patch.object(AscendBackend, "exit_if_stopped") as asked:
+        for start, method in enumerate(["read_pages", "write_pages"]):
+            with mock.patch.object(AscendBackend, method, side_effect=failure):
+                fleet.generate([STREAM[start : start + 70]], max_tokens=2)
+            wait_until(lambda: mock.call(failure) in asked.mock_calls)
+            asked.reset_mock()
+        asked.side_effect = ConnectionError("the process has gone")
+        fleet.generate([STREAM[2:72]], max_tokens=2)
+        assert fleet.transfers == (0, 3)
 
 
 def test_the_310p_is_refused(model):
