@@ -8,12 +8,12 @@ import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from ascend_ray import __version__
-from ascend_ray.cli.flags import parse_settings
+from ascend_ray.cli.flags import read_options
 from ascend_ray.config.commands import DoctorSettings
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.options import resolve, spell
@@ -44,9 +44,10 @@ _REPLAY_OPTIONS = ("replay", "json", "strict_emulation", "self_check_timeout", "
 
 
 def run(argv: list[str]) -> int:
-    settings = parse_settings(DoctorSettings, argv, "ascend-ray doctor", _SUMMARY)
-    if settings.replay is not None:
-        return _replay(Path(settings.replay).expanduser(), settings)
+    given = read_options(DoctorSettings, argv, "ascend-ray doctor", _SUMMARY)
+    if given.get("replay") is not None:
+        return _replay(given)
+    settings = resolve(DoctorSettings, given, as_flags=True)
     path = None if settings.report is None else Path(settings.report).expanduser()
     if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise UserError(f"--report cannot write the file {path}")
@@ -59,12 +60,12 @@ def run(argv: list[str]) -> int:
     return 0 if report.ok else 1
 
 
-def _replay(path: Path, settings: DoctorSettings) -> int:
+def _replay(given: dict[str, Any]) -> int:
     """Exits with 1 if a check fails on the emulator."""
-    given, usual = settings.flat(), resolve(DoctorSettings, {}).flat()
-    if others := [name for name in given if given[name] != usual[name] and name not in _REPLAY_OPTIONS]:
+    if others := [name for name in given if name not in _REPLAY_OPTIONS]:
         raise UserError(f"--replay takes everything from the report, and cannot be used with {spell(others[0])}")
-    saved = load_report(path)
+    settings = resolve(DoctorSettings, given | {"device": "emulated-a2"}, as_flags=True)  # until the chip is known
+    saved = load_report(Path(str(settings.replay)).expanduser())
     os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
     from ascend_ray.rank.startup.doctor import replay
 

@@ -116,12 +116,14 @@ class CheckProcess:
         try:
             child.is_open = child.is_open or isinstance(child.take(_PREPARING_S), _Opened)
         except TimeoutError:
-            raise EngineError(self._blame(f"the self-check could not open the card in {_PREPARING_S:g} s")) from None
+            problem = f"the self-check could not open the card in {_PREPARING_S:g} s"
         except _GoneError:
-            raise EngineError(
-                self._blame(f"the self-check ended with {child.ending()} as it opened the card")
-            ) from None
-        return child
+            problem = f"the self-check ended with {child.ending()} as it opened the card"
+        except EngineError as error:
+            problem = str(error)
+        else:
+            return child
+        raise EngineError(self._blame(problem))
 
     def _blame(self, problem: str) -> str:
         if not (name := self._last_fatal):
@@ -219,7 +221,7 @@ def _serve(parent: _Parent) -> None:
     torch.set_num_threads(1)  # every rank of the host has such a process
     card, _ = open_launch_card(parent.read(Launch))
     if not card.still_works():
-        raise EngineError("the card cannot add 1 and 1; check it with `npu-smi info`")
+        raise EngineError("the card cannot add 1 and 1 (see `npu-smi info`)")
     parent.send(_Opened())
     on_start = partial(parent.send, _Started())
     while True:

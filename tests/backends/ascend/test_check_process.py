@@ -6,6 +6,7 @@ import pytest
 from ascend_ray.backends.ascend import table
 from ascend_ray.backends.emulator import faults
 from ascend_ray.errors import EngineError
+from ascend_ray.rank.startup.check_process import CheckProcess
 from tests.backends.ascend.test_models import PROMPTS, SCORED, assert_close_to_transformers
 from tests.backends.ascend.test_self_check import A2, serves_correctly
 from tests.support.group import ThreadGroup
@@ -37,9 +38,17 @@ def test_a_hang_ends_at_the_timeout(model):
     assert info.fallbacks == {"swiglu": "it hung for 0.5 s (--self-check-timeout) in the case 'mlp'"}
 
 
-def test_a_card_that_does_not_work_is_no_operators_fault(model):
-    with faults.injected("add_", "fail"), pytest.raises(EngineError, match="cannot add 1 and 1"):
-        serves_correctly(model("qwen3"))
+def test_an_operator_that_leaves_the_card_unusable_is_named(model, monkeypatch):
+    close = CheckProcess.close
+
+    def break_the_card(process):
+        monkeypatch.setenv(faults.VARIABLE, "add_:fail")
+        close(process)
+
+    monkeypatch.setattr(CheckProcess, "close", break_the_card)
+    monkeypatch.setenv(faults.VARIABLE, "npu_swiglu:crash")
+    with pytest.raises(EngineError, match=r"cannot add 1 and 1.*--disable-operator swiglu"):
+        serves_correctly(model("qwen3"), enforce_eager=True, **all_but("swiglu", "sample"))
 
 
 @pytest.mark.parametrize("crashes", [False, True])

@@ -146,6 +146,23 @@ def test_a_form_that_one_rank_loses_gives_way_to_the_next_on_all(model, monkeypa
     assert len({process for process, name in checked if name == "attention_by_sequence"}) == 2
 
 
+@pytest.mark.parametrize("is_fatal", [False, True])
+def test_a_rank_captures_nothing_if_that_has_ended_the_self_checks_process(model, monkeypatch, is_fatal):
+    run = InThisProcess.run
+
+    def fail_to_capture(process, plan, check):
+        assert not check.use_graphs
+        is_capture = check.operator == "graphs"
+        return Result(check=check, problem="it broke", is_fatal=is_fatal) if is_capture else run(process, plan, check)
+
+    monkeypatch.setattr(InThisProcess, "run", fail_to_capture)
+    info = Harness(model("qwen3"), **A2).info
+    assert ("graphs" in info.phase_seconds, info.fallbacks) == (
+        not is_fatal,
+        {"graphs": "it broke"} if is_fatal else {},
+    )
+
+
 def only_for_the_reference(operator):
     def run(backend, *arguments):
         assert backend.name == "portable"

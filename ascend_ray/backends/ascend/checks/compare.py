@@ -25,7 +25,7 @@ def run_check(backend: Backend, plan: Plan, check: Check, on_start: Callable[[],
     """`on_start` is called once the reference is ready, when the work on the card begins."""
     if check.operator == GRAPHS:
         on_start()
-        return _judge(backend, check, partial(_capture_an_addition, backend), [])
+        return _judge(backend, check, partial(_capture_an_addition, backend), [torch.full((1, 1), 2.0)])
 
     def make_bench(on: Backend, use_graphs: bool) -> Bench:
         return Bench(on, backend.dtype, plan.page_size, use_graphs, plan.reach, plan.seed, on is not backend)
@@ -69,9 +69,9 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def _capture_an_addition(backend: Backend) -> list[Tensor]:
-    x = torch.ones(1, device=backend.device)
-    backend.capture(lambda: (x + x,)).replay()
-    return []
+    x = torch.ones(1, 1, device=backend.device)
+    graph = backend.capture(lambda: (x + x,))
+    return [graph.replay()[0].cpu()]
 
 
 def _judge(
