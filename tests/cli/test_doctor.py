@@ -197,7 +197,7 @@ def test_flags_are_judged_once_without_a_model(run, monkeypatch):
     run("--swap-space", 4)
     assert [notice.split()[0] for notice in notices] == ["--swap-space"]
     with pytest.raises(UserError, match="did you mean --dtype"):
-        run("--dtyp", "half")
+        run("--dtpye", "half")
 
 
 def test_what_the_vendor_prints_stays_out_of_the_json(host, run):
