@@ -199,7 +199,7 @@ def test_vllms_spellings_of_speculation(notices):
         (["--api-key", ""], "--api-key is empty"),
         (["--ssl-keyfile", "key.pem"], "together"),
         (["--model", "other"], "twice"),
-        (["-q", "awq"], "use one of .*w8a8"),
+        (["-q", "bitsandbytes"], "use one of .*w8a8"),
         (["--speculative-config", '{"method": "medusa"}'], "the methods are ngram, mtp and eagle3"),
         (["--speculative-config", '{"method": "eagle3"}'], "needs the `model`"),
         (["--speculative-config", '{"method": "ngram", "num_speculative_tokens": 0}'], ">= 1"),
