@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: run setup test test-slow test-emulator test-deploy test-lm-eval test-quantisers lint docs bench soak clean
+.PHONY: run setup test test-slow test-emulator test-deploy test-lm-eval test-router test-quantisers lint docs bench soak clean
 
 run: setup
 	$(BIN)/ascend-ray serve $(MODEL) $(ARGS)
@@ -21,7 +21,7 @@ test: setup
 	$(BIN)/pytest -m 'not slow and not emulator and not deploy and not lm_eval and not quantisers'
 
 test-slow: setup
-	$(BIN)/pytest -m 'slow and not emulator'
+	$(BIN)/pytest -m 'slow and not router and not emulator'
 
 # torch_npu changes torch on import, and breaks a plain `import torch` without CANN. So it stays out of the
 # environment itself, and its tests have their own process.
@@ -54,6 +54,15 @@ $(VENV)/%/installed: $(VENV)/installed
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/base.pth"
 	$(@D)/bin/python -m pip install $(PACKAGES_$*)
+	touch $@
+
+test-router: setup $(VENV)/vllm-router/installed
+	$(BIN)/pytest -m router tests/gateway/connector --vllm-router=$(abspath $(VENV)/vllm-router/bin/vllm-router)
+
+# It is only a program to us, so it shares no package with the environment.
+$(VENV)/vllm-router/installed: | setup
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install vllm-router==0.1.17
 	touch $@
 
 # CONTRIBUTING.md lists the programs that this needs.

@@ -18,6 +18,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--kuberay-crds", type=Path, help="the folder with KubeRay's resource definitions")
+    parser.addoption("--vllm-router", type=Path, help="the program of that name")
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from ascend_ray import __version__
 from ascend_ray.api import schemas
 from ascend_ray.api.chat.request import ChatRequest
 from ascend_ray.api.chat.routes import ChatRoutes
+from ascend_ray.api.common.kv_transfer import add_bootstrap_route
 from ascend_ray.api.common.readers import Readers
 from ascend_ray.api.completions.request import CompletionRequest
 from ascend_ray.api.completions.routes import CompletionRoutes
@@ -41,6 +42,7 @@ def build_app(service: Service, key_digests: Sequence[bytes], *, is_under_serve:
     add_speech_routes(app, readers)
     add_model_routes(app, readers)
     add_operator_routes(app, service, readers)
+    add_bootstrap_route(app, service.gateways[0])
     return app
 
 

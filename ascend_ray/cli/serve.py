@@ -31,7 +31,12 @@ def run(argv: list[str]) -> int:
     settings = options.resolve(ServerSettings, given, as_flags=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # during start-up, clean up as for Ctrl-C
     models = served_models(settings)
-    if models[0].node and models[0].node.is_headless:
+    is_headless = bool(models[0].node and models[0].node.is_headless)
+    if models[0].kv_transfer and not is_headless:
+        from ascend_ray.gateway.connector.addresses import Signer
+
+        Signer()  # a token that cannot be had is better reported before a long load
+    if is_headless:
         _serve_headless(models[0], stopwatch)
     elif needs_serve(settings, models):
         from ascend_ray.cluster.serve.launcher import serve_on_ray

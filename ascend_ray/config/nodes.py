@@ -14,6 +14,8 @@ from ascend_ray.errors import UserError
 
 Port = Annotated[int, Meta(ge=1, le=65535)]
 
+TOKEN_VARIABLE = "ASCEND_RAY_NODE_TOKEN"  # the one secret of all commands that make up a service
+
 _DEFAULT_HOST, _DEFAULT_RPC_PORT, _DEFAULT_MASTER_PORT = "127.0.0.1", 29550, 29501  # vLLM's
 _WAIT_VARIABLE, _DEFAULT_WAIT_S = "VLLM_ENGINE_READY_TIMEOUT_S", 600.0
 

@@ -16,7 +16,7 @@ from ascend_ray.engine.scheduling.grammars import GrammarTracker
 from ascend_ray.engine.scheduling.scheduler import Scheduler
 from ascend_ray.engine.subscribers import Subscriber, Subscribers
 from ascend_ray.errors import EngineError
-from ascend_ray.protocol.commands import Abort, EngineCommand, Recall, Submit, Subscribe
+from ascend_ray.protocol.commands import Abort, EngineCommand, Recall, Release, Submit, Subscribe
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.outputs import EngineStats, SequenceOutput
@@ -208,7 +208,7 @@ class EngineLoop:
         self.last_step_time = outcome.time
 
     def _wait(self) -> _Event | None:
-        has_leases = self._is_in_pool and any(scheduler.leases for scheduler in self._schedulers)
+        has_leases = self._is_in_pool and any(each.leases or each.holds for each in self._schedulers)
         try:
             return self._events.get(timeout=_LEASE_PERIOD_S if has_leases else None)
         except queue.Empty:
@@ -238,6 +238,8 @@ class EngineLoop:
                 subscribers.join(gateway, dp_rank, self._schedulers[dp_rank].prefixes.held, command.wants_prefixes)
         elif isinstance(command, Recall):
             self._schedulers[command.dp_rank].recall(command.count, lambda key: subscribers.owners.get(key) is gateway)
+        elif isinstance(command, Release):
+            self._schedulers[command.dp_rank].holds.release(command.id)
         else:
             self._record(command)
 

@@ -14,6 +14,10 @@ from ascend_ray.checkpoint.task import Kind
 from ascend_ray.config.topology import ServedModel
 from ascend_ray.console import log
 from ascend_ray.errors import GenerationError, RequestError
+from ascend_ray.gateway.connector.connector import Connector
+from ascend_ray.gateway.connector.consumer import Consumer
+from ascend_ray.gateway.connector.params import KVTransferParams
+from ascend_ray.gateway.connector.producer import Producer
 from ascend_ray.gateway.grammars.builder import GrammarBuilder
 from ascend_ray.gateway.media.limits import extra_positions, require_memory
 from ascend_ray.gateway.metrics.registry import Metrics
@@ -57,6 +61,7 @@ class Gateway:
         self.grammars = GrammarBuilder(text.tokenizer, info.vocab_size, eos_ids)
         self.inputs = InputProcessor(model, text, self.rules, self.grammars)
         self.router = Router(model, self)
+        self.connector = self._open_connector(info)
         self._live: dict[str, _Live] = {}
         seed = settings.frontend.seed
         self._seeds = random.Random(f"{seed}/{number}" if number and seed is not None else seed)
@@ -75,7 +80,11 @@ class Gateway:
         self.router.require_room()
 
     async def generate(
-        self, *requests: GenerateRequest, request_id: str = "", isolates_failures: bool = False
+        self,
+        *requests: GenerateRequest,
+        request_id: str = "",
+        isolates_failures: bool = False,
+        kv_transfer: KVTransferParams | None = None,
     ) -> Generation:
         """Prepare the requests, then `start` them as one."""
         self.require("generate")
@@ -84,7 +93,7 @@ class Gateway:
             if prompts:
                 await asyncio.sleep(0)  # thousands of them must not hold up the running streams
             prompts += await self.inputs.prepare(request)
-        return self.start(prompts, request_id=request_id, isolates_failures=isolates_failures)
+        return self.start(prompts, request_id=request_id, isolates_failures=isolates_failures, kv_transfer=kv_transfer)
 
     def start(
         self,
@@ -93,6 +102,7 @@ class Gateway:
         request_id: str = "",
         isolates_failures: bool = False,
         is_admitted: bool = False,  # it continues a request, which a full queue must not cut short
+        kv_transfer: KVTransferParams | None = None,  # which the connector has found to be meant for it
     ) -> Generation:
         """Check every prompt, then start them all. The caller must `cancel` the result unless it finishes."""
         if not is_admitted or self.router.refusal:
@@ -103,13 +113,15 @@ class Gateway:
         logged_id = request_id if self.model.settings.observability.enable_log_requests else ""
         choices: list[Choice] = []
         routed = []
-        for prompt in prompts:
+        for prompt in self.connector.adapt(prompts, kv_transfer) if self.connector else prompts:
             failed_engines: set[str] = set()
             for request in self._sequences(prompt, logged_id):
                 choices.append(choice := Choice(len(choices), request, prompt, self.text.tokenizer))
                 routed.append(RoutedRequest(request, choice.token_ids, choice.prompt_scores, failed_engines))
 
         generation, now = Generation(choices, request_id, isolates_failures), time.monotonic()
+        if self.connector:
+            generation.kv_transfer_params = self.connector.attach(routed, kv_transfer, request_id)
         if logged_id:
             tokens, own_id = sum(len(prompt.token_ids) for prompt in prompts), {"request_id": logged_id}
             log.info("Received %d prompt tokens for %s, n=%d", tokens, self.model.names[0], len(choices), extra=own_id)
@@ -177,6 +189,14 @@ class Gateway:
                     stopped.append(output.id)
         if stopped:
             self.router.abort(stopped)
+
+    def _open_connector(self, info: EngineInfo) -> Connector | None:
+        if not (config := self.model.kv_transfer):
+            return None
+        if config.role == "decode":
+            return Consumer(self.model, info)
+        self.metrics.only_sends = True
+        return Producer(self.model, info, self.router, reads_media=bool(self.text.media))
 
     def _sequences(self, prompt: EnginePrompt, logged_id: str) -> list[SequenceRequest]:
         params, media, length = prompt.params, list(prompt.media), len(prompt.token_ids)

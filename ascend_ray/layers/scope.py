@@ -40,6 +40,7 @@ class Declarations:
     paged_groups: tuple[PagedSpec, ...] = ()  # of the whole model
     state_caches: list[StateCache] = field(default_factory=list)
     shards: dict[str, DeclaredCache] = field(default_factory=dict)
+    draft_shards: set[str] = field(default_factory=set)  # those of them that only a draft head reads
     op_specs: dict[OpSpec, None] = field(default_factory=dict)  # as an ordered set
     multiplied: list[Matrix] = field(default_factory=list)
     has_experts: bool = False

@@ -42,4 +42,11 @@ class Handover(Struct, tag=True):
     problem: str | None = None
 
 
-EngineCommand = Subscribe | Submit | Abort | Recall | Renew | Handover
+class Release(Struct, tag=True):
+    """Stop holding the prompt of this sequence, which has ended."""
+
+    dp_rank: int
+    id: str
+
+
+EngineCommand = Subscribe | Submit | Abort | Recall | Renew | Handover | Release

@@ -39,6 +39,7 @@ class EngineInfo(Struct, tag=True):
     comms: list[str] = []
     ranks: list[Place] = []
     kv_endpoints: list[Endpoint] = []  # where each rank of a decode replica takes caches in
+    cache_terms: dict[str, str] = {}  # on which two replicas must agree to exchange caches
     id: str = field(default_factory=lambda: secrets.token_hex(4))
     dp_size: int = 1
     fallbacks: dict[str, str] = {}  # fused operators that failed the self-check, and how

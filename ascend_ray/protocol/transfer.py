@@ -20,6 +20,7 @@ class CacheShard(Struct):
     group: int
     width: int  # numbers in a unit, for each token if it is paged
     units: list[tuple[int, int]]  # ranges of the whole model's, in the order in which the rank keeps them
+    is_draft: bool = False  # a draft head's, which changes no reply and which the sender may lack
 
 
 class TransferResult(Struct, tag=True):

@@ -65,6 +65,16 @@ def read_message(connection: socket.socket, expected: Any, peer: str = "a peer")
         raise _unreadable(peer, error) from None
 
 
+async def receive_message(reader: asyncio.StreamReader, expected: Any, peer: str) -> Any:
+    try:
+        (size,) = _LENGTH.unpack(await reader.readexactly(_LENGTH.size))
+        return msgspec.msgpack.decode(await reader.readexactly(size), type=expected)
+    except asyncio.IncompleteReadError:
+        raise ConnectionError(f"{peer} has closed the connection") from None
+    except _UNREADABLE as error:
+        raise _unreadable(peer, error) from None
+
+
 def read_body(connection: socket.socket) -> bytearray:
     read_into(connection, header := bytearray(_LENGTH.size))
     body, (size,) = bytearray(), _LENGTH.unpack(header)

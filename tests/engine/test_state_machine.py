@@ -16,8 +16,8 @@ from msgspec import structs
 
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.roles import TransferRules
-from ascend_ray.engine.cache import leases
-from ascend_ray.protocol.commands import Abort, Handover, Recall, Renew, Submit
+from ascend_ray.engine.cache import holds, leases
+from ascend_ray.protocol.commands import Abort, Handover, Recall, Release, Renew, Submit
 from ascend_ray.protocol.launch import Launch
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.requests import RequestOptions, Sampling, SequenceRequest
@@ -51,6 +51,7 @@ MUST_BE_REACHED = {
     "transfer of a window",
     "not finite",
     "reset while running",
+    "held prompt exported",
 }
 
 # One number for all of a rule's details. Drawing each from hypothesis would cost more than the engine's own work.
@@ -184,10 +185,30 @@ class Pools(RuleBasedStateMachine):
         self.prefiller.send(Recall(0, count))
 
     @rule(rng=chances)
-    def break_a_transfer(self, rng):
-        if not (transfer_id := self.begin_a_transfer(rng)):
-            return
-        fault = self.rng.choice(["sending", "receiving", "lost piece", "lost sender", "silence"])
+    def read_for_a_proxy(self, rng):
+        """The prefill engine holds a prompt, which a decoder may come for, and which must be free in the end."""
+        self.drain()
+        request = self.submit_new(rng, may_import=True).request
+        first = structs.replace(request, id="first", may_import=False, holds_prompt=True)
+        self.prefiller.send(Submit([structs.replace(first, sampling=structs.replace(first.sampling, max_tokens=1))]))
+        for _ in range(self.patience()):
+            self.turn_prefiller()
+            self.prefiller.run_step()
+        is_held = any(self.prefiller.scheduler.holds.pages)
+        self.books_balance()
+        if rng.random() < 0.5:
+            self.prefiller.send(Release(0, "first"))
+        imported = self.reached["imported"]
+        self.drain()
+        self.reached["held prompt exported"] += is_held and self.reached["imported"] > imported
+
+    @rule(rng=chances)
+    def break_transfers(self, rng):
+        for fault in rng.sample(["sending", "receiving", "lost piece", "lost sender", "silence"], 3):
+            if transfer_id := self.begin_a_transfer(rng):
+                self.break_transfer(rng, transfer_id, fault)
+
+    def break_transfer(self, rng, transfer_id, fault):
         if fault == "silence":
             self.clock.now += LEASE_ROUNDS + 1
         elif fault == "lost sender":
@@ -229,9 +250,8 @@ class Pools(RuleBasedStateMachine):
         engines = self.decoder, self.prefiller
         for _ in range(self.patience()):
             self.fair_round()
-            if not (
-                self.routed_requests or self.prefills or any(each.steps or each.scheduler.leases for each in engines)
-            ):
+            is_busy = any(each.steps or each.scheduler.leases or each.scheduler.holds for each in engines)
+            if not (self.routed_requests or self.prefills or is_busy):
                 break
         assert not self.routed_requests, "a sequence starves"
         for engine in engines:
@@ -313,7 +333,9 @@ class Pools(RuleBasedStateMachine):
     def turn(self, engine):
         all_outputs, scheduler = engine.turn(), engine.scheduler
         if scheduler._running or scheduler._waiting:
-            assert engine.steps or scheduler.leases, "work is waiting, but nothing would wake the loop"
+            assert engine.steps or scheduler.leases or scheduler.holds, (
+                "work is waiting, but nothing would wake the loop"
+            )
         return all_outputs
 
     def turn_decoder(self):
@@ -389,7 +411,8 @@ class Pools(RuleBasedStateMachine):
 
 def test_nothing_leaks_is_shared_wrongly_or_starves(monkeypatch):
     clock, reached = SimpleNamespace(now=0), Counter()
-    monkeypatch.setattr(leases, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (leases, holds):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     budget = settings(max_examples=80, stateful_step_count=20, suppress_health_check=[HealthCheck.too_slow])
     run_state_machine_as_test(lambda: Pools(clock, reached), settings=budget)
     assert sorted(event for event in MUST_BE_REACHED if not reached[event]) == []

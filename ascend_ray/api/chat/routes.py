@@ -4,6 +4,7 @@ from fastapi import FastAPI, Response
 
 from ascend_ray.api.chat.reply import ChatReply
 from ascend_ray.api.chat.request import ChatRequest
+from ascend_ray.api.common.kv_transfer import offer_prefill, read_kv_transfer
 from ascend_ray.api.common.readers import Readers
 
 
@@ -14,4 +15,8 @@ class ChatRoutes:
 
     async def create_chat_completion(self, body: ChatRequest) -> Response:
         reader = self._readers.of(body)
-        return ChatReply(body, reader.gateway, await reader.generate(body.translate(reader))).response()
+        kv_transfer = read_kv_transfer(reader.gateway, body, "chatcmpl-{request_id}")
+        if offer := offer_prefill(reader.gateway, kv_transfer):
+            return offer
+        generation = await reader.generate(body.translate(reader), kv_transfer)
+        return ChatReply(body, reader.gateway, generation).response()

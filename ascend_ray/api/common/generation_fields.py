@@ -5,7 +5,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, StrictInt
 
 from ascend_ray.api.common.grammar_fields import GrammarFields
-from ascend_ray.api.schemas import Body, EngineBody
+from ascend_ray.api.common.kv_transfer import TransferBody
+from ascend_ray.api.schemas import Body
 from ascend_ray.errors import RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.requests.params import SamplingParams
@@ -39,7 +40,7 @@ class SamplingFields(Body):
     prompt_logprobs: int | None = None
 
 
-class GenerationRequest(GrammarFields, SamplingFields, EngineBody):
+class GenerationRequest(GrammarFields, SamplingFields, TransferBody):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     echo: bool = False

@@ -7,6 +7,7 @@ from ascend_ray.api.common.generation_fields import GenerationRequest
 from ascend_ray.api.http.errors import NotFoundError
 from ascend_ray.api.http.request_ids import current_request_id
 from ascend_ray.errors import RequestError
+from ascend_ray.gateway.connector.params import KVTransferParams
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.requests.generation import Generation
 from ascend_ray.gateway.requests.request import GenerateRequest
@@ -49,8 +50,8 @@ class RequestReader:
     def options(self, body: schemas.EngineBody) -> RequestOptions:
         return self.gateway.inputs.read_options(body.__dict__)
 
-    async def generate(self, request: GenerateRequest) -> Generation:
-        return await self.gateway.generate(request, request_id=current_request_id.get())
+    async def generate(self, request: GenerateRequest, kv_transfer: KVTransferParams | None = None) -> Generation:
+        return await self.gateway.generate(request, request_id=current_request_id.get(), kv_transfer=kv_transfer)
 
 
 def _unknown_inner_fields(body: schemas.Body) -> Iterator[str]:

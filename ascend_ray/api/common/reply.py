@@ -48,7 +48,8 @@ class ChoicesReply(ABC):
         yield encode_events([usage] * self._stream_options.include_usage) + DONE
 
     def _whole(self, choices: list[Json]) -> Json:
-        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        reply = {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage()}
+        return reply | {"kv_transfer_params": params} if (params := self.generation.kv_transfer_params) else reply
 
     def _chunk(self, entry: Json) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": [entry]}

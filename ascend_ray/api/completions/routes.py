@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI, Response
 
+from ascend_ray.api.common.kv_transfer import offer_prefill, read_kv_transfer
 from ascend_ray.api.common.readers import Readers
 from ascend_ray.api.completions.reply import CompletionReply
 from ascend_ray.api.completions.request import CompletionRequest
@@ -14,4 +15,8 @@ class CompletionRoutes:
 
     async def create_completion(self, body: CompletionRequest) -> Response:
         reader = self._readers.of(body)
-        return CompletionReply(body, reader.gateway, await reader.generate(body.translate(reader))).response()
+        kv_transfer = read_kv_transfer(reader.gateway, body, "cmpl-{request_id}-{number}")
+        if offer := offer_prefill(reader.gateway, kv_transfer):
+            return offer
+        generation = await reader.generate(body.translate(reader), kv_transfer)
+        return CompletionReply(body, reader.gateway, generation).response()

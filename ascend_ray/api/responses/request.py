@@ -7,6 +7,7 @@ from pydantic import Field
 from ascend_ray.api import schemas
 from ascend_ray.api.common.generation_fields import read_sampling
 from ascend_ray.api.common.grammar_fields import GrammarFields, JsonSchemaFormat, StructuredOutputs, read_grammar_spec
+from ascend_ray.api.common.kv_transfer import TransferBody
 from ascend_ray.api.common.readers import RequestReader
 from ascend_ray.api.http.errors import Json, parse_body
 from ascend_ray.errors import RequestError
@@ -30,7 +31,7 @@ class ReasoningOptions(schemas.Body):
     effort: str | None = None
 
 
-class ResponsesRequest(schemas.EngineBody):
+class ResponsesRequest(TransferBody):
     input: str | list[dict[str, Any]]
     instructions: str | None = None
     previous_response_id: Annotated[str, Field(max_length=256)] | None = None

@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 from fastapi import FastAPI, Query, Response
 
+from ascend_ray.api.common.kv_transfer import read_kv_transfer
 from ascend_ray.api.common.readers import Readers, RequestReader
 from ascend_ray.api.http.errors import Json, NotFoundError, json_response
 from ascend_ray.api.http.streaming import CancellableResponse, Events
@@ -121,7 +122,8 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
             await finish()
             if response["error"]:
                 raise GenerationError(response["error"]["message"])
-            return json_response(response)
+            params = generation.kv_transfer_params
+            return json_response(response | {"kv_transfer_params": params} if params else response)
 
         if not body.background:
             if body.store:
@@ -161,9 +163,10 @@ def add_response_routes(app: FastAPI, service: Service, readers: Readers) -> Non
 
 async def _start(reader: RequestReader, body: ResponsesRequest, history: list[Json]) -> Generation:
     """With automatic truncation, the oldest turns go until the rest fits."""
+    kv_transfer = read_kv_transfer(reader.gateway, body, "{request_id}")
     while True:
         try:
-            return await reader.generate(body.translate(reader, history))
+            return await reader.generate(body.translate(reader, history), kv_transfer)
         except ContextLengthError:
             turns = [place for place, message in enumerate(history) if message["role"] == "user"]
             if body.truncation != "auto" or len(turns) < 2:

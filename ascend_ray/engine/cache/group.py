@@ -18,6 +18,10 @@ class CacheGroup(ABC):
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """After how many pages, up to `most`, this group could go on."""
 
+    def pages_of_hit(self, sequence: Sequence, hit: int) -> list[int]:
+        """Those of the pool that it would read to go on from there."""
+        return []
+
     def is_ready(self, sequence: Sequence, hit: int, step: Step) -> bool:
         """Whether that hit can be read in `step`, which is being planned."""
         return True

@@ -33,6 +33,10 @@ class Leases:
         return len(self._by_id)
 
     @property
+    def timeout(self) -> float:
+        return self._rules.timeout
+
+    @property
     def holders(self) -> set[str]:
         return set(self._transfer_ids)
 

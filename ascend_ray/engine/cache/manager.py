@@ -130,6 +130,11 @@ class CacheManager:
         for group in self.groups:
             group.withdraw(sequence)
 
+    def pages_for_export(self, sequence: Sequence) -> list[int]:
+        """Those that an export of its prompt would find. That leaves out the last token, and runs at least one."""
+        hit = _common_hit(self.groups, sequence, max(0, sequence.prompt_len - 2) // self._page_size)
+        return [page for group in self.groups for page in group.pages_of_hit(sequence, hit)]
+
     def release(self, sequence: Sequence) -> None:
         for group in self.groups:
             group.release(sequence)
@@ -142,9 +147,9 @@ class CacheManager:
         for sequence in running:
             sequence.publish_len = NEVER
 
-    def check_integrity(self, running: Collection[str]) -> None:
-        """Every page and snapshot is in exactly one place, and only the `running` hold any."""
-        self.pool.check_integrity(page for group in self.groups for page in group.held_pages())
+    def check_integrity(self, running: Collection[str], also_held: Iterable[int] = ()) -> None:
+        """Every page and snapshot is in exactly one place, and only the `running` hold any others."""
+        self.pool.check_integrity([*also_held, *(page for group in self.groups for page in group.held_pages())])
         for group in self.groups:
             group.check_integrity(running)
 

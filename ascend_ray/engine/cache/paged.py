@@ -29,6 +29,10 @@ class FullGroup(CacheGroup):
         """0 if it is not cached."""
         return self._pool.by_name.get((self._number, sequence.hashes[page]), 0)
 
+    def pages_of_hit(self, sequence: Sequence, hit: int) -> list[int]:
+        first = self._spec.first_page(hit * self._page_size, self._page_size)
+        return [self.find(sequence, page) for page in range(first, hit)]
+
     def needed(self, sequence: Sequence, hit: int, start: int) -> int:
         first, length = self._spec.first_page(start, self._page_size), sequence.wanted_len
         idle = self._pool.count_idle(self.find(sequence, page) for page in range(first, hit))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from itertools import chain, islice
 
 from ascend_ray.console import log
+from ascend_ray.engine.cache.holds import Holds
 from ascend_ray.engine.cache.leases import Leases
 from ascend_ray.engine.cache.manager import CacheManager
 from ascend_ray.engine.scheduling.grammars import GrammarTracker
@@ -41,6 +42,7 @@ class Scheduler:
         self.cache = CacheManager(limits, prefix_caching=prefix_caching)
         self.prefixes = self.cache.prefixes
         self.leases = Leases(None, 1) if leases is None else leases
+        self.holds = Holds(self.cache, self.leases.timeout)
         self._grammars = grammars or GrammarTracker()
         self._free_indices = list(reversed(range(limits.max_sequences)))
         self._running: dict[str, Sequence] = {}  # in the order of their admission
@@ -57,7 +59,7 @@ class Scheduler:
             chain(self._policy.waiting(), self._running.values()),
         )
         if not request.grammar or self._grammars.admit(sequence, request.grammar, table, others):
-            self._enqueue(sequence, has_begun=bool(request.generated))
+            self._enqueue(sequence, has_begun=bool(request.generated) or request.is_reread)
 
     def release(self, grammar_id: str) -> None:
         for sequence in self._grammars.release(grammar_id):
@@ -101,6 +103,7 @@ class Scheduler:
     def settle_transfers(self) -> list[SequenceOutput]:
         """An export ends its sequence. An import lets it run or, after any failure, sends it back to be recomputed."""
         outputs = []
+        self.holds.expire()
         for sequence, outcome in self.leases.take_ended():
             self._outputs.stats.transfers.append(outcome)
             if sequence.export:
@@ -199,6 +202,8 @@ class Scheduler:
                 if reason or (taken and not sequence.is_confirmed):
                     self.cache.confirm(sequence)
             if reason:
+                if sequence.request.holds_prompt and reason != "error":
+                    self.holds.take(sequence)
                 self._finish(sequence)
         return outputs
 
@@ -209,7 +214,7 @@ class Scheduler:
     def check_integrity(self) -> None:
         """Raises AssertionError unless every page, snapshot and request index is in exactly one place."""
         running, waiting = self._running.values(), list(self._policy.waiting())
-        self.cache.check_integrity(self._running)
+        self.cache.check_integrity(self._running, self.holds.pages)
         indices = [*self._free_indices, *(each.req_index for each in running)]
         assert sorted(indices) == list(range(self._limits.max_sequences))
         assert (self.running, self._waiting) == (len(running), len(waiting))
@@ -328,8 +333,9 @@ class Scheduler:
         sequence.was_admitted, length = True, sequence.prefill_len
         sequence.unreported_admission = Admission(cached_len, time.monotonic() - sequence.arrival_time)
         self._outputs.admitted.append(sequence.id)
-        self._outputs.stats.prefix_queries += length * self.cache.prefix_caching
-        self._outputs.stats.prefix_hits += cached_len
+        if not sequence.request.is_reread:
+            self._outputs.stats.prefix_queries += length * self.cache.prefix_caching
+            self._outputs.stats.prefix_hits += cached_len
         if request_id := sequence.request.request_id:
             work = "exports" if sequence.export else "imports" if sequence.awaits_cache else "computes"
             own = {"request_id": request_id}

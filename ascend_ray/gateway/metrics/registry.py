@@ -23,6 +23,7 @@ class Metrics:
         self._model_name = model_name
         self._families: dict[str, Counter | Gauge | Histogram] = {}
         self._engines: dict[str, EngineMetrics] = {}
+        self.only_sends = False  # its caches, as a prefill server does
         self.expert_load = ExpertLoad(model_name)
         self.registry.register(self.expert_load)
         self._describe(
@@ -163,7 +164,7 @@ class EngineMetrics:
             lambda place: counter("spec_decode_num_accepted_tokens_per_pos", text, position=str(place))
         )
 
-        self._is_sender = labels[1].startswith("prefill")  # a transfer is counted where it arrives
+        self._is_sender = metrics.only_sends or labels[1].startswith("prefill")  # transfers count where they arrive
         if not self._is_sender:
             name, text = "ascend_ray:kv_transfer_bytes", "Cache and state that came from prefill replicas."
             self._transfer_bytes = {each: counter(name, text, transport=each) for each in ("tcp", "hccl")}

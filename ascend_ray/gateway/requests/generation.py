@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
+from typing import Any
 
 from ascend_ray.errors import EngineError
 from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
@@ -92,6 +93,7 @@ class Generation:
     def __init__(self, choices: list[Choice], request_id: str, isolates_failures: bool) -> None:
         """With `isolates_failures`, a sequence that fails ends its own choice, and otherwise the whole request."""
         self.choices, self.request_id, self.isolates_failures = choices, request_id, isolates_failures
+        self.kv_transfer_params: dict[str, Any] | None = None  # for the proxy to take to a decode server
         self._changed: dict[int, Choice] = {}
         self._unfinished = len(choices)
         self._error: EngineError | None = None

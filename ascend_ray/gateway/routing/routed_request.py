@@ -1,11 +1,13 @@
 """A sequence on its way through the replicas, and which sequences are held to blame when one fails."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from ascend_ray.gateway.routing.exports import Export
 from ascend_ray.gateway.routing.replicas import DPRank
-from ascend_ray.protocol.outputs import TokenLogprobs
+from ascend_ray.protocol.outputs import Admission, TokenLogprobs
 from ascend_ray.protocol.requests import SequenceRequest
 
 
@@ -19,23 +21,19 @@ class RoutedRequest:
     held_since: float = 0.0  # without a target
     is_running: bool = False  # and not just waiting for its cache
     saw_prefill_failure: bool = False
-    prefill: "RemotePrefill | None" = None
+    prefill: Export | None = None
+    # Behind a proxy, until its first output or its end:
+    prefill_server: Callable[[Export], Awaitable[str | None]] | None = None  # carries it out, or says why it could not
+    on_settled: Callable[[DPRank | None, Admission | None], None] | None = None
+
+    def settle(self, admission: Admission | None = None) -> None:
+        on_settled, self.on_settled, self.prefill_server = self.on_settled, None, None
+        if on_settled:
+            on_settled(self.target, admission)
 
     def continuation(self) -> SequenceRequest:
         """Sampling is a function of the seed and the position, so this is all that another replica needs."""
         return structs.replace(self.request, generated=list(self.token_ids), prompt_scores=len(self.prompt_scores))
-
-
-@dataclass(eq=False, slots=True)
-class RemotePrefill:
-    """A prefill replica's part in a request."""
-
-    routed: RoutedRequest
-    request: SequenceRequest  # whose id is the transfer's id
-    target: DPRank | None = None
-    is_running: bool = False
-    cached_tokens: int = 0
-    prompt_scores: list[TokenLogprobs] = field(default_factory=list)  # of use only if the decoder takes the cache
 
 
 def find_culprits(present: list[RoutedRequest], engine: str) -> list[RoutedRequest]:

@@ -16,6 +16,7 @@ from ascend_ray.errors import EngineError, OverloadedError
 from ascend_ray.gateway.grammars.builder import GrammarBuilder
 from ascend_ray.gateway.metrics.registry import Metrics
 from ascend_ray.gateway.routing.control import ControlCalls
+from ascend_ray.gateway.routing.exports import Export, Exports
 from ascend_ray.gateway.routing.policy import Routing
 from ascend_ray.gateway.routing.remote_prefill import RemotePrefills
 from ascend_ray.gateway.routing.replicas import DPRank, Replica
@@ -57,9 +58,9 @@ class Router:
         self._routed: dict[str, RoutedRequest] = {}
         self._held: dict[str, RoutedRequest] = {}
         self._routing = Routing(round_robin=model.queueing.round_robin)
-        self._prefills = RemotePrefills(
-            self._routing, lambda: self.ready("prefill"), self._transfer.timeout if self._transfer else 0
-        )
+        timeout = self._transfer.timeout if self._transfer else 0
+        self._exports = Exports(self._routing, lambda: self.ready(model.pools[0].role), timeout)
+        self._prefills = RemotePrefills(self._exports, timeout)
         self._timer: asyncio.TimerHandle | None = None
         self._crowded: set[DPRank] = set()  # at the previous tick
 
@@ -98,6 +99,14 @@ class Router:
         for replica, own in by_replica.items():
             replica.send(Abort(own))
 
+    def begin_export(self, export: Export) -> None:
+        """For a decoder that is another server."""
+        self._exports.begin(export, time.monotonic())
+        self._keep_ticking()
+
+    def cancel_export(self, export: Export) -> None:
+        self._exports.cancel(export)
+
     def on_event(self, replica: Replica, event: EngineEvent | Reply) -> None:
         if isinstance(event, EngineOutputs):
             self.on_outputs(replica, event)
@@ -135,8 +144,9 @@ class Router:
         target.record(outputs)
         replica.silent_since = now if any(each.load for each in replica.targets) else None
         self._keep_ticking()
+        if self._transfer:
+            self._exports.on_outputs(outputs, now)
         if replica.role == "prefill":
-            self._prefills.on_outputs(outputs, now)
             self._listener.on_outputs(EngineOutputs([], outputs.stats), target.label)
             return
         for sequence_id in outputs.admitted:
@@ -176,10 +186,8 @@ class Router:
             routed.target = target = self._routing.choose(ample or roomy, request, now)
             if (room := target.limits.max_model_len - len(request.prompt)) < sampling.max_tokens:
                 request.sampling = structs.replace(sampling, max_tokens=room)
-            if self._transfer and length >= self._transfer.threshold and not routed.saw_prefill_failure:
-                request.may_import = bool(self._prefills.candidates(length, now))
-                if not request.may_import:
-                    self.wake("prefill")
+            if self._transfer:
+                request.may_import = length >= self._transfer.threshold and self._has_prefill(routed, length, now)
             if request.grammar:
                 target.offer(self._listener.grammars.table)
             target.assign(request)
@@ -190,6 +198,15 @@ class Router:
         if self._held:
             self.wake(self._role)
         self._keep_ticking()
+
+    def _has_prefill(self, routed: RoutedRequest, length: int, now: float) -> bool:
+        if self._role != "decode":
+            return bool(routed.prefill_server)
+        if routed.saw_prefill_failure:
+            return False
+        if not (is_ready := bool(self._exports.candidates(length, now))):
+            self.wake("prefill")
+        return is_ready
 
     def _evacuate(self, replica: Replica, failure: Failure) -> None:
         if not replica.info:
@@ -202,8 +219,9 @@ class Router:
         if not (failure.planned or self.refusal):
             log.error("%s of %s has failed: %s", str(replica).capitalize(), self._model.names[0], failure.message)
             self._listener.metrics.replica_failures.inc()
+        present = self._prefills.computed_on(replica)
+        self._exports.lose(replica)
         if replica.role == "prefill":
-            present = self._prefills.lose(replica)
             if not failure.planned:
                 self._refuse_culprits(present, engine, failure.message)
                 for routed in present:
@@ -238,6 +256,7 @@ class Router:
         self._held.pop(sequence_id, None)
         if routed := self._routed.pop(sequence_id, None):
             self._prefills.cancel(routed)
+            routed.settle()
             if routed.token_ids:
                 self._routing.learn(len(routed.token_ids))
         return routed

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 
 from msgspec import structs
 
-from ascend_ray.config.nodes import Node
+from ascend_ray.config.nodes import TOKEN_VARIABLE, Node
 from ascend_ray.console import configure_logging, log, use_log_format
 from ascend_ray.engine.loop import EngineLoop
 from ascend_ray.engine.server import EngineServer
@@ -18,7 +18,7 @@ from ascend_ray.engine.startup import describe_failure, start_group_engine
 from ascend_ray.engine.supervisor import Supervisor
 from ascend_ray.errors import EngineError, UserError
 from ascend_ray.launch.nodes import processes
-from ascend_ray.launch.nodes.link import TOKEN_VARIABLE, Formed, StartRanks, head_endpoint
+from ascend_ray.launch.nodes.link import Formed, StartRanks, head_endpoint
 from ascend_ray.launch.nodes.offer import Offer
 from ascend_ray.launch.nodes.roster import Entry, Roster
 from ascend_ray.protocol.events import EngineInfo

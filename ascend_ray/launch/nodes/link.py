@@ -9,14 +9,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from ascend_ray.config.nodes import Node
+from ascend_ray.config.nodes import TOKEN_VARIABLE, Node
 from ascend_ray.errors import EngineError
 from ascend_ray.launch.nodes.offer import Offer
 from ascend_ray.protocol.events import Failure
 from ascend_ray.transport import wire
 from ascend_ray.transport.sockets import Endpoint
 
-TOKEN_VARIABLE = "ASCEND_RAY_NODE_TOKEN"
 REMINDER_PERIOD_S = 30.0  # between two lines that say who is awaited
 _HEARTBEAT_S = 5.0
 _SILENCE_S = 30.0

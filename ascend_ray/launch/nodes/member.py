@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import structs
 
-from ascend_ray.config.nodes import Node
+from ascend_ray.config.nodes import TOKEN_VARIABLE, Node
 from ascend_ray.console import log
 from ascend_ray.errors import EngineError, UserError
 from ascend_ray.launch.nodes import link, processes
@@ -206,7 +206,7 @@ def _check_head_address(node: Node) -> None:
 
 def _explain_dial(error: OSError) -> str:
     if isinstance(error, ConnectionError) and not isinstance(error, ConnectionRefusedError):
-        return f"it hangs up, as it does if {link.TOKEN_VARIABLE} differs there"
+        return f"it hangs up, as it does if {TOKEN_VARIABLE} differs there"
     return error.strerror or str(error)
 
 

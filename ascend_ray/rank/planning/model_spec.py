@@ -85,7 +85,9 @@ class ModelSpec:
             model = self.model_type(scope, self.config, max_model_len)
             model.projections = [SmallLinear(scope, each) for each in self.task.projections]
             before = scope.declared.weight_bytes - scope.declared.unread_bytes
+            own_shards = set(scope.declared.shards)
             model.draft_head = self._build_draft_head(model, scope, max_model_len)
+            scope.declared.draft_shards = scope.declared.shards.keys() - own_shards
             scope.declared.unread_bytes = scope.declared.weight_bytes - before  # a plan's floor is that of plain steps
             for cache in scope.declared.state_caches:
                 cache.dtype = self.state_dtype if len(cache.shape) == 3 else None  # the others are convolutions'

@@ -12,6 +12,7 @@ from ascend_ray.backends.base import Backend
 from ascend_ray.checkpoint.loader import Tracker, describe_skipped, load_random_weights, load_weights, match_tensors
 from ascend_ray.console import Stopwatch, progress
 from ascend_ray.errors import UserError
+from ascend_ray.host import network
 from ascend_ray.layers.cache_groups import allocate_pages
 from ascend_ray.models import eagle3
 from ascend_ray.parallel.communicator import Rendezvous
@@ -117,6 +118,7 @@ class RankStartup:
             self.runner.features.all.append(connector)
         return EngineInfo(
             kv_endpoints=[connector.kv_endpoint] if connector and connector.kv_endpoint else [],
+            cache_terms=connector.caches.terms if connector else {},
             limits=self.budget.limits,
             vocab_size=self.model_spec.config.vocab_size,
             device=self.backend.describe_device(),
@@ -167,12 +169,15 @@ class RankStartup:
             return None
         if rules.role == "prefill":
             return KVSender(self._caches, rules, shards, self._mesh.model_parallel_group.index(self._mesh.rank))
-        return KVReceiver(self._caches, rules, self._launch.address or "127.0.0.1")
+        address = self._launch.address or "127.0.0.1"
+        if rules.host is not None and network.is_loopback(address):  # the group is on one host, but the sender is not
+            address = network.reachable_address(rules.host)
+        return KVReceiver(self._caches, rules, address)
 
     @cached_property
     def _caches(self) -> Caches:
         model = fingerprint(self.model_spec, has_weights=self._settings.model.load_format != "dummy")
-        return Caches(self.backend, self._declared.shards, self.budget.limits, self.runner.context.requests, model)
+        return Caches(self.backend, self._declared, self.budget.limits, self.runner.context.requests, model)
 
     @property
     def _dtype_name(self) -> str:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import KeyValueCache, StateCache
 from ascend_ray.checkpoint.tensors import index_tensors
-from ascend_ray.layers.scope import DeclaredCache
+from ascend_ray.layers.scope import Declarations, DeclaredCache
 from ascend_ray.protocol.cache_specs import PagedSpec
 from ascend_ray.protocol.limits import Limits
 from ascend_ray.protocol.transfer import CacheShard
@@ -106,12 +106,14 @@ class _State(GroupForm):
 
 class Caches:
     def __init__(
-        self, backend: Backend, declared: dict[str, DeclaredCache], limits: Limits, requests: RequestTable, model: str
+        self, backend: Backend, declared: Declarations, limits: Limits, requests: RequestTable, model: str
     ) -> None:
-        self.backend, self._declared = backend, declared
+        self.backend, self._declared = backend, declared.shards
         paged = [_Pages(backend, spec, limits.page_size, requests) for spec in limits.paged_groups]
         self.groups: list[GroupForm] = [*paged, _State(backend)]
-        self.shards = {name: _describe(name, each, len(paged)) for name, each in declared.items()}
+        self.shards = {name: _describe(name, each, len(paged)) for name, each in declared.shards.items()}
+        for name in declared.draft_shards:
+            self.shards[name].is_draft = True
         self.terms = {  # peers must agree
             "model": model,
             "dtype": str(backend.dtype),

@@ -52,11 +52,14 @@ class KVReceiver(KVConnector):
 
     def _take(self, channel: Channel, parts: list[Part], piece: KVChunk, transfer: TransferState | None) -> None:
         caches, began = self.caches, time.monotonic()
-        numbers = channel.receive(sum(caches.numbers(parts, piece.blocks)), caches.groups[piece.group].dtype)
+        sent, blank = [part for part in parts if not part.is_blank], [part for part in parts if part.is_blank]
+        numbers = channel.receive(sum(caches.numbers(sent, piece.blocks)), caches.groups[piece.group].dtype)
         if transfer:
             with transfer.lock:
                 if transfer.is_open:
-                    span = range(piece.first_block, piece.first_block + piece.blocks)
-                    caches.write(parts, transfer.blocks(piece.group, span), numbers)
+                    blocks = transfer.blocks(piece.group, range(piece.first_block, piece.first_block + piece.blocks))
+                    caches.write(sent, blocks, numbers)
+                    if zeros := sum(caches.numbers(blank, piece.blocks)):
+                        caches.write(blank, blocks, numbers.new_zeros(zeros))
                     transfer.count(numbers.nbytes, channel.transport, began)
-                    transfer.advance(len(numbers))
+                    transfer.advance(len(numbers) + zeros)

@@ -15,12 +15,14 @@ class Part(Struct, array_like=True):
     source: int
     target: int
     count: int
+    is_blank: bool = False  # no sender has it, so the receiver writes zeros along with this sender's pieces
 
 
 def route(senders: list[list[CacheShard]], receiver: list[CacheShard], turn: int) -> list[list[Part]]:
     """Each sender's parts, which cover the receiver's exactly once. Senders that hold the same take turns."""
     by_name = [{shard.name: shard for shard in shards} for shards in senders]
     parts: list[list[Part]] = [[] for _ in senders]
+    groups: dict[int, int] = {}  # a sender for each
     for number, wanted in enumerate(receiver):
         offers = [
             (sender, *span)
@@ -28,6 +30,10 @@ def route(senders: list[list[CacheShard]], receiver: list[CacheShard], turn: int
             if (held := shards.get(wanted.name)) and (held.group, held.width) == (wanted.group, wanted.width)
             for span in _spans(held)
         ]
+        if wanted.is_draft and not offers and wanted.group in groups:
+            count = sum(stop - start for start, stop in wanted.units)
+            parts[groups[wanted.group]].append(Part(wanted.name, 0, 0, count, is_blank=True))
+            continue
         for units, offset in _spans(wanted):
             unit = units.start
             while unit < units.stop:
@@ -36,6 +42,7 @@ def route(senders: list[list[CacheShard]], receiver: list[CacheShard], turn: int
                 sender, offered, source_offset = holders[(turn + number) % len(holders)]
                 count = min(units.stop, offered.stop) - unit
                 parts[sender].append(Part(wanted.name, unit + source_offset, unit + offset, count))
+                groups[wanted.group] = sender
                 unit += count
     return parts
 

@@ -55,6 +55,8 @@ class KVSender(KVConnector):
     def after_sampling(self, run: RunningStep, hidden: Tensor) -> None:
         """Only now, since a draft head writes into the same pages."""
         for index, start, count in zip(run.step.req_indices, run.starts.tolist(), run.step.counts, strict=True):
+            if index not in self._unsent:  # a prefill server also runs its own clients' sequences
+                continue
             transfer, unsent = self._unsent[index]
             spans = unsent
             if not (is_last := start + count == transfer.length):
@@ -153,11 +155,12 @@ class _Peer:
         for name, ours in self._caches.terms.items():
             if (theirs := welcome.terms.get(name)) != ours:
                 raise EngineError(f"the replicas differ in their {name}: {ours} and {theirs}")
-        self._parts = self._choose(welcome.shards)
+        parts = self._choose(welcome.shards)
+        self._parts = [part for part in parts if not part.is_blank]
         communicator = f"pair/{secrets.token_hex(8)}" if try_hccl and welcome.has_hccl and self._parts else None
         if self._rules.may_use_hccl and not (self._caches.backend.can_pair and welcome.has_hccl):
             log.warning("HCCL needs an NPU at both ends, so caches go to %s by TCP", self._kv_endpoint)
-        channel.say(Manifest(self._parts, communicator))
+        channel.say(Manifest(parts, communicator))
         if communicator:
             try:
                 channel.pair_up(communicator, is_sender=True)
