@@ -4,6 +4,7 @@ Operators are coarse, cut along the fused operators that Ascend offers. They ret
 arguments alone, except for caches. T counts a step's tokens and B its sequences.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Protocol
@@ -60,6 +61,8 @@ class Backend(ABC):
     can_pair = False  # with a device of another engine
     fuses_all_to_all = False  # with the experts' operators, for small steps and on a communicator of its own
     folds_shared_experts = False  # `route` and `experts` take a rule with shared experts
+    longest_integer_side = math.inf  # a larger matrix is loaded as floats
+    count_dtype = torch.int32  # of the experts' load
     has_wide_norm_weights = True  # norms take float32 weights
 
     @abstractmethod
@@ -95,8 +98,15 @@ class Backend(ABC):
     def finish_matrix(self, matrix: Matrix) -> None:  # noqa: B027
         """All its rows have been written, and it will only be multiplied by."""
 
+    def can_tie_head(self, rows: int, columns: int) -> bool:
+        """Whether `linear` is as quick with an embedding table as with a finished copy of it."""
+        return True
+
     def choose_page_size(self, op_specs: Iterable[OpSpec]) -> int:
         return self.default_page_size
+
+    def largest_page_size(self, op_specs: Iterable[OpSpec]) -> int | None:
+        return None
 
     def page_layout(self, cache: PagedCache) -> Hashable:
         """Caches that agree in this can keep their pages in the same tensors."""

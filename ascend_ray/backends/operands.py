@@ -153,7 +153,7 @@ class ExpertRouter:
     matrix: Matrix
     bias: Tensor | None = None  # float32 [experts]; changes the choice, but not the weights
     gains: Tensor | None = None  # float32 [experts]; multiply the weights
-    load: Tensor | None = None  # int32 [experts]; counts the tokens that choose each
+    load: Tensor | None = None  # [experts]; counts the tokens that choose each
 
 
 @dataclass(frozen=True, slots=True)
@@ -198,6 +198,13 @@ class SamplingBatch:
     is_greedy: bool = False
     is_filtered: bool = True
     largest_top_k: int = 0  # 0 unless every row is greedy or has a top_k
+
+
+def upload(values: Tensor, device: torch.device) -> Tensor:
+    """For a few numbers in mid-step. From memory that is not pinned, the host would first wait for all queued work."""
+    if device.type != "npu":
+        return values.to(device)
+    return values.contiguous().pin_memory().to(device, non_blocking=True)
 
 
 class Staging:

@@ -62,16 +62,22 @@ class SmallLinear:
 class Vocabulary:
     """Token ids to hidden states, and hidden states to the logits of this rank's tokens."""
 
-    def __init__(self, scope: Scope, size: int, hidden_size: int, *, embedding: str, head: str | None) -> None:
+    def __init__(
+        self, scope: Scope, size: int, hidden_size: int, *, embedding: str, head: str | None, has_logits: bool = True
+    ) -> None:
         """Without a `head`, the embedding serves as both."""
         self.backend, mesh = scope.backend, scope.mesh
         self.share = scope.share(size, "tokens")
         scope.uses(op_specs.Sample(self.share.size))
         wanted = [(embedding, mesh.is_first_stage), (head or embedding, mesh.is_last_stage)]
-        names = dict.fromkeys(name for name, is_here in wanted if is_here)
+        names = [name for name, is_here in wanted if is_here]
+        is_tied = has_logits and mesh.is_last_stage and not head
+        has_copy = is_tied and not self.backend.can_tie_head(self.share.size, hidden_size)
         tables = [
-            scope.matrix([self.share.rows(name)], Share.all(hidden_size), plain=name == embedding) for name in names
+            scope.matrix([self.share.rows(name)], Share.all(hidden_size), plain=name == embedding)
+            for name in (names if has_copy else dict.fromkeys(names))
         ]
+        scope.declared.multiplied += tables[-1:] if has_copy else []
         if tables:
             self.embedding, self.head = tables[0], tables[-1]
         if len(tables) > mesh.is_last_stage:

@@ -99,8 +99,10 @@ class Scope:
 
     def matrix(self, parts: Sequence[Rows], columns: Share, *, plain: bool = False) -> Matrix:
         """One matrix with the weights of `parts`, one below the other. A `plain` one is not only multiplied by."""
-        scheme = None if plain else self.scheme({part.name: None for part in parts}, columns)
-        matrix = self._new_matrix(sum(len(part.taken) for part in parts), columns.size, None, scheme)
+        rows = sum(len(part.taken) for part in parts)
+        takes_floats = plain or max(rows, columns.size) > self.backend.longest_integer_side
+        scheme = None if takes_floats else self.scheme({part.name: None for part in parts}, columns)
+        matrix = self._new_matrix(rows, columns.size, None, scheme)
         self.declared.multiplied += [] if plain else [matrix]
         if scheme:
             self.uses(IntegerProduct(matrix.rows, matrix.columns, scheme))
@@ -161,7 +163,7 @@ class Scope:
     def expert_load(self, experts: int) -> Tensor | None:
         self.declared.has_experts = True
         if self.mesh.expert_parallel and self.declared.expert_load is None:
-            self.declared.expert_load = torch.zeros(experts, dtype=torch.int32, device=self.backend.device)
+            self.declared.expert_load = torch.zeros(experts, dtype=self.backend.count_dtype, device=self.backend.device)
         return self.declared.expert_load
 
     def uses(self, spec: OpSpec) -> None:

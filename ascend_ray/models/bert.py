@@ -71,7 +71,9 @@ class Bert(Model):
     def __init__(self, scope: Scope, config: BertConfig, max_model_len: int) -> None:
         super().__init__(scope, config, max_model_len)
         tables, size = scope / "embeddings", config.hidden_size
-        self.vocabulary = Vocabulary(tables, config.vocab_size, size, embedding="word_embeddings", head=None)
+        self.vocabulary = Vocabulary(
+            tables, config.vocab_size, size, embedding="word_embeddings", head=None, has_logits=False
+        )
         self.positions, self.types = (
             tables.matrix([Rows.all(f"{name}_embeddings", count)], Share.all(size), plain=True)
             for name, count in (("position", config.max_position_embeddings), ("token_type", config.type_vocab_size))

@@ -37,10 +37,11 @@ def test_a_report_can_name_each_case():
     [
         ("a2", CacheShape(128, None), [], "attention"),
         ("a3", CacheShape(128, None), ["attention"], "attention_by_sequence"),
-        ("a2", CacheShape(64, None), [], "attention_by_sequence"),
-        ("a2", CacheShape(64, None), ["attention_by_sequence"], "portable"),
+        ("a2", CacheShape(64, None), [], "attention"),
+        ("a2", CacheShape(512, None), [], "attention_by_sequence"),
+        ("a2", CacheShape(512, None), ["attention_by_sequence"], "portable"),
         ("a2", CacheShape(128, 4096), ["attention"], "window_attention"),
-        ("a2", CacheShape(64, 4096), [], "window_attention_by_sequence"),
+        ("a2", CacheShape(72, 4096), [], "window_attention_by_sequence"),
         ("310p", CacheShape(128, 4096), [], "portable"),
     ],
 )

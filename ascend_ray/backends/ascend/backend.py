@@ -71,17 +71,25 @@ class AscendBackend(AscendDevice):
         super().write_rows(matrix.upright(), first_row, rows.to(self.dtype))
 
     def finish_matrix(self, matrix: Matrix) -> None:
-        if not matrix.scheme:
-            self.forms.choose(products.FLOAT_WEIGHTS, (matrix.rows, matrix.columns)).run(self, matrix)
-        elif matrix.data.dim() == 3:
+        if matrix.data.dim() == 3:
             self.forms.choose(products.GROUPED_PRODUCT, matrix.scheme).lay_out(self, matrix)
-        else:
+        elif matrix.scheme:
             self.forms.choose(products.INTEGER_LINEAR, matrix.scheme).lay_out(self, matrix)
+        else:
+            products.lay_out_floats(self, matrix)
+
+    def can_tie_head(self, rows: int, columns: int) -> bool:
+        """A 310P would tile the whole table anew in every step."""
+        return self.forms.choose(products.FLOAT_WEIGHTS, (rows, columns)) is products.FLOAT_WEIGHTS.last_resort
 
     def choose_page_size(self, op_specs: Iterable[OpSpec]) -> int:
+        return self.largest_page_size(op_specs) or self.default_page_size
+
+    def largest_page_size(self, op_specs: Iterable[OpSpec]) -> int | None:
+        if not (largest := self.card.traits.largest_page):
+            return None
         widest = max((spec.size for spec in op_specs if isinstance(spec, Heads)), default=1)
-        largest = self.card.traits.largest_page
-        return 64 if largest and widest * self.default_page_size > largest else self.default_page_size
+        return 64 if widest * self.default_page_size > largest else self.default_page_size
 
     def allocate_pages(self, caches: Sequence[PagedCache], num_pages: int, page_size: int) -> None:
         """Zeroed, because a kernel may multiply the unused part of a page by a weight of zero."""
@@ -165,7 +173,8 @@ class AscendBackend(AscendDevice):
         if not batch.is_decode or batch.query_len > 1:
             return super().causal_conv(x, taps, cache, batch)
         history = torch.cat([cache.slots.index_select(0, batch.state_slots), x[:, None]], dim=1)
-        cache.slots[batch.state_slots] = history[:, 1:]
+        slots = self.once_a_step(("state slots", batch.micro_batch), batch.state_slots, Tensor.long)
+        cache.slots.index_copy_(0, slots, history[:, 1:])
         return functional.silu((history * taps).sum(dim=1))
 
     def cache_rows(self, parts: Sequence[Tensor], cache: RowCache, batch: Batch) -> None:
@@ -228,7 +237,12 @@ class AscendBackend(AscendDevice):
         form = self.forms.choose(routing.ROUTING, rule) if router.gains is None else routing.ROUTING.last_resort
         ids, weights = form.run(self, logits[:, : rule.experts], router)
         if router.load is not None:
-            is_real = batch.state_slots.clamp(max=1) if batch.is_decode else torch.ones_like(batch.positions)
+            slots = batch.state_slots
+            is_real = self.once_a_step(
+                ("real rows", batch.micro_batch),
+                slots,
+                lambda _: (slots.clamp(max=1) if batch.is_decode else torch.ones_like(batch.positions)).float(),
+            )
             router.load.index_add_(0, ids.flatten(), is_real[:, None].expand_as(ids).flatten())
         if not rule.shared:
             return ids, weights

@@ -33,6 +33,8 @@ class AscendDevice(PortableBackend):
     fuses_all_to_all = True
     folds_shared_experts = True
     has_wide_norm_weights = False
+    count_dtype = torch.float32  # a 310P scatters integers on its AI CPU
+    longest_integer_side = 65535
 
     def __init__(self, card: Card, dtype: torch.dtype, forms: Selection) -> None:
         super().__init__(dtype)
@@ -40,6 +42,7 @@ class AscendDevice(PortableBackend):
         self.default_step_tokens, self.cache_share = card.traits.step_tokens, card.traits.cache_share
         self.forms = forms
         self._constants: dict[Hashable, Tensor] = {}
+        self._of_step: dict[Hashable, tuple[Tensor, Tensor]] = {}
         self.graphs, self.copies = Graphs(card), Copies(card)
 
     def describe_device(self) -> str:
@@ -73,6 +76,17 @@ class AscendDevice(PortableBackend):
         pairs = ((c.keys, c.values) if isinstance(c, KeyValueCache) else (c.rows, c.rotary_rows) for c in caches)
         return list({id(tensor): tensor for pair in pairs for tensor in pair if tensor is not None}.values())
 
+    def word(self, value: int) -> Tensor:
+        """An int32. Beside a plain number, `&` and `//` would work in int64, which the 310P's cores lack."""
+        return self.constant(("word", value), lambda: torch.full((1,), value, dtype=torch.int32, device=self.device))
+
+    def once_a_step(self, key: Hashable, source: Tensor, make: Callable[[Tensor], Tensor]) -> Tensor:
+        """For what every layer derives from `source`, a tensor of the batch. Each step has views of its own."""
+        key = key, self.graphs.is_capturing
+        if (known := self._of_step.get(key)) is None or known[0] is not source:
+            known = self._of_step[key] = source, make(source)
+        return known[1]
+
     # Copies
 
     def staging(self, size: int) -> Staging:
@@ -95,4 +109,7 @@ class AscendDevice(PortableBackend):
         return self.graphs.sizes(max_sequences, graphs_each, self.comms.count, wanted)
 
     def capture(self, step: Callable[[], tuple[Tensor, ...]]) -> Graph:
-        return self.graphs.capture(step)
+        try:
+            return self.graphs.capture(step)
+        finally:
+            self._of_step.clear()  # another graph must not rely on this one's work

@@ -28,6 +28,8 @@ class HcclCommunicator(Communicator):
     def __init__(self, rendezvous: Rendezvous, card: Card, *, for_mc2: bool = False) -> None:
         """MC2 may go by HCCL_BUFFSIZE whatever its group has. So that is its size, and the others are told theirs."""
         self.size, self.rank, self.chip = rendezvous.size, rendezvous.rank, card.chip
+        if card.chip == "310p" and not rendezvous.on_one_host:
+            raise UserError("HCCL joins 310P chips only within one host; give each host replicas of its own")
         self.buffer_mb = hccl_host.buffer_mb(os.environ if for_mc2 else npu_host.users_variables())
         self.wants_hierarchy = hccl_host.wants_hierarchy()
         if for_mc2:
@@ -44,14 +46,22 @@ class HcclCommunicator(Communicator):
         return _after(self._group._allgather_base(out, x.contiguous()), out)
 
     def send(self, x: Tensor) -> Callable[[], object]:
-        return _after(self._group.send([copy := x.clone()], 1, 0), copy)
+        """The 310P has no send and receive, so there the pair gathers."""
+        copy = x.clone()
+        return self.all_gather(copy) if self.chip == "310p" else _after(self._group.send([copy], 1, 0), copy)
 
     def receive(self, out: Tensor) -> None:
-        self._group.recv([out], 0, 0).wait()
+        if self.chip == "310p":
+            out.copy_(self.all_gather(out)()[: len(out)])
+        else:
+            self._group.recv([out], 0, 0).wait()
 
 
 class HcclPair:
     def __init__(self, rendezvous: Rendezvous, card: Card) -> None:
+        # Communicators take their streams in turn from a pool of 32, so a pair would come to share one with the steps.
+        # Those have been made by now. This is read for each new one, and picks another pool.
+        npu_host.add_default("TORCH_HCCL_HIGH_PRIORITY", "1")
         mode = _AI_CPU_MODE if card.chip == "a3" else _HOST_MODE
         config = {"hccl_buffer_size": _PAIR_BUFFER_MB, "hccl_op_expansion_mode": mode}
         self._group, self._store = _open_group(rendezvous, card, config)

@@ -6,7 +6,17 @@ It shows that calls are well formed and agree with our reading of those. It says
 import threading
 from types import ModuleType
 
-from ascend_ray.backends.emulator import faults, graphs, hccl, kernels, placeholders, registry, runtime, streams
+from ascend_ray.backends.emulator import (
+    faults,
+    graphs,
+    hccl,
+    kernels,
+    placeholders,
+    registry,
+    runtime,
+    slow_paths,
+    streams,
+)
 from ascend_ray.backends.emulator.device import SOC_VERSIONS, Chip, device
 from ascend_ray.backends.emulator.launch_queue import queue
 from ascend_ray.errors import UserError
@@ -37,5 +47,6 @@ def reset() -> None:
     """Undo what only a new process would on a card: a dead launch queue, options, and this thread's captures."""
     device.allow_internal_format = True
     queue.revive()
+    slow_paths.taken.clear()
     streams.reset()
     graphs.reset()

@@ -1,7 +1,8 @@
 """Which chip this process is emulating."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
+from weakref import WeakSet
 
 Chip = Literal["a2", "310p"]
 SOC_VERSIONS: dict[Chip, int] = {"a2": 220, "310p": 202}
@@ -12,6 +13,7 @@ class Device:
     chip: Chip = "a2"
     strict: bool = False
     allow_internal_format: bool = True
+    tiled: WeakSet[object] = field(default_factory=WeakSet)  # the storages in the NZ format
     is_open: bool = False  # until a device is set, kernels also take host tensors, for their own tests
 
 

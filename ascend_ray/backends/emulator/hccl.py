@@ -29,7 +29,8 @@ _DEFAULT_BUFFER_MB = 200
 _AIV_MODE = 3
 _FIRST_PORT = 60000
 busy_ports: set[int] = set()  # stands for the host's, so that no real one is taken
-_serials = itertools.count()
+_STREAMS_IN_A_POOL = 32
+_serials, _streams_taken = itertools.count(), (itertools.count(), itertools.count())
 _communicators: "weakref.WeakValueDictionary[str, ProcessGroupHCCL]" = weakref.WeakValueDictionary()
 
 
@@ -189,6 +190,9 @@ class ProcessGroupHCCL:
             if self.rank() == 0:
                 self._store.set(name, b"root")
             require(self.rank() == 0 or self._store.get(name) == b"root", "HCCL: the store changed a value")
+        # getNPUStreamByCurrentType, which ignores the options' is_high_priority_stream
+        pool = os.environ.get("TORCH_HCCL_HIGH_PRIORITY") == "1"
+        self.stream = pool, next(_streams_taken[pool]) % _STREAMS_IN_A_POOL
         self._variable_mb = int(os.environ.get("HCCL_BUFFSIZE", _DEFAULT_BUFFER_MB))
         self._buffer_mb = self.options.hccl_config.get("hccl_buffer_size", self._variable_mb)
         self._made.add(key)
@@ -200,6 +204,8 @@ class ProcessGroupHCCL:
     def _accept(
         self, tensors: list[Tensor], dtypes: tuple[torch.dtype, ...] = _MOVABLE, peer: int | None = None
     ) -> list[Tensor]:
+        # CANN's HcclSend.md and HcclRecv.md
+        require(peer is None or device.chip != "310p", "HCCL: the 310P has no send and recv")
         self._dedicate("collectives")
         self._make_communicator(peer)
         # getNPUStreamByCurrentType gives it a stream of the first caller's kind. Between the two kinds, syncStreams'

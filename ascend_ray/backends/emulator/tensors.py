@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ascend_ray.backends.emulator import graphs, memory, streams
+from ascend_ray.backends.emulator import graphs, memory, slow_paths, streams
 from ascend_ray.backends.emulator.device import device
 from ascend_ray.backends.emulator.memory import Allocation
 from ascend_ray.backends.emulator.meta import to_meta
@@ -21,6 +21,8 @@ _FACTORIES = (
     *("empty", "empty_strided", "zeros", "ones", "full", "scalar_tensor", "arange", "linspace", "eye"),
     *("rand", "randn", "randint", "randperm", "_to_copy"),
 )
+# A 310P computes these in float16 (IsAllowFP32ToFP16 in torch_npu's framework/interface/EnvVariables.cpp).
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.matmul.default)
 _META_TYPE, _NPU_TYPE = 14, 20  # in c10::DeviceType
 _libraries: dict[str, torch.library.Library] = {}
 
@@ -90,6 +92,8 @@ def dispatch(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _move(*args, **kwargs)
     if operator is aten.copy_.default and type(args[0]) is not type(args[1]) and args[1].dim() + args[0].is_cpu:
         return _copy(*args, **kwargs)
+    if device.chip == "310p" and operator in _PRODUCTS and args[0].dtype == torch.float32:
+        return dispatch(operator, *(x.half() for x in args), **kwargs).float()
 
     call = _Operands(traits, args, kwargs)
     timeline = streams.thread.timeline
@@ -101,7 +105,11 @@ def dispatch(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
             tensor.allocation.use(timeline, operator)
         for tensor in call.written:
             tensor.allocation.overwrite(operator)
+        if operator.namespace == "aten":
+            slow_paths.note_plain(traits.name, call.args)
         if makes_host_wait(operator, args, kwargs):
+            if traits.takes_indices:
+                slow_paths.taken.add(slow_paths.BLOCKING_UPLOAD)
             timeline.synchronize(operator)
         is_launched = operator is aten._local_scalar_dense.default or timeline.launch(traits.name)
     if (recording := graphs.current_recording()) or graphs.open_group():
@@ -224,6 +232,8 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not card.numel():
         return target
     if not (non_blocking and memory.is_pinned(host) and host.is_contiguous()):
+        if is_upload:
+            slow_paths.taken.add(slow_paths.BLOCKING_UPLOAD)
         timeline.synchronize("A copy between host and card")
         card.allocation.use(timeline, "A copy")
         card.contents.copy_(host) if is_upload else host.copy_(card.contents)

@@ -20,8 +20,13 @@ def rotate(x: Tensor, cos_sin: Tensor) -> Tensor:
 
 
 def write_cache(cache: KeyValueCache, key: Tensor, value: Tensor, batch: Batch) -> None:
-    cache.keys.flatten(0, 1)[batch.cache_slots] = key.to(cache.keys.dtype)
-    cache.values.flatten(0, 1)[batch.cache_slots] = value.to(cache.values.dtype)
+    put_rows(cache.keys.flatten(0, 1), batch.cache_slots, key)
+    put_rows(cache.values.flatten(0, 1), batch.cache_slots, value)
+
+
+def put_rows(target: Tensor, index: Tensor, rows: Tensor) -> None:
+    """`target[index] = rows`, which a 310P would run on its AI CPU."""
+    target.index_copy_(0, index.long(), rows.to(target.dtype))
 
 
 def prefill(query: Tensor, cache: KeyValueCache, batch: Batch, scale: float) -> Tensor:
@@ -75,7 +80,7 @@ def _visible_pages(cache: KeyValueCache, batch: Batch) -> tuple[Tensor, Tensor]:
         return table, torch.arange(table.shape[1] * page_size, device=table.device) < lengths
     count = min(table.shape[1], -(-(cache.window - 1) // page_size) + 1)
     oldest = lengths - cache.window
-    first_page = (oldest // page_size).clamp(0, table.shape[1] - count)
+    first_page = (oldest // torch.full_like(oldest, page_size)).clamp(0, table.shape[1] - count)  # stays in int32
     places = first_page * page_size + torch.arange(count * page_size, device=table.device)
     pages = table.gather(1, first_page + torch.arange(count, device=table.device))
     return pages, (oldest <= places) & (places < lengths)

@@ -187,7 +187,7 @@ class PortableBackend(Backend):
         return attention.rotate(x, cos_sin[batch.positions])
 
     def cache_rows(self, parts: Sequence[Tensor], cache: RowCache, batch: Batch) -> None:
-        cache.rows.flatten(0, 1)[batch.cache_slots] = torch.cat(list(parts), dim=1).to(self.dtype)
+        attention.put_rows(cache.rows.flatten(0, 1), batch.cache_slots, torch.cat(list(parts), dim=1))
 
     def latent_attention(
         self, query: Tensor, rotary_query: Tensor, cache: RowCache, batch: Batch, scale: float, selected: Tensor | None

@@ -5,12 +5,14 @@ For each token and head, with k and q of unit length:
 """
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ascend_ray.backends.operands import Batch, DeltaGates, StateCache
+from ascend_ray.backends.operands import Batch, DeltaGates, StateCache, upload
+from ascend_ray.backends.portable.attention import put_rows
 
 _CHUNK = 64
 
@@ -46,7 +48,7 @@ def _scan(advance: Callable[..., tuple[Tensor, Tensor]], cache: StateCache, batc
         parts = [advance(states, *(x[:, None] for x in inputs))]
     else:
         parts = [advance(states[i, None], *(x[None, span] for x in inputs)) for i, span in enumerate(batch.spans())]
-    cache.slots[batch.state_slots] = torch.cat([state for _, state in parts]).to(cache.slots.dtype)
+    put_rows(cache.slots, batch.state_slots, torch.cat([state for _, state in parts]))
     return torch.cat([output.flatten(0, 1) for output, _ in parts])
 
 
@@ -57,9 +59,10 @@ def _scan_drafts(
     query_len, tokens = batch.query_len, len(batch.state_slots)
     whole, outputs = tokens - tokens % query_len, []
     states = cache.slots[batch.state_slots[:whole:query_len]]
-    for comm in range(query_len):
-        output, states = advance(states, *(x[comm:whole:query_len, None] for x in inputs))
-        cache.slots[batch.state_slots[comm:whole:query_len]] = states = states.to(cache.slots.dtype)
+    for place in range(query_len):
+        output, states = advance(states, *(x[place:whole:query_len, None] for x in inputs))
+        states = states.to(cache.slots.dtype)
+        put_rows(cache.slots, batch.state_slots[place:whole:query_len], states)
         outputs.append(output)
     joined = torch.cat(outputs, dim=1).flatten(0, 1)
     return torch.cat([joined, joined.new_zeros(tokens - whole, *joined.shape[1:])])
@@ -78,18 +81,38 @@ def _recurrent(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 def _chunked(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Within a chunk, each token's change to the state depends linearly on the earlier ones: one triangular solve."""
-    outputs, state = [], state.float()
-    chunks = (x.split(_CHUNK, dim=2) for x in _heads_first(inputs))
-    for query, key, value, strength, log_decay in zip(*chunks, strict=True):
-        # Summed for each pair of tokens, because a difference of running sums loses weak decays next to strong ones.
-        between = log_decay.expand(-1, -1, -1, key.shape[2]).tril(-1).cumsum(dim=2).exp().tril()
-        since_start = log_decay.cumsum(dim=2).exp()
-        surprise = strength * (value - since_start * (key @ state))
-        overlap = strength * (key @ key.mT) * between
-        changes = torch.linalg.solve_triangular(overlap, surprise, upper=False, unitriangular=True)
-        outputs.append(since_start * (query @ state) + (query @ key.mT * between) @ changes)
-        state = since_start[:, :, -1:] * state + (key.mT * between[:, :, -1:]) @ changes
-    return torch.cat(outputs, dim=2).transpose(1, 2), state
+    tokens, outputs, state = inputs[0].shape[1], [], state.float()
+    size = min(_CHUNK, 1 << (tokens - 1).bit_length())
+    padded = (functional.pad(x, (0, 0, 0, -tokens % size)) for x in _heads_first(inputs))  # zeros change no state
+    query, key, value, strength, log_decay = (x.unflatten(2, (-1, size)).movedim(2, 0) for x in padded)
+    # Summed for each pair of tokens, because a difference of running sums loses weak decays next to strong ones.
+    between = log_decay.expand(*log_decay.shape[:-1], size).tril(-1).cumsum(dim=-2).exp().tril()
+    since_start = log_decay.cumsum(dim=-2).exp()
+    solver = _invert_lower(strength * (key @ key.mT) * between)
+    reads, writes = query @ key.mT * between, key.mT * between[..., -1:, :]
+    for chunk, fading in enumerate(since_start):
+        changes = solver[chunk] @ (strength[chunk] * (value[chunk] - fading * (key[chunk] @ state)))
+        outputs.append(fading * (query[chunk] @ state) + reads[chunk] @ changes)
+        state = fading[:, :, -1:] * state + writes[chunk] @ changes
+    return torch.cat(outputs, dim=2)[:, :, :tokens].transpose(1, 2), state
+
+
+def _invert_lower(matrices: Tensor) -> Tensor:
+    """Of what lies below the diagonal, with ones on it. By products, since a card solves triangles on its AI CPU."""
+    blocks = _blocks(matrices.shape[-1], matrices.device)
+    inverse = blocks[0]
+    for corner in blocks[1:]:
+        inverse = inverse - inverse @ (matrices * corner) @ inverse
+    return inverse.expand_as(matrices)
+
+
+@cache
+def _blocks(size: int, device: torch.device) -> Tensor:
+    """The diagonal, and then the lower left quarters of its blocks of 2, 4 ... `size` rows."""
+    places = torch.arange(size)
+    differing = places[:, None] ^ places
+    corners = ((differing >> level == 1).tril() for level in range(size.bit_length() - 1))
+    return upload(torch.stack([differing == 0, *corners]).float(), device)
 
 
 def _heads_first(inputs: tuple[Tensor, ...]) -> list[Tensor]:

@@ -32,10 +32,10 @@ def select_tokens(query: Tensor, head_weights: Tensor, cache: RowCache, batch: B
     for tokens, rows, visible in _contexts(cache, batch, heads=query.shape[1]):
         merits = (head_weights[tokens, None].float() @ (query[tokens].float() @ rows.mT).relu()).squeeze(1)
         order = merits.nan_to_num().masked_fill(~visible, -torch.inf).sort(descending=True, stable=True).indices
-        best = order[:, :count].sort().values  # invisible positions are the highest, so they come last
-        outputs.append(
-            functional.pad(best.masked_fill(~visible.gather(1, best), -1), (0, count - best.shape[1]), value=-1)
-        )
+        # Invisible positions are the highest, so they come last. A card's cores sort only floats.
+        best = order[:, :count].float().sort().values
+        best = best.masked_fill(best >= visible.sum(dim=1, keepdim=True), -1)
+        outputs.append(functional.pad(best, (0, count - best.shape[1]), value=-1))
     return torch.cat(outputs).int()
 
 

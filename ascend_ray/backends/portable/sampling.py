@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import NOT_FINITE
-from ascend_ray.backends.operands import SamplingBatch
+from ascend_ray.backends.operands import SamplingBatch, upload
 
 _WORD = 0xFFFFFFFF
 
@@ -29,7 +29,7 @@ def draw(logits: Tensor, params: SamplingBatch, hashes: Tensor, *, is_filtered: 
     # Unlikely tokens win on small uniforms, which float32 resolves finely; hence log1p.
     uniform = ((hashes.float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     drawn = (kept - (-torch.log1p(-uniform)).log()).argmax(dim=-1)
-    return torch.where(greedy, likeliest, drawn).masked_fill(~peak.isfinite(), NOT_FINITE).int()
+    return torch.where(greedy, likeliest, drawn).int().masked_fill(~peak.isfinite(), NOT_FINITE)
 
 
 def _floor(scaled: Tensor, params: SamplingBatch) -> Tensor:
@@ -62,9 +62,9 @@ def _mix(x: Tensor) -> Tensor:
 def ban_tokens(logits: Tensor, rows: Tensor, allowed: Tensor, first_id: int) -> None:
     """Only bits travel to the device, which spreads them out."""
     width, device = logits.shape[1], logits.device
-    own = allowed.view(torch.uint8)[:, first_id // 8 : -(-(first_id + width) // 8)].to(device)
+    own = upload(allowed.view(torch.uint8)[:, first_id // 8 : -(-(first_id + width) // 8)], device)
     offsets = _offsets_by_byte(device).index_select(0, own.flatten().int()).view(len(own), -1)
-    logits.index_add_(0, rows.to(device), offsets[:, first_id % 8 :][:, :width])
+    logits.index_add_(0, upload(rows, device), offsets[:, first_id % 8 :][:, :width])
 
 
 @cache

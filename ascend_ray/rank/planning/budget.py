@@ -97,6 +97,8 @@ def make_budget(
     page_size = settings.cache.block_size or meta_backend.choose_page_size(declared.op_specs)
     if page_size % meta_backend.page_size_multiple:
         raise UserError(f"--block-size must be a multiple of {meta_backend.page_size_multiple} on {meta_backend.name}")
+    if (largest := meta_backend.largest_page_size(declared.op_specs)) and page_size > largest:
+        raise UserError(f"this chip's attention takes a --block-size of at most {largest} for this model; leave it out")
     config, wanted_len = model_spec.config, model_spec.wanted_len
     step_tokens = settings.scheduler.max_num_batched_tokens or max(
         meta_backend.default_step_tokens, settings.scheduler.max_num_seqs

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ascend_ray.backends.operands import upload
 from ascend_ray.protocol.requests import Sampling
 from ascend_ray.protocol.steps import NewRequest
 
@@ -86,8 +87,8 @@ def apply_edits(logits: Tensor, edits: Iterable[tuple[int, LogitEdits]], first_i
         is_here = (first_id <= ids) & (ids < first_id + width)
         places.append(ids[is_here] + (row * width - first_id))
         tables.append(table[:, is_here])
-    index = torch.from_numpy(np.concatenate(places)).to(logits.device)
-    bias, repetition, penalty = torch.from_numpy(np.concatenate(tables, axis=1)).to(logits.device)
+    index = upload(torch.from_numpy(np.concatenate(places)), logits.device)
+    bias, repetition, penalty = upload(torch.from_numpy(np.concatenate(tables, axis=1)), logits.device)
     values = logits.view(-1)[index] + bias
     values = torch.where(values > 0, values / repetition, values * repetition).clamp(-_LARGEST, _LARGEST)
     logits.view(-1)[index] = values - penalty

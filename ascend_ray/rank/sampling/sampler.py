@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import NOT_FINITE, Backend
-from ascend_ray.backends.operands import Readback, SamplingBatch
+from ascend_ray.backends.operands import Readback, SamplingBatch, upload
 from ascend_ray.protocol.outputs import TokenLogprobs
 from ascend_ray.protocol.steps import NewRequest
 from ascend_ray.rank.sampling.logit_edits import LogitEdits, apply_edits
@@ -79,7 +79,8 @@ class Sampler:
         if self._alternatives:
             rows = enumerate(req_indices.tolist())
             alternatives = {row: self._alternatives[index] for row, index in rows if index in self._alternatives}
-            unedited = self._vocabulary.whole(logits[list(alternatives)]) if alternatives else None
+        if alternatives:
+            unedited = self._vocabulary.whole(logits[upload(torch.tensor([*alternatives]), logits.device)])
         if self._edits:
             edits = [
                 (row, self._edits[index]) for row, index in enumerate(req_indices.tolist()) if index in self._edits
@@ -158,7 +159,7 @@ def _edits_after_drafts(edits: list[tuple[int, LogitEdits]], drafts: Ints) -> li
 def score_tokens(logits: Tensor, token_ids: list[int], alternatives: list[int]) -> list[TokenLogprobs]:
     """Score one token in each row, along with that row's number of likeliest `alternatives`."""
     logprobs = logits.log_softmax(dim=-1).clamp_(min=_LOWEST_LOGPROB)
-    chosen = logprobs.gather(1, torch.tensor(token_ids, device=logits.device)[:, None])
+    chosen = logprobs.gather(1, upload(torch.tensor(token_ids), logits.device)[:, None])
     ranks = (logprobs > chosen).sum(dim=-1) + 1
     top = logprobs.topk(max(alternatives), dim=-1)
     columns = (chosen[:, 0].tolist(), ranks.tolist(), top.indices.tolist(), top.values.tolist(), alternatives)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ascend_ray.backends.operands import upload
+from ascend_ray.backends.portable.attention import put_rows
 from ascend_ray.config.engine import Speculation
 from ascend_ray.models.decoder import DraftHead
 from ascend_ray.rank.step.batch import ForwardBatch, RunningStep
@@ -82,12 +84,12 @@ class HeadDrafter(Drafter):
         states = self.forward.run(batch)[0]
         if tokens:
             last_kept = offsets[::rows_each] + requests.cached_len[run.req_indices] - run.starts - 1
-            self._latest[run.step.req_indices] = states[last_kept.tolist()]
+            put_rows(self._latest, self._upload(run.req_indices), states[self._upload(last_kept)])
 
     def propose(self, req_indices: Ints, num_draft_tokens: int, dp_sequences: int) -> Ints:
         size = len(req_indices)
         drafts, ones = np.zeros((size, num_draft_tokens), np.int32), np.ones_like(req_indices)
-        states, lengths = self._latest[req_indices.tolist()], self._requests.length[req_indices]
+        states, lengths = self._latest[self._upload(req_indices)], self._requests.length[req_indices]
         for place in range(num_draft_tokens):
             if place:
                 token_ids = self._upload(drafts[:, place - 1])
@@ -98,5 +100,5 @@ class HeadDrafter(Drafter):
                 drafts[:, place] = self._sampler.guess(logits, req_indices, lengths + place, self._head.token_ids)
         return drafts
 
-    def _upload(self, token_ids: Ints) -> Tensor:
-        return torch.from_numpy(token_ids.astype(np.int32)).to(self._device)
+    def _upload(self, values: Ints) -> Tensor:
+        return upload(torch.from_numpy(values.astype(np.int32)), self._device)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ascend_ray.backends.operands import upload
 from ascend_ray.layers.scope import Declarations
 from ascend_ray.protocol.steps import Step, StepResult
 from ascend_ray.rank.step.batch import ForwardBatch, RunningStep
@@ -84,7 +85,7 @@ class Runner:
             return None
         if self._model.backend.is_asynchronous and self._steps_unread < _STEPS_PER_LOAD_READ:
             return None
-        load: list[int] = self._expert_load.tolist()
+        load: list[int] = self._expert_load.int().tolist()
         self._expert_load.zero_()
         self._steps_unread = 0
         return load
@@ -127,7 +128,7 @@ class Runner:
         if not (rows.size and self._samples):
             return
         if logits is None or rows.size < req_indices.size:
-            logits = self._model.logits(hidden[torch.from_numpy(counts.cumsum()[rows] - 1)])
+            logits = self._model.logits(hidden[upload(torch.from_numpy(counts.cumsum()[rows] - 1), hidden.device)])
             req_indices, ends = req_indices[rows], ends[rows]
         elif logits.shape[0] > rows.size:
             logits = logits[: rows.size]

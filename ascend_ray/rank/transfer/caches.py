@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.base import Backend
-from ascend_ray.backends.operands import KeyValueCache, StateCache
+from ascend_ray.backends.operands import KeyValueCache, StateCache, upload
 from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.layers.scope import Declarations, DeclaredCache
 from ascend_ray.protocol.cache_specs import PagedSpec
@@ -77,7 +77,7 @@ class _Pages(GroupForm):
 
     def _pages(self, blocks: Blocks) -> Tensor:
         pages = self._requests.pages[blocks.group, blocks.req_index, blocks.span.start : blocks.span.stop]
-        return torch.tensor(pages.tolist(), dtype=torch.int64, device=self._backend.device)
+        return upload(torch.from_numpy(pages).long(), self._backend.device)
 
 
 class _State(GroupForm):

@@ -48,7 +48,9 @@ def test_rotary_forms_multiply_by_a_complex_number(npu):
     part = query[..., :32].contiguous()
     turned = torch.complex(*part.float().chunk(2, -1)) * turn
     expected = torch.cat([turned.real, turned.imag], -1)
-    rotated = npu.npu_mrope(positions, query.flatten(1), query[:, 0], cache, 64)[0].view(3, 2, 64)
+    rotated = npu.npu_mrope(positions, query.flatten(1), query[:, 0], cache, 64, mrope_section=[0, 0, 0])[0].view(
+        3, 2, 64
+    )
     close(rotated, torch.cat([expected, query[..., 32:]], -1))
     close(npu.npu_rotary_mul(part, turn.real.repeat(1, 1, 2).half(), turn.imag.repeat(1, 1, 2).half()), expected)
     pairs = torch.view_as_real(torch.view_as_complex(part.float().view(3, 2, 16, 2)) * turn).flatten(2)
@@ -223,7 +225,7 @@ def mixture_case():
     return rand(3, 32, dtype=FP16), ints([0, 3], [2, 1], [3, 2]), torch.rand(3, 2), rand(4, 32, 16, dtype=FP16)
 
 
-@pytest.mark.parametrize(("chip", "first", "list_type"), [("a2", 0, 1), ("a2", 2, 1), ("310p", 2, 0)])
+@pytest.mark.parametrize(("chip", "first", "list_type"), [("a2", 0, 1), ("a2", 2, 1), ("310p", 0, 0)])
 def test_experts(npu, chip, first, list_type):
     emulator.install(chip)
     x, ids, probs, weight = mixture_case()
@@ -297,12 +299,39 @@ def test_strict_mode_refuses_what_is_undocumented(npu, use):
         call()
 
 
+def mrope(npu, positions=None, query=None, width=64, **options):
+    positions, query = ints(0, 0).long() if positions is None else positions, rand(2, 64) if query is None else query
+    return npu.npu_mrope(positions, query, rand(2, 64), rand(1, width), 64, **{"mrope_section": [0, 0, 0]} | options)
+
+
+def ones(*shape):
+    return torch.ones(shape, dtype=torch.int8)
+
+
+def chunk_in_a_long_block(npu):
+    cache, query = npu.empty_with_format(size=(1, 1, 256, 16), dtype=FP16, acl_format=29), rand(2, 1, 16).half()
+    where = ints([0]), ints(2), MASK.half() * -10000, ints(2)
+    npu._npu_paged_attention_splitfuse_v2(query, cache, cache, *where, 1, 1, 0.1, out=query.clone())
+
+
 @pytest.mark.parametrize(
     ("chip", "call", "message"),
     [
         ("a2", lambda npu: npu.npu_rms_norm(rand(2, 8), rand(8).float()), "gamma must be"),
         ("a2", lambda npu: npu.npu_top_k_top_p(rand(1, 2000), None, ints(1025)), "k must lie"),
-        ("a2", lambda npu: npu.npu_mrope(ints(0), rand(1, 64), rand(1, 64), rand(1, 16), 64), "multiples of 32"),
+        ("a2", lambda npu: mrope(npu, width=16), "multiples of 32"),
+        ("a2", lambda npu: mrope(npu, positions=ints(0, 0)), "positions must be torch.int64"),
+        ("a2", lambda npu: mrope(npu, mrope_section=None), "freed memory"),
+        ("a2", lambda npu: mrope(npu, rotary_mode="interleaved"), "half or interleave"),
+        ("a2", lambda npu: mrope(npu, query=rand(2, 72)[:, :64]), "32 bytes apart"),
+        ("a2", lambda npu: npu.npu_weight_quant_batchmatmul(rand(1, 1), ones(1, 65536), rand(1, 65536)), "below 65536"),
+        ("310p", lambda npu: mixture(npu, *mixture_case(), 2, 4), "ignores active_expert_range"),
+        (
+            "310p",
+            lambda npu: npu.npu_moe_init_routing_v2(rand(1, 48).half(), ints([0]), expert_num=1),
+            "multiple of 32",
+        ),
+        ("310p", chunk_in_a_long_block, "must not exceed 128"),
         ("a2", lambda npu: npu.npu_moe_token_unpermute(rand(2, 8), ints(0, -1)), "must lie"),
         (
             "a2",

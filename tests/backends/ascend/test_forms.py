@@ -12,10 +12,13 @@ from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import open_card
 from ascend_ray.backends.ascend.checks.bench import Bench
 from ascend_ray.backends.ascend.checks.compare import relative_error
+from ascend_ray.backends.ascend.operators import products
 from ascend_ray.backends.ascend.operators.attention import ATTENTION, CacheShape
 from ascend_ray.backends.emulator.kernels import rotary
-from ascend_ray.backends.operands import KeyValueCache
+from ascend_ray.backends.operands import KeyValueCache, RowCache
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.backends.portable.integers import whole_values
+from ascend_ray.checkpoint.schemes import Scheme
 
 PAGE = 128
 
@@ -92,3 +95,48 @@ def test_one_graph_gives_full_and_windowed_layers_their_own_lengths():
         return [bench.run(layers, [(400, 1), (140, 1)], 4)]
 
     assert on_both(AscendBackend(open_card("emulated-a2"), torch.float16), case) < 0.01
+
+
+def test_chunks_that_share_more_pages_than_the_cache_has_take_several_calls():
+    def case(bench):
+        cache = KeyValueCache(1, 64)
+        bench.backend.allocate_pages([cache], 7, PAGE)
+        for stored in (cache.keys, cache.values):
+            stored.copy_(bench.random(*stored.shape))
+        attend = partial(bench.backend.attention, bench.random(15, 2, 64), cache, scale=0.3)
+        return [bench.run(attend, [(2 * PAGE, 3)] * 5, torch.tensor([[0, 1, own] for own in range(2, 7)]))]
+
+    assert on_both(AscendBackend(open_card("emulated-a2"), torch.float16, {"attention"}), case) < 0.01
+
+
+def test_latent_attention_cuts_chunks_into_runs_that_the_operator_takes():
+    def case(bench):
+        backend, cache, spans = bench.backend, RowCache(576, 64), [(0, 16), (120, 17), (5, 1), (0, 40)]
+        backend.allocate_pages([cache], 8, PAGE)
+        backend.cache_rows(bench.random(8 * PAGE, 576).split([512, 64], 1), cache, bench.batch([(0, 8 * PAGE)], 8))
+        queries = bench.random(74, 2, 576).split([512, 64], 2)
+        return [backend.latent_attention(*queries, cache, bench.batch(spans), 0.04, None)]
+
+    assert on_both(AscendBackend(open_card("emulated-a2"), torch.float16), case) < 0.01
+
+
+@pytest.mark.parametrize("columns", [64, 7])
+def test_four_bit_weights_are_packed_as_the_vendor_packs_them(columns):
+    backend = AscendBackend(open_card("emulated-a2"), torch.float16)
+    matrix = backend.new_matrix(16, columns, scheme=Scheme(4, 0, "float"))
+    matrix.data.copy_(torch.randint(-128, 128, matrix.data.shape, generator=torch.Generator().manual_seed(0)))
+    theirs = backend.ops.npu_convert_weight_to_int4pack(whole_values(matrix).T.int().contiguous())
+    assert torch.equal(products._by_column(backend, matrix).cpu(), theirs.cpu())
+
+
+def test_what_is_made_once_a_step_is_made_anew_for_each_graph():
+    backend = AscendBackend(open_card("emulated-a2"), torch.float16)
+    source = torch.zeros(2, dtype=torch.int32, device=backend.device)
+
+    def step():
+        return (backend.once_a_step("wide", source, torch.Tensor.long) + 1,)
+
+    step()
+    graphs = [backend.capture(step) for _ in range(2)]
+    source.fill_(4)
+    assert graphs[1].replay()[0].tolist() == [5, 5]

@@ -99,6 +99,38 @@ def test_a_pair_keeps_its_options_and_closes_without_an_abort():
         on_two_ranks(pass_on)
 
 
+def test_no_pair_takes_the_stream_of_the_steps_however_many_there_have_been():
+    def streams(rendezvous, card):
+        count(rendezvous, card, comm := HcclCommunicator(rendezvous, card))
+        everyone.wait()
+        taken = set()
+        for number in range(17):  # the two ranks share their pools here
+            pair = HcclPair(replace(rendezvous, name=f"pair/{number}"), card)
+            (pair.receive if rendezvous.rank else pair.send)(torch.zeros(1, device=card.device))
+            taken.add(pair._group.stream)
+        return comm._group.stream, taken
+
+    everyone = threading.Barrier(2)
+    steps, pairs = zip(*on_two_ranks(streams), strict=True)
+    assert set(steps).isdisjoint(set.union(*pairs))
+
+
+def test_310p_stages_pass_their_tokens_on_without_send_and_recv():
+    def stages(rendezvous, card):
+        comm, x = HcclCommunicator(rendezvous, card), torch.full((3, 2), 7.0 - rendezvous.rank, device=card.device)
+        comm.receive(x) if rendezvous.rank else comm.send(x)()
+        return x.tolist()
+
+    assert on_two_ranks(stages, "310p") == [[[7.0] * 2] * 3] * 2
+    with pytest.raises(RuntimeError, match="no send and recv"):
+        on_two_ranks(pass_on, "310p")
+
+
+def test_a_310p_group_across_hosts_is_refused():
+    with pytest.raises(UserError, match="only within one host"):
+        on_two_ranks(lambda rendezvous, card: count(replace(rendezvous, on_one_host=False), card), "310p")
+
+
 @pytest.mark.parametrize("name", ["RANK_TABLE_FILE", "RANK"])
 def test_another_launchers_world_does_not_take_over(name):
     os.environ[name] = __file__ if name == "RANK_TABLE_FILE" else "5"

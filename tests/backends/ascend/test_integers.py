@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from ascend_ray.backends import emulator
+from ascend_ray.backends.ascend.backend import AscendBackend
+from ascend_ray.backends.ascend.card import Card
+from ascend_ray.backends.emulator import slow_paths
+from ascend_ray.checkpoint.schemes import Quantisation, Scheme
 from ascend_ray.errors import UserError
+from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Rows, Share
 from tests.backends.ascend.test_models import PROMPTS, SCORED, SMALL
 from tests.backends.ascend.test_self_check import missing, reversed_result
 from tests.support import quantised
@@ -41,7 +47,18 @@ def test_one_card(model, device, tmp_path, name):
         return
     engine = Harness(twin.folder, device=device, **SMALL)
     assert (engine.info.fallbacks, engine.info.graph_sizes) == ({}, [1, 2, 4])
+    retiled = {"npu_weight_quant_batchmatmul tiles its weight at each call"}
+    assert slow_paths.taken <= {slow_paths.BLOCKING_UPLOAD, *retiled}  # the self-check also tries later forms
+    slow_paths.taken.clear()
     assert_close_to_twin(twin, engine.generate(PROMPTS, **SCORED), engine.info)
+    assert slow_paths.taken <= (set() if name == "static" else retiled)
+
+
+@pytest.mark.parametrize(("rows", "is_quantised"), [(65528, True), (65536, False)])
+def test_a_head_with_more_rows_than_the_operator_takes_is_loaded_as_floats(rows, is_quantised):
+    quantisation = Quantisation("any", modules={"lm_head": Scheme(4, 32, "float")})
+    scope = Scope(AscendBackend.meta(Card("a2"), torch.float16), quantisation=quantisation)
+    assert bool(scope.matrix([Rows.all("lm_head", rows)], Share.all(64)).scheme) == is_quantised
 
 
 @pytest.mark.parametrize(
@@ -65,7 +82,7 @@ def test_groups(model, tmp_path, name, layout):
     ("name", "operator", "is_missing", "fallbacks"),
     [
         ("static", "npu_quant_matmul", False, {"integer_linear"}),
-        ("w4a16", "npu_convert_weight_to_int4pack", True, {"integer_linear", "integer_experts"}),
+        ("w4a16", "npu_grouped_matmul", True, {"experts"}),
     ],
 )
 def test_a_broken_operator_is_replaced(model, tmp_path, monkeypatch, name, operator, is_missing, fallbacks):

@@ -9,7 +9,9 @@ import torch
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import open_card
 from ascend_ray.backends.base import NOT_FINITE
+from ascend_ray.backends.emulator import slow_paths
 from ascend_ray.backends.portable import PortableBackend
+from ascend_ray.errors import UserError
 from ascend_ray.layers.shares import Share
 from ascend_ray.protocol.requests import Sampling
 from ascend_ray.protocol.steps import NewRequest
@@ -43,10 +45,11 @@ def assert_close_to_transformers(folder, results, dtype):
 def test_one_card(model, device, name):
     engine = Harness(model(name), device=device, **SMALL)
     assert (engine.info.backend, engine.info.fallbacks, engine.info.graph_sizes) == ("ascend", {}, [1, 2, 4])
+    slow_paths.taken.discard(slow_paths.BLOCKING_UPLOAD)  # loading may wait
     assert engine.info.ranks[0].device.startswith("NPU ") == ("EMULATION" not in engine.info.device)
     results = engine.generate(PROMPTS, **SCORED)
     results += engine.generate(PROMPTS[-1:], **SCORED | {"prompt_logprobs": None})
-    assert results[-1].cached_tokens == 128
+    assert (results[-1].cached_tokens, slow_paths.taken) == (128, set())
     assert_close_to_transformers(model(name), results, engine.info.dtype)
 
 
@@ -66,6 +69,7 @@ def test_groups(model, device, name, layout):
     with ThreadGroup(model(name), device=device, **SMALL | layout) as group:
         assert group.info.fallbacks == {}
         results = group.generate(PROMPTS, **SCORED)
+    assert slow_paths.taken <= {slow_paths.BLOCKING_UPLOAD}
     assert all(comm.endswith("HCCL") for comm in group.info.comms)
     assert_close_to_transformers(model(name), results, group.info.dtype)
 
@@ -76,15 +80,22 @@ def test_pangu_on_eight_310p_chips_with_expert_parallelism(model):
         assert_close_to_transformers(model("pangu"), group.generate(PROMPTS[:2], **SCORED), "float16")
 
 
+@pytest.mark.parametrize(("name", "size", "largest"), [("llama", 256, 128), ("qwen3-next", 128, 64)])
+def test_a_page_that_the_310p_cannot_attend_to_is_refused(model, name, size, largest):
+    with pytest.raises(UserError, match=f"--block-size of at most {largest}"):
+        Harness(model(name), device="emulated-310p", block_size=size, **SMALL)
+
+
 def test_a_step_can_start_before_the_last_ones_tokens_reach_the_host(model, device, monkeypatch):
     options = [{}, {"temperature": 1, "top_k": 20, "presence_penalty": 2}, {"temperature": 1, "logit_bias": {7: 9}}]
     samplings, fed, run = [Sampling(max_tokens=12, seed=3, **each) for each in options], [], Forward.run
     engine = Harness(model("qwen3"), device=device, enable_prefix_caching=False, **SMALL)
     expected = engine.generate([PROMPTS[1]] * 3, samplings)
 
+    slow_paths.taken.clear()
     monkeypatch.setattr(Forward, "run", lambda *args: fed.append(args[-1].token_ids is not None) or run(*args))
     assert engine.generate([PROMPTS[1]] * 3, samplings, overlapped=True) == expected
-    assert fed == [False] + [True] * 11
+    assert (fed, slow_paths.taken) == ([False] + [True] * 11, set())
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 20, "top_p": 0.8}, {"min_p": 0.1}], ids=str)

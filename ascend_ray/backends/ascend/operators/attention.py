@@ -35,7 +35,7 @@ def _attend_by_sequence(
 ) -> Tensor:
     """In the layout that is documented for every head size: one call for each run of equally long chunks."""
     stored, lengths, outputs = (cache.keys.flatten(2), cache.values.flatten(2)), backend.graphs.host_lengths(batch), []
-    for rows, chunk in fused.equal_chunks(query, batch):
+    for rows, chunk in fused.equal_chunks(query, batch, cache, lengths):
         options = {"input_layout": "BSND"} | (fused.causal(backend) if chunk.shape[1] > 1 else {})
         outputs.append(fused.attend(backend, chunk, *stored, batch.page_table[rows], lengths[rows], scale, **options))
     return fused.join(outputs)
@@ -70,6 +70,10 @@ def _is_full(shape: CacheShape) -> bool:
     return shape.window is None
 
 
+def _fits_tiles(shape: CacheShape) -> bool:
+    return _is_full(shape) and shape.head_size in range(16, 257, 16)
+
+
 ATTENTION = Operator[CacheShape, Tensor](
     "Attention",
     lambda spec: [CacheShape(spec.size, spec.window)] if isinstance(spec, Heads) else [],
@@ -80,7 +84,7 @@ ATTENTION = Operator[CacheShape, Tensor](
             calls=fused.CALLS,
             chips=A2_A3,
             serves=lambda shape: _is_full(shape) and shape.head_size in fused.MIXED_HEAD_SIZES,
-            shapes="Head sizes 128, 192 and 256, in one call for a mixed batch",
+            shapes="Head sizes that are multiples of 16 up to 256, in one call for a mixed batch",
             cases=attention_cases.ATTENTION,
         ),
         Form(
@@ -98,7 +102,7 @@ ATTENTION = Operator[CacheShape, Tensor](
             calls=fused.CALLS,
             chips=A2_A3,
             serves=lambda shape: shape.window and shape.head_size in fused.MIXED_HEAD_SIZES,
-            shapes="A sliding window, at head sizes 128, 192 and 256",
+            shapes="A sliding window, at the same head sizes as `attention`",
             cases=attention_cases.ATTENTION,
         ),
         Form(
@@ -115,8 +119,8 @@ ATTENTION = Operator[CacheShape, Tensor](
             run=_attend_tiled,
             calls=("_npu_paged_attention", "_npu_paged_attention_splitfuse_v2"),
             chips=ONLY_310P,
-            serves=_is_full,
-            shapes="No sliding window",
+            serves=_fits_tiles,
+            shapes="No sliding window, at head sizes that are multiples of 16 up to 256",
             layout=TILED,
             cases=attention_cases.ATTENTION,
         ),
@@ -139,8 +143,8 @@ CACHE_WRITE = Operator[CacheShape, None](
             run=_write_tiled,
             calls=("_npu_reshape_and_cache",),
             chips=ONLY_310P,
-            serves=_is_full,
-            shapes="No sliding window",
+            serves=_fits_tiles,
+            shapes="The same as its attention",
         ),
     ],
     lambda backend, *arguments: write_cache(*arguments),

@@ -1,6 +1,5 @@
 """Calls of the A2's and A3's one attention operator, which the full, windowed and latent forms share."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ascend_ray.backends.ascend.device import AscendDevice
-from ascend_ray.backends.operands import Batch
+from ascend_ray.backends.operands import Batch, KeyValueCache
 
 CALLS = ("npu_fused_infer_attention_score",)
-MIXED_HEAD_SIZES = (128, 192, 256)  # the last is undocumented, but vllm-ascend relies on it
+MIXED_HEAD_SIZES = range(16, 257, 16)  # only 128 and 192 are documented, but CANN and vllm-ascend take these
 _MASK_SIZE = 2048  # the operators take this one causal mask, whatever the lengths
 _CAUSAL_FROM_THE_END, _BAND = 3, 4  # sparse_mode
 
@@ -61,13 +60,20 @@ def causal_mask(backend: AscendDevice, hidden: int, dtype: torch.dtype) -> Tenso
     )
 
 
-def equal_chunks(query: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
-    """Each run of sequences with equally many tokens, and its queries as [sequences, tokens, heads, size]."""
-    spans = batch.spans()
-    for count, run in itertools.groupby(range(len(spans)), lambda row: spans[row].stop - spans[row].start):
-        first, *others = run
-        rows = slice(first, first + 1 + len(others))
-        yield rows, query[spans[first].start : spans[rows.stop - 1].stop].unflatten(0, (-1, count))
+def equal_chunks(
+    query: Tensor, batch: Batch, cache: KeyValueCache, lengths: list[int]
+) -> Iterator[tuple[slice, Tensor]]:
+    """Each run of sequences with equally many tokens, and its queries as [sequences, tokens, heads, size].
+
+    A run of chunks may read no more pages than the cache has, and the operator counts a shared page each time.
+    """
+    spans, (most_pages, page_size), first, pages = batch.spans(), cache.keys.shape[:2], 0, 0
+    counts, needs = [span.stop - span.start for span in spans], [-(-length // page_size) for length in lengths]
+    for stop, count in enumerate(counts, 1):
+        pages += needs[stop - 1]
+        if stop == len(counts) or counts[stop] != count or (count > 1 and pages + needs[stop] > most_pages):
+            yield slice(first, stop), query[spans[first].start : spans[stop - 1].stop].unflatten(0, (-1, count))
+            first, pages = stop, 0
 
 
 def join(outputs: list[Tensor]) -> Tensor:

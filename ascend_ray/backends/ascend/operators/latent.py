@@ -1,5 +1,6 @@
 """Latent attention, and the indexer of its sparse form."""
 
+import torch
 from torch import Tensor
 
 from ascend_ray.backends.ascend.checks import attention_cases
@@ -8,11 +9,12 @@ from ascend_ray.backends.ascend.device import AscendDevice
 from ascend_ray.backends.ascend.forms import Form, Operator
 from ascend_ray.backends.ascend.operators import fused_attention as fused
 from ascend_ray.backends.op_specs import Index, Latent
-from ascend_ray.backends.operands import Batch, RowCache
+from ascend_ray.backends.operands import Batch, RowCache, upload
 from ascend_ray.backends.portable import PortableBackend
 
 ROTARY_APART = "rotary keys apart"
 _ABSORBED = 2  # attention_mode
+_MOST_QUERIES = 16  # of a sequence, in dense absorbed attention
 
 
 def _attend(
@@ -27,8 +29,12 @@ def _attend(
     assert cache.rotary_rows is not None
     if selected is None:
         rotary = {"query_rope": rotary_query.contiguous(), "key_rope": cache.rotary_rows}
-        options, lengths = rotary | fused.mixed(batch) | fused.causal(backend), backend.graphs.host_lengths(batch)
-        return fused.attend(backend, query, cache.rows, cache.rows, batch.page_table, lengths, scale, **options)
+        options, table = rotary | fused.mixed(batch) | fused.causal(backend), batch.page_table
+        if batch.is_decode:
+            lengths = backend.graphs.host_lengths(batch)
+        else:
+            table, options["actual_seq_lengths"], lengths = _short_runs(backend, cache, batch)
+        return fused.attend(backend, query, cache.rows, cache.rows, table, lengths, scale, **options)
     latents = cache.rows[:, :, None]
     output: Tensor = backend.ops.npu_sparse_flash_attention(
         query.contiguous(),
@@ -46,6 +52,21 @@ def _attend(
         attention_mode=_ABSORBED,
     )[0]
     return output
+
+
+def _short_runs(backend: AscendDevice, cache: RowCache, batch: Batch) -> tuple[Tensor, list[int], list[int]]:
+    """Chunks cut into runs, which pass for sequences that share pages: their page table, last queries and lengths."""
+    owners, ends, lengths = [], [], []
+    for row, (span, length) in enumerate(zip(batch.spans(), batch.host_lengths.tolist(), strict=True)):
+        for start in range(span.start, span.stop, _MOST_QUERIES):
+            owners.append(row)
+            ends.append(min(start + _MOST_QUERIES, span.stop))
+            lengths.append(length - (span.stop - ends[-1]))
+
+    def repeat(table: Tensor) -> Tensor:
+        return table.index_select(0, upload(torch.tensor(owners), backend.device))
+
+    return backend.once_a_step(("runs", cache.group, batch.micro_batch), batch.page_table, repeat), ends, lengths
 
 
 def _select(

@@ -44,9 +44,9 @@ def run_sorted(backend: AscendDevice, rows: Tensor, experts: Experts, groups: Gr
 
 
 def _sort_and_run(
-    backend: AscendDevice, x: Tensor, ids: Tensor, experts: Experts, first: int, total: int
+    backend: AscendDevice, x: Tensor, ids: Tensor, experts: Experts, among: range, total: int
 ) -> tuple[Tensor, Tensor]:
-    """The results in order of expert, and each choice's place among them."""
+    """The results in order of expert, and each choice's place among them. Ours are the first of those `among`."""
     count = len(experts.down.data)
     kind = COUNTS if backend.card.traits.has_expert_counts and count > 1 else CUMULATIVE
     rows, places, sizes, _ = backend.ops.npu_moe_init_routing_v2(
@@ -56,21 +56,36 @@ def _sort_and_run(
         expert_num=total,
         expert_tokens_num_type=kind,
         expert_tokens_num_flag=True,
-        active_expert_range=[first, first + count],
+        active_expert_range=[among.start, among.stop],
     )
-    return run_sorted(backend, rows, experts, Groups(sizes.long(), kind)), places
+    return run_sorted(backend, rows, experts, Groups(sizes[:count].long(), kind)), places
 
 
 def _all_here(backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    results, places = _sort_and_run(backend, x, ids, experts, 0, len(experts.down.data))
+    count = len(experts.down.data)
+    results, places = _sort_and_run(backend, x, ids, experts, range(count), count)
     out: Tensor = backend.ops.npu_moe_token_unpermute(results, places, weights)
     return out
 
 
 def _skip_remote(backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    """Rows past the groups are undefined. A remote choice points at one of its own token's, with no weight."""
-    results, places = _sort_and_run(backend, x, ids, experts, experts.first, experts.total)
-    places = places.view(ids.shape)
+    own = range(experts.first, experts.first + len(experts.down.data))
+    results, places = _sort_and_run(backend, x, ids, experts, own, experts.total)
+    return _sum_own(backend, results, places.view(ids.shape), weights)
+
+
+def _sort_remote_last(backend: AscendDevice, x: Tensor, ids: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+    """The 310P's operator takes no range of experts. So remote choices share one more, which is not run."""
+    count, local = len(experts.down.data), ids - experts.first
+    is_remote = local.clamp(0, count - 1) != local
+    results, places = _sort_and_run(
+        backend, x, local.masked_fill(is_remote, count), experts, range(count + 1), count + 1
+    )
+    return _sum_own(backend, results, places.view(ids.shape).masked_fill(is_remote, -1), weights)
+
+
+def _sum_own(backend: AscendDevice, results: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+    """Rows past the groups are undefined. A remote choice, at -1, points at one of its own token's, with no weight."""
     is_remote, stand_in = places < 0, places.amax(dim=1, keepdim=True)
     places = torch.where(is_remote, stand_in.clamp(min=0), places).flatten()
     out: Tensor = backend.ops.npu_moe_token_unpermute(results, places, weights.masked_fill(is_remote, 0))
@@ -131,9 +146,18 @@ REMOTE_EXPERTS = Operator[None, Tensor](
             name="remote_experts",
             run=_skip_remote,
             calls=("npu_moe_init_routing_v2", "npu_moe_token_unpermute"),
+            chips=A2_A3,
             requires=("experts",),
             cases=cases.REMOTE_EXPERTS,
-        )
+        ),
+        Form(
+            name="remote_experts",
+            run=_sort_remote_last,
+            calls=("npu_moe_init_routing_v2", "npu_moe_token_unpermute"),
+            chips=ONLY_310P,
+            requires=("experts",),
+            cases=cases.REMOTE_EXPERTS,
+        ),
     ],
     _compute_remote,
 )

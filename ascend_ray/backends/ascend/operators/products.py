@@ -1,7 +1,7 @@
 """Products with weights, and the layouts that they want. Weights are loaded in the portable layout.
 
-int8 inputs are used with int8 weights. With 4 bits, and in a 310P's linear layers, the documented operators take the
-inputs as floats, which is only more exact.
+int8 inputs are used with int8 weights. With 4 bits, and in a 310P's linear layers without static scales, the operators
+take the inputs as floats, which is only more exact.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ascend_ray.backends.ascend.checks import cases
 from ascend_ray.backends.ascend.chips import A2_A3, ONLY_310P
-from ascend_ray.backends.ascend.device import NZ_FORMAT, NZ_TILE, AscendDevice
+from ascend_ray.backends.ascend.device import NZ_FORMAT, AscendDevice
 from ascend_ray.backends.ascend.forms import Form, Operator
 from ascend_ray.backends.op_specs import IntegerProduct, Mixture, Mlp, OpSpec
 from ascend_ray.backends.operands import Matrix
@@ -42,11 +42,27 @@ def _int8_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Tensor:
 def _lay_out_int8_linear(backend: AscendDevice, matrix: Matrix) -> None:
     if matrix.static_input:
         scale, offset = matrix.static_input
-        matrix.offsets = (-int(offset) * matrix.data.sum(dim=1)).int()
+        matrix.offsets = (-int(offset) * matrix.data.float().sum(dim=1)).int()
         inverse, shift = (torch.full((matrix.columns,), each).to(backend.dtype) for each in (1 / scale, offset))
         undone = 1 / inverse[:1].float()  # the operator wants the input's type, which has rounded the inverse
         matrix.static_input = tuple(each.to(backend.device) for each in (inverse, shift, undone))
     matrix.data, matrix.scales = matrix.data.T, matrix.scales.flatten()
+
+
+def _tiled_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Tensor:
+    inverse, offset = weight.static_input
+    rounded = backend.ops.npu_quantize(x.contiguous(), inverse, offset, torch.qint8, -1, False)
+    options = {"bias": weight.offsets, "output_dtype": x.dtype}
+    out: Tensor = backend.ops.npu_quant_matmul(rounded, weight.data, weight.scales, **options)
+    return out
+
+
+def _lay_out_tiled_linear(backend: AscendDevice, matrix: Matrix) -> None:
+    """The input's scale joins the rows' own, and the operator takes their float32 bits in an int64."""
+    _lay_out_int8_linear(backend, matrix)
+    *matrix.static_input, scale = matrix.static_input
+    matrix.data = backend.ops.npu_format_cast(matrix.data.T, NZ_FORMAT).T
+    matrix.scales = (matrix.scales * scale).cpu().view(torch.int32).long().to(backend.device)
 
 
 def _weight_only_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Tensor:
@@ -109,6 +125,10 @@ def _lay_out_tiled_stack(backend: AscendDevice, stack: Matrix) -> None:
     stack.scales = stack.scales.squeeze(2)
 
 
+def lay_out_floats(backend: AscendDevice, matrix: Matrix) -> None:
+    backend.forms.choose(FLOAT_WEIGHTS, (matrix.rows, matrix.columns)).run(backend, matrix)
+
+
 def _tile(backend: AscendDevice, matrix: Matrix) -> None:
     matrix.data = backend.ops.npu_format_cast(matrix.data, NZ_FORMAT)
 
@@ -119,12 +139,15 @@ def _transpose_stack(backend: AscendDevice, stack: Matrix, scale_type: torch.dty
 
 
 def _by_column(backend: AscendDevice, matrix: Matrix) -> Tensor:
+    """With 4 bits, what `npu_convert_weight_to_int4pack` gives. That takes the host, and shifts take the AI CPU."""
     assert matrix.scheme
-    values = integers.whole_values(matrix).T
-    packed: Tensor = (
-        values if matrix.scheme.bits == 8 else backend.ops.npu_convert_weight_to_int4pack(values.int().contiguous())
-    )
-    return packed
+    if matrix.scheme.bits == 8:
+        return matrix.data.T
+    low, high, sixteen = (backend.word(value) for value in (0x0F, 0xF0, 16))
+    even, odd = matrix.data.int().unflatten(0, (-1, 2)).unbind(1)  # rows, each with two columns to a byte
+    columns = (even & low) + (odd & low) * sixteen, (even & high) // sixteen + (odd & high)
+    pairs = torch.stack([each.to(torch.uint8).T for each in columns], dim=1).flatten(0, 1)
+    return pairs[: matrix.columns].view(torch.int32)
 
 
 def _takes_int8(scheme: Scheme | None) -> bool:
@@ -152,8 +175,8 @@ FLOAT_WEIGHTS = Operator[tuple[int, int], None](
             run=_tile,
             calls=("npu_format_cast",),
             chips=ONLY_310P,
-            serves=lambda sizes: not any(size % NZ_TILE for size in sizes),
-            shapes="Sizes that are multiples of 16",
+            serves=lambda sizes: min(sizes) > 1,
+            shapes="More than one row and column",
             cases=cases.FLOAT_WEIGHTS,
         )
     ],
@@ -174,6 +197,17 @@ INTEGER_LINEAR = Operator[Scheme, Tensor](
             cases=cases.INTEGER_LINEAR,
         ),
         Form(
+            name="tiled_integer_linear",
+            run=_tiled_linear,
+            lay_out=_lay_out_tiled_linear,
+            calls=("npu_quantize", "npu_quant_matmul"),
+            chips=ONLY_310P,
+            # vllm-ascend's _310p/quantization/methods/w8a8_dynamic.py reports errors with a scale for each token.
+            serves=lambda scheme: _takes_int8(scheme) and scheme.inputs == "static",
+            shapes="W8A8 with static input scales",
+            cases=cases.INTEGER_LINEAR,
+        ),
+        Form(
             name="integer_linear",
             run=_weight_only_linear,
             lay_out=_lay_out_weight_only_linear,
@@ -191,6 +225,7 @@ GROUPED_PRODUCT = Operator[Scheme | None, Tensor](
         Form(
             name="experts",
             run=_grouped,
+            lay_out=lay_out_floats,  # only here, since the portable form indexes its stacks
             calls=("npu_moe_init_routing_v2", "npu_grouped_matmul", "npu_moe_token_unpermute"),
             serves=lambda scheme: scheme is None,
             shapes="Float weights",

@@ -18,10 +18,14 @@ from ascend_ray.backends.portable.attention import rotate
 
 Sizes = tuple[int, int]  # of a head, and of its part that turns
 Pair = tuple[Tensor, Tensor]
+_NO_SECTIONS = [0, 0, 0]  # the operator's own default points at freed memory
 
 
 def _by_position(backend: AscendDevice, query: Tensor, key: Tensor, cos_sin: Tensor, batch: Batch) -> Pair:
-    flat = backend.ops.npu_mrope(batch.positions, query.flatten(1), key.flatten(1), cos_sin, query.shape[2])
+    positions = backend.once_a_step(("positions", batch.micro_batch), batch.positions, Tensor.long)
+    flat = backend.ops.npu_mrope(
+        positions, query.flatten(1), key.flatten(1), cos_sin, query.shape[2], mrope_section=_NO_SECTIONS
+    )
     return flat[0].view(query.shape), flat[1].view(key.shape)
 
 

@@ -23,26 +23,30 @@ def _sample(backend: AscendDevice, logits: Tensor, params: SamplingBatch, ids: T
         ids = torch.arange(first, first + logits.shape[1], dtype=torch.int32, device=backend.device).expand_as(logits)
     contenders = params.largest_top_k + _SPARE_CONTENDERS
     if not params.largest_top_k or contenders >= logits.shape[1]:
-        return sampling.draw(logits, params, _hashes(params, ids.int()), is_filtered=params.is_filtered)
+        return sampling.draw(logits, params, _hashes(backend, params, ids.int()), is_filtered=params.is_filtered)
     best, columns = logits.topk(contenders)
-    chosen = sampling.draw(best, params, _hashes(params, ids.gather(1, columns).int()), is_filtered=True)
+    chosen = sampling.draw(best, params, _hashes(backend, params, ids.gather(1, columns).int()), is_filtered=True)
     tokens: Tensor = columns.gather(1, chosen.clamp(min=0)[:, None].long())[:, 0].int()
     return tokens.masked_fill((chosen == NOT_FINITE) | logits.amax(dim=1).isnan(), NOT_FINITE)
 
 
-def _hashes(params: SamplingBatch, tokens: Tensor) -> Tensor:
-    key0 = _mix(params.seeds[0] + params.positions)[:, None]
-    return _shift(_mix(_mix(tokens + key0) ^ _mix(params.seeds[1][:, None] ^ key0)), 1)
+def _hashes(backend: AscendDevice, params: SamplingBatch, tokens: Tensor) -> Tensor:
+    """The upper 31 bits of each, as float32."""
 
+    word = backend.word
 
-def _mix(x: Tensor) -> Tensor:
-    x = (x ^ _shift(x, 16)) * 0x7FEB352D
-    x = (x ^ _shift(x, 15)) * (0x846CA68B - 2**32)
-    return x ^ _shift(x, 16)
+    def shift(x: Tensor, bits: int) -> Tensor:
+        """`>>` runs on the AI CPU. This division leaves no remainder, and would be exact even in float32."""
+        return ((x & word(-1 << bits)) // word(1 << bits)) & word(0xFFFFFFFF >> bits)
 
+    def mix(x: Tensor) -> Tensor:
+        x = (x ^ shift(x, 16)) * word(0x7FEB352D)
+        x = (x ^ shift(x, 15)) * word(0x846CA68B - 2**32)
+        return x ^ shift(x, 16)
 
-def _shift(x: Tensor, bits: int) -> Tensor:
-    return (x >> bits) & (0xFFFFFFFF >> bits)
+    key0 = mix(params.seeds[0] + params.positions)[:, None]
+    bits = mix(mix(tokens + key0) ^ mix(params.seeds[1][:, None] ^ key0))
+    return torch.add(shift(bits, 16).float() * 2**15, (bits & word(0xFFFE)).float(), alpha=0.5)
 
 
 SAMPLING = Operator[None, Tensor](

@@ -35,7 +35,7 @@ def attend_by_sequence(
     assert cache.window
     pages, lengths = _visible_pages(backend, cache, batch)
     stored, page_size, outputs = (cache.keys.flatten(2), cache.values.flatten(2)), cache.keys.shape[1], []
-    for rows, chunk in fused.equal_chunks(query, batch):
+    for rows, chunk in fused.equal_chunks(query, batch, cache, lengths):
         options = fused.causal(backend, cache.window)
         if chunk.shape[1] == 1:
             behind = (batch.lengths[rows] - cache.window).clamp(min=0) % page_size
@@ -49,20 +49,29 @@ def attend_by_sequence(
 
 def _visible_pages(backend: AscendDevice, cache: KeyValueCache, batch: Batch) -> tuple[Tensor, list[int]]:
     assert cache.window
-    window, page_size, table = cache.window, cache.keys.shape[1], batch.page_table
+    window, page_size = cache.window, cache.keys.shape[1]
     if batch.is_decode:
-        first_ends, longest = batch.lengths, 1
-        lengths = backend.graphs.host_lengths(batch, _decode_lengths(window, page_size))
+        longest, lengths = 1, backend.graphs.host_lengths(batch, _decode_lengths(window, page_size))
     else:
         counts = np.diff(batch.host_query_starts)
-        first_ends, longest = batch.lengths - (batch.query_starts[1:] - batch.query_starts[:-1]) + 1, int(counts.max())
-        lengths = _from_first_page(window + counts - 1, page_size, batch.host_lengths).tolist()
-    count = min(table.shape[1], -(-(window + longest - 2) // page_size) + 1)
-    steps = backend.constant(
-        ("window", window, page_size, count), lambda: torch.arange(count, device=backend.device) * page_size - window
-    )
-    columns = (first_ends.clamp(min=window)[:, None] + steps) // page_size
-    return table.gather(1, columns.clamp(max=table.shape[1] - 1)), lengths
+        longest, lengths = (
+            int(counts.max()),
+            _from_first_page(window + counts - 1, page_size, batch.host_lengths).tolist(),
+        )
+
+    def cut(table: Tensor) -> Tensor:
+        first_ends = batch.lengths
+        if not batch.is_decode:
+            first_ends = first_ends - (batch.query_starts[1:] - batch.query_starts[:-1]) + 1
+        count = min(table.shape[1], -(-(window + longest - 2) // page_size) + 1)
+        steps = backend.constant(
+            ("window", window, page_size, count),
+            lambda: torch.arange(count, device=backend.device) * page_size - window,
+        )
+        columns = (first_ends.clamp(min=window)[:, None] + steps) // page_size
+        return table.gather(1, columns.clamp(max=table.shape[1] - 1))
+
+    return backend.once_a_step(("pages", window, cache.group, batch.micro_batch), batch.page_table, cut), lengths
 
 
 @functools.cache

@@ -87,9 +87,15 @@ def npu_fused_infer_attention_score(
     if packed:
         sequences, lengths = spans(actual_seq_lengths or [], len(query)), actual_seq_lengths_kv or []
         require(len(lengths) == len(sequences) <= 4096, "there must be one KV length per sequence, 4096 at most")
+        # CANN's aclnnFusedInferAttentionScoreV3.md, and vllm-ascend's attention/mla_v1.py
+        longest = max(span.stop - span.start for span in sequences)
+        require(ropes is None or longest <= 16, "absorbed latent attention takes at most 16 queries of a sequence")
     else:
         sequences, lengths = _padded_spans(query, actual_seq_lengths), _per_sequence(actual_seq_lengths_kv, len(query))
     table = check("block_table", block_table, torch.int32, (len(sequences), None))
+    if not (packed or is_one_token):  # CANN's prompt_flash_attention_tiling.cpp
+        needed = sum(-(-length // block_size) for length in lengths)
+        require(needed <= len(keys), f"the sequences' {needed} blocks, shared or not, exceed the cache's {len(keys)}")
 
     # op-plugin's docs/zh/custom_APIs/torch_npu/torch_npu-npu_fused_infer_attention_score.md: a one-token query ignores
     # sparse_mode and pre_tokens, and its own mask must cover the whole block table.
@@ -129,10 +135,9 @@ def _check_head_sizes(size: int, group: int, packed: bool) -> None:
     require(group <= 64, "at most 64 query heads may share a KV head")
     if not packed:
         require(size <= 512 and size % 8 == 0, "the head size must be a multiple of 8 up to 512")
-    elif size == 256:
-        undocumented("head size 256 in TND")
-    else:
-        require(size in (128, 192), f"in TND the head size must be 128 or 192, not {size}")
+    elif size not in (128, 192):  # IsUsingFAI in CANN's fused_infer_attention_score_tiling.cpp
+        require(size <= 256, f"in TND the head size must not exceed 256, as {size} does")
+        undocumented(f"head size {size} in TND")
 
 
 def _padded_spans(query: Tensor, lengths: list[int] | None) -> list[slice]:

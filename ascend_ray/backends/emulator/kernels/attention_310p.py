@@ -1,4 +1,4 @@
-"""The 310P's attention over NZ caches. The vendor does not document it: the limits are those its users keep to."""
+"""The 310P's attention over NZ caches, with the limits in ATB's paged_attention_operation.cpp."""
 
 import itertools
 
@@ -44,6 +44,9 @@ def _npu_paged_attention_splitfuse_v2(
     check("query", query, torch.float16, (None, num_heads, None))
     check_causal_mask(check("mask", mask, torch.float16, (None, None), contiguous=True), -10000)
     counts = check("seq_len", seq_len, torch.int32, (None,)).tolist()
+    if len(counts) != len(query):  # GetPaParallelCheck in ATB's paged_attention_tiling.cpp
+        require(key_cache.shape[2] <= 128, "with chunks, the block size must not exceed 128")
+        require(len(counts) <= 2000 and num_heads <= 256, "with chunks, there may be 2000 sequences and 256 heads")
     _attend(query, key_cache, value_cache, num_kv_heads, scale_value, block_table, context_lens, counts, out)
 
 

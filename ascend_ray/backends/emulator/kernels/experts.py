@@ -41,6 +41,11 @@ def npu_moe_init_routing_v2(
     first, end = active_expert_range or (0, expert_num)
     require(0 <= first < end <= expert_num, "active_expert_range must lie within the experts")
     check_range("expert_idx", ids, 0, expert_num - 1)
+    if device.chip == "310p":
+        # op-plugin's MoeInitRoutingV2KernelNpuOpApi.cpp sizes the counts by the range, and then calls an older kernel
+        # that takes none. CANN's moe_init_routing_v2_tiling.cpp has that kernel's limits.
+        require(end - first == expert_num, "the 310P ignores active_expert_range, and counts every expert")
+        require(x.shape[1] % 32 == 0, "on the 310P the last dimension must be a multiple of 32")
 
     order = ids.argsort(stable=True)
     order = order[(ids[order] >= first) & (ids[order] < end)]

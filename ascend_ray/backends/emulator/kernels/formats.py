@@ -1,7 +1,5 @@
 """Memory formats. A CPU tensor has none, so values and shapes stay as they are and NZ storages are remembered."""
 
-import weakref
-
 import torch
 from torch import Tensor
 
@@ -10,12 +8,11 @@ from ascend_ray.backends.emulator.limits import emulated_only, require
 from ascend_ray.backends.emulator.registry import BOTH, kernel
 
 ND, NZ = 2, 29
-_tiled: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 @kernel(BOTH, keys=("CPU", "Meta"))
 def get_npu_format(x: Tensor) -> int:
-    return NZ if x.untyped_storage() in _tiled else ND
+    return NZ if x.untyped_storage() in device.tiled else ND
 
 
 @kernel(BOTH, keys=("CPU", "Meta"))
@@ -39,5 +36,5 @@ def _mark(x: Tensor, acl_format: int) -> Tensor:
     if acl_format == NZ:
         require(device.allow_internal_format, "NZ needs torch.npu.config.allow_internal_format")
         require(x.dim() >= 2, "NZ needs at least two dimensions")
-        _tiled.add(x.untyped_storage())
+        device.tiled.add(x.untyped_storage())
     return x

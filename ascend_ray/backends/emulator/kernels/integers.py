@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from ascend_ray.backends.emulator import slow_paths
 from ascend_ray.backends.emulator.device import device
+from ascend_ray.backends.emulator.kernels.formats import NZ, get_npu_format
 from ascend_ray.backends.emulator.limits import FLOATS, HALVES, check, check_range, emulated_only, require
 from ascend_ray.backends.emulator.registry import A2, BOTH, kernel
 
@@ -27,7 +29,7 @@ def npu_quantize(
     return (input.float() * scales.float() + offsets).round().clamp(-128, 127).to(torch.int8)
 
 
-@kernel(A2)
+@kernel(BOTH)
 def npu_quant_matmul(
     x1: Tensor,
     x2: Tensor,
@@ -41,6 +43,11 @@ def npu_quant_matmul(
     width = check("x2", x2, torch.int8, (depth, None)).shape[1]
     require(max(depth, width) < 65536, "K and N must be below 65536")
     dtype = half_type(output_dtype)
+    if device.chip == "310p":  # CANN's aclnnQuantMatmulWeightNz.md. It keeps 19 bits of the float32 in each scale.
+        emulated_only(get_npu_format(x2) == NZ and pertoken_scale is None, "NZ weights and no pertoken_scale on a 310P")
+        require(x2.T.is_contiguous() and min(depth, width) > 1, "x2 must be a transposed matrix, with no side of 1")
+        scale = (check("scale", scale, torch.int64, (width,)).int() & -(1 << 13)).view(torch.float32)
+        pertoken_scale = torch.ones(tokens)
     check("scale", scale, (torch.float32, *[torch.bfloat16] * (dtype == torch.bfloat16)), (width,))
     by_token = check("pertoken_scale", pertoken_scale, torch.float32, (tokens,), contiguous=True)
     sums = x1.double() @ x2.double() + (0 if bias is None else check("bias", bias, torch.int32, (width,)))
@@ -51,6 +58,7 @@ def npu_quant_matmul(
 def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
     check_range("weight", check("weight", weight, torch.int32, (None, None), contiguous=True), -8, 7)
     require(weight.shape[1] % 8 == 0, "the last dimension must be a multiple of 8")
+    slow_paths.taken.add("packing 4-bit weights on the host")  # ConvertWeightToINT4PackKernelNpuOpApi.cpp
     return ((weight.long().view(len(weight), -1, 8) & 15) << _SHIFTS).sum(dim=2).int()
 
 
@@ -70,6 +78,10 @@ def npu_weight_quant_batchmatmul(
     check("weight", weight, (torch.int8, *[torch.int32] * (device.chip == "a2")), (depth, None))
     require(group == 0 or (group % 32 == 0 and group < depth), "antiquant_group_size must be a multiple of 32 below K")
     values = unpack(weight)
+    # CANN's aclnn_weight_quant_batch_matmul_v2.cpp
+    require(device.chip == "310p" or max(values.shape) < 65536, "K and N must be below 65536")
+    if device.chip == "310p":
+        slow_paths.taken.add("npu_weight_quant_batchmatmul tiles its weight at each call")
     check("antiquant_scale", antiquant_scale, x.dtype, (depth // (group or depth), values.shape[1]), contiguous=True)
     if antiquant_offset is not None:
         check("antiquant_offset", antiquant_offset, x.dtype, antiquant_scale.shape, contiguous=True)

@@ -21,8 +21,14 @@ def npu_mrope(
     mrope_section: list[int] | None = None,
     rotary_mode: str | None = "half",
 ) -> tuple[Tensor, Tensor]:
+    # op-plugin's RopeWithSinCosCacheKernelNpuOpApi.cpp, whose default sections outlive their list
+    require(mrope_section, "mrope_section must be given, since the default is read from freed memory")
+    require(rotary_mode in ("half", "interleave"), "rotary_mode must be half or interleave")
     emulated_only(not any(mrope_section or ()) and positions.dim() == 1, "one position per token")
-    require(rotary_mode in ("half", "interleaved"), "rotary_mode must be half or interleaved")
+    # CANN's aclnn_rope_with_sin_cos_cache.cpp, which hands the kernel each row's stride and copies nothing
+    check("positions", positions, torch.int64)
+    for name, x in (("query", query), ("key", key)):
+        require(x.stride(-1) == 1 and x.stride(0) * x.itemsize % 32 == 0, f"{name} needs dense rows, 32 bytes apart")
     multiple = 16 if query.dtype == torch.float32 else 32
     require(
         head_size % multiple == 0 and cos_sin_cache.shape[-1] % multiple == 0,
