@@ -6,7 +6,6 @@ import queue
 import socket
 import threading
 import time
-from ipaddress import ip_address
 
 from msgspec import structs
 
@@ -17,6 +16,7 @@ from ascend_ray.engine.server import EngineServer
 from ascend_ray.engine.startup import describe_failure, start_group_engine
 from ascend_ray.engine.supervisor import Supervisor
 from ascend_ray.errors import EngineError, UserError
+from ascend_ray.host.network import is_loopback
 from ascend_ray.launch.nodes import processes
 from ascend_ray.launch.nodes.link import Formed, StartRanks, head_endpoint
 from ascend_ray.launch.nodes.offer import Offer
@@ -32,9 +32,9 @@ class NodeLauncher:
     def __init__(self, host: str, entries: list[Entry]) -> None:
         self._host, self._entries = host, entries
         # A head that listens on all interfaces has dialled itself by loopback, where the others cannot reach it.
-        dialled = next((each.link.own_address for each in entries if not _is_loopback(each.link.own_address)), None)
+        dialled = next((each.link.own_address for each in entries if not is_loopback(each.link.own_address)), None)
         self._addresses = {
-            each: dialled if dialled and _is_loopback(each.offer.address) else each.offer.address for each in entries
+            each: dialled if dialled and is_loopback(each.offer.address) else each.offer.address for each in entries
         }
 
     def start(self, launch: Launch) -> tuple[EngineLoop, EngineInfo]:
@@ -87,12 +87,6 @@ def served_dp_ranks(node: Node, everyone: list[Node]) -> tuple[int, ...]:
     return tuple(dp_rank for dp_rank in every if dp_rank in node.dp_ranks or dp_rank not in claimed) or tuple(every)
 
 
-def _is_loopback(address: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return ip_address(address).is_loopback
-    return False
-
-
 def _run_engine(own: Offer, roster: Roster) -> None:
     known = head_endpoint(own.node)
     try:
@@ -100,7 +94,7 @@ def _run_engine(own: Offer, roster: Roster) -> None:
     except OSError as error:  # another has taken the port since the command tried it
         log.error("Cannot listen at %s: %s", own.node.head, error.strerror)
         os._exit(1)
-    if not (os.environ.get(TOKEN_VARIABLE, "").strip() or _is_loopback(listener.address)):
+    if not (os.environ.get(TOKEN_VARIABLE, "").strip() or is_loopback(listener.address)):
         log.warning("Whoever reaches %s can offer ranks; set %s alike on all nodes", own.node.head, TOKEN_VARIABLE)
     # A host name often leads to loopback on its own machine, which only the address shows.
     entries = roster.wait_for_all(own.node.head + f" ({listener.address})" * (listener.address != known.host))

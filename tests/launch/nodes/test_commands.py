@@ -10,6 +10,7 @@ import pytest
 
 from tests.parallel.test_layouts import PROMPTS
 from tests.support import two_nodes
+from tests.support.proxied import Proxy, transfers
 from tests.support.server import Server, is_alive, undisturbed_stream, wait_until
 from tests.support.two_nodes import HEAD, NAMESPACES, WORKER, inside
 
@@ -128,3 +129,23 @@ def test_pipeline_stages_by_node_rank_after_one_that_disagrees(command, expected
     head.process.send_signal(signal.SIGINT)
     ends(head, 0)
     ends(worker, 0, "Stopping, since the head")
+
+
+def test_prefill_and_decode_groups_with_a_port_for_each_dp_rank(command, expected):
+    """The prefill group has one node, and so meets on loopback. The decode group has a DP rank on each."""
+
+    def member(node, role, rank, flags):
+        config = f'{{"kv_connector":"MooncakeConnectorV1","kv_role":"kv_{role}","kv_port":"36000"}}'
+        flags += f" --data-parallel-rank {rank} --host 0.0.0.0 --kv-transfer-config {config}"
+        return command(node, flags, ASCEND_RAY_NODE_TOKEN="shared")
+
+    prefills = [member(1, "producer", rank, DP.replace(HEAD, "127.0.0.1")) for rank in range(2)]
+    decodes = [member(rank, "consumer", rank, DP) for rank in range(2)]
+    for each in prefills + decodes:
+        logs(each, "Ready at")
+    for each in [*prefills, decodes[1]]:
+        each.url = each.url.replace("127.0.0.1", WORKER)
+    for prefill, decode in zip(prefills, reversed(decodes), strict=True):
+        assert texts(Proxy(prefill, decode)) == expected
+        arrived, failed = transfers(decode)
+        assert arrived and not failed
