@@ -40,8 +40,8 @@ test-quantisers: setup $(VENV)/torch-npu $(VENV)/quantised
 $(VENV)/quantised: $(VENV)/modelslim/installed $(VENV)/llmcompressor/installed $(filter-out %/test_written.py,$(wildcard tests/quantisers/*.py))
 	rm -rf $@ $@.partial
 	$(BIN)/python -m tests.quantisers.sources $@.partial
-	$(VENV)/modelslim/bin/python -m tests.quantisers.write_modelslim $@.partial
-	$(VENV)/llmcompressor/bin/python -m tests.quantisers.write_llmcompressor $@.partial
+	HF_HUB_OFFLINE=1 $(VENV)/modelslim/bin/python -m tests.quantisers.write_modelslim $@.partial
+	HF_HUB_OFFLINE=1 $(VENV)/llmcompressor/bin/python -m tests.quantisers.write_llmcompressor $@.partial
 	mv $@.partial $@
 
 # Layers over the environment, which share its torch. So all other tests show that they do without these packages, and

@@ -63,6 +63,7 @@ class Backend(ABC):
     folds_shared_experts = False  # `route` and `experts` take a rule with shared experts
     longest_integer_side = math.inf  # a larger matrix is loaded as floats
     count_dtype = torch.int32  # of the experts' load
+    smallest_group = 4  # of integer weights. A matrix whose groups would be cut finer is kept as floats
     has_wide_norm_weights = True  # norms take float32 weights
 
     @abstractmethod

@@ -20,7 +20,6 @@ from ascend_ray.parallel.mesh import Mesh, even_part, grouped_part
 from ascend_ray.protocol.cache_specs import PagedSpec
 
 Paged = TypeVar("Paged", bound=PagedCache)
-_SMALLEST_GROUP = 4  # a matrix whose groups would be cut finer is kept as floats
 
 
 class DeclaredCache(NamedTuple):
@@ -90,7 +89,7 @@ class Scope:
         if not (scheme and scheme.group):
             return scheme
         group = math.gcd(scheme.group, columns.own.start, columns.size)
-        return None if group % _SMALLEST_GROUP else replace(scheme, group=group)
+        return None if group % self.backend.smallest_group else replace(scheme, group=group)
 
     def has_bias(self, name: str) -> bool:
         """Whether a quantiser has given the projection one."""

@@ -107,9 +107,28 @@ def _group(**weights):
     return {"config": {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"g": group}}}}
 
 
+def _config(**described):
+    return {"config": {"quantization_config": described}}
+
+
+def _shifted(norm, projection):
+    return {
+        DESCRIPTION: {f"a.{norm}.bias": "FLOAT", f"a.{projection}.bias": "FLOAT", f"a.{projection}.weight": "FLOAT"}
+    }
+
+
 @pytest.mark.parametrize(
     ("files", "asked", "message"),
     [
+        ({DESCRIPTION: {"model.layers.0.mlp.up_proj.weight": "W8A8SC"}}, None, "W8A8SC.*Use the W8A8S checkpoint"),
+        ({"config": {"quantize": "w8a8sc"}}, None, "its weights are W8A8SC"),
+        (_shifted("post_attention_layernorm", "mlp.experts.0.up_proj"), None, "up_proj follows a norm that has a bias"),
+        (_shifted("self_attn.kv_a_layernorm", "self_attn.kv_b_proj"), None, "kv_b_proj follows a norm that has a bias"),
+        (_config(quant_method="gptq", bits=3, group_size=32), None, "GPTQ weights have 3 bits"),
+        (_config(quant_method="gptq", bits=4, group_size=32, desc_act=True), None, "act-order"),
+        (_config(quant_method="gptq", bits=4, group_size=32), "awq", "already quantised as gptq"),
+        (_config(quant_method="awq", bits=4, group_size=32, version="gemv"), None, "packed for gemv"),
+        (_config(quant_method="fp8", weight_block_size=[0, 128]), None, "weight_block_size"),
         ({DESCRIPTION: {"model.layers.0.mlp.up_proj.weight": "W4A4_FLATQUANT"}}, None, "has the scheme W4A4_FLATQUANT"),
         ({DESCRIPTION: {"fa_quant_type": "FAKQuant"}}, None, "its cache is quantised"),
         ({DESCRIPTION: {"group_size": "many", "a.weight": "W4A8_DYNAMIC"}}, None, "cannot read how it is quantised"),
@@ -117,7 +136,7 @@ def _group(**weights):
         ({}, "ascend", "not quantised; w8a8 quantises while loading"),
         (_group(type="float"), None, "weights are float4"),
         (_group(strategy="group", group_size=32, actorder="group"), None, "actorder group"),
-        ({"config": {"quantization_config": {"quant_method": "bitsandbytes"}}}, None, "not supported, 'bitsandbytes'"),
+        (_config(quant_method="bitsandbytes"), None, "not supported, 'bitsandbytes'"),
     ],
 )
 def test_what_cannot_be_run_is_refused_without_the_weights(even, tmp_path, files, asked, message):
@@ -140,6 +159,20 @@ def test_a_damaged_layer_is_named(even, tmp_path, part, value, message):
     damaged = with_tensors(whole, tmp_path / "x", lambda t: t.pop(name) if value is None else t.update({name: value}))
     with pytest.raises(UserError, match=f"layers.1.mlp.up_proj.*{message}"):
         Harness(damaged)
+
+
+def test_zero_points_in_a_later_expert_are_not_passed_over(even, tmp_path):
+    whole = quantised.modelslim(even("qwen3-moe"), tmp_path, lambda module: "W8A8_DYNAMIC").folder
+    name = "model.layers.1.mlp.experts.7.up_proj.weight_offset"
+    with pytest.raises(UserError, match=f"{name} is not zero"):
+        Harness(with_tensors(whole, tmp_path / "x", lambda tensors: tensors[name].fill_(1)))
+
+
+def test_eagle3_needs_the_matrix_that_quarot_applied(speculating, tmp_path):
+    case, described = speculating("qwen3", "eagle3"), {"optional": {"quarot": {"rotation_map": {}}}}
+    folder = copy_with(case.folder, tmp_path, **{DESCRIPTION: lambda description: description.update(described)})
+    with pytest.raises(UserError, match=r"eagle3 needs global_rotation in .*optional/quarot\.safetensors"):
+        Harness(folder, speculative_config=case.config | {"num_speculative_tokens": 1})
 
 
 def test_integers_that_nothing_describes_are_refused(even, tmp_path):

@@ -254,6 +254,11 @@ def test_vllms_environment_variables(monkeypatch):
     assert "key" not in repr(parse("m").for_engine())
 
 
+@pytest.mark.parametrize(("given", "name"), [("awq_marlin", "awq"), ("AWQ", "awq"), ("auto_gptq", "gptq")])
+def test_vllms_names_for_a_quantised_format(given, name):
+    assert options.resolve(LLMSettings, {"model": "m", "quantization": given}).model.quantization == name
+
+
 def test_keyword_arguments_are_judged_like_flags(notices):
     given = {"model": Path("m"), "disable_custom_all_reduce": True, "distributed_executor_backend": "mp"}
     assert options.resolve(LLMSettings, given | {"quantization": None}) == LLMSettings.from_flat(model="m")

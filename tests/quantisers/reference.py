@@ -1,6 +1,7 @@
 """What a quantiser's own model computes, kept beside the checkpoint that it wrote. All environments import this."""
 
 import contextlib
+import gc
 import os
 import random
 import sys
@@ -50,26 +51,33 @@ def round_inputs(module, rounding):
 
 @torch.no_grad()
 def compute(model):
-    """Log-probabilities in float32, and with each module's result rounded to bfloat16, as a yardstick for a card."""
+    """Log-probabilities in float32, with each module's result rounded to bfloat16, and with no input rounded."""
+
+    def run():
+        return model(PROMPTS, use_cache=False).logits.log_softmax(-1)
 
     def to_16_bits(module, inputs, result):
         return result.bfloat16().float() if torch.is_tensor(result) and result.is_floating_point() else None
 
-    found = {"exact": model(PROMPTS, use_cache=False).logits.log_softmax(-1)}
-    with contextlib.ExitStack() as hooks:
-        for module in (
-            each
-            for each in model.modules()
-            if "quantizer" not in type(each).__name__.lower() or hasattr(each, "weight")
-        ):
-            hooks.enter_context(module.register_forward_hook(to_16_bits))
-        return found | {"rounded": model(PROMPTS, use_cache=False).logits.log_softmax(-1)}
+    found = {"exact": run()}
+    with contextlib.ExitStack() as undo:
+        for name, module in model.named_modules():
+            if not name.endswith((".quant_input", ".quant_weight")):
+                undo.enter_context(module.register_forward_hook(to_16_bits))
+        found["16 bits"] = run()
+    with contextlib.ExitStack() as undo:
+        for name, module in model.named_modules():
+            if name.endswith(("_proj", "_proj_with_mqa", "_proj_qkvz")):
+                undo.callback(setattr, module, "forward", module.forward)
+                round_inputs(module, lambda x: x)
+        return found | {"float inputs": run()}
 
 
 def write_all(recipes):
     """The command: FOLDER [NAME ...]. A recipe is a function, the name of its model, and further arguments."""
     folder, names = Path(sys.argv[1]).absolute(), sys.argv[2:]
     os.chdir(folder / "sources")  # ModelSlim leaves a file where it runs
+    gc.freeze()  # the quantisers collect after each layer
     for name in names or recipes:
         write, source, *arguments = recipes[name]
         (target := Path(folder, name)).mkdir(mode=0o700)

@@ -1,15 +1,20 @@
 """Checkpoints that the real quantisers wrote, against what their own models compute."""
 
+import random
 import sys
 from pathlib import Path
 
 import pytest
 import torch
 
+from ascend_ray.checkpoint.catalogue import catalogue
 from ascend_ray.checkpoint.model_config import read_config
 from ascend_ray.checkpoint.schemes import read_quantisation
+from ascend_ray.checkpoint.tensors import index_tensors
+from ascend_ray.config.engine import EngineSettings
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.text.tokenizer import keep_transformers_off_npus
+from ascend_ray.rank.planning.model_spec import ModelSpec
 from tests.quantisers import reference, sources
 from tests.rank.speculation.test_speculation import assert_head_is_right
 from tests.support import drafts
@@ -73,10 +78,16 @@ SPARSE = [
 ]
 # One for each way to compute. The layouts of the files are the same to every back end.
 COMPUTED = [
-    *("modelslim-w8a8", "modelslim-w8a8-dynamic", "modelslim-w8a8-groups", "modelslim-w8a16-asymmetric"),
+    *("modelslim-w8a8", "modelslim-w8a8-dynamic", "modelslim-w8a8-groups", "compressed-w8a16-asymmetric"),
     *("modelslim-w4a8-quarot", "modelslim-v0-w8a16-groups", "modelslim-v0-w4a16", "modelslim-v0-w4a8"),
     *("compressed-w8a8-static", "compressed-fp8-block", "awq"),
 ]
+NO_OPERATOR = {"emulated-a2": {"modelslim-v0-w8a16-groups": "experts in W8A16 asymmetric in groups of 32"}}
+NO_OPERATOR["emulated-310p"] = {
+    **NO_OPERATOR["emulated-a2"],
+    **{name: "W4A" for name in COMPUTED if "W4" in str(SCHEMES[name])},
+    "compressed-w8a16-asymmetric": "experts in W8A16 asymmetric",
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -84,27 +95,36 @@ def reference_on_the_cpu():
     keep_transformers_off_npus()
 
 
-def gaps(name, engine):
-    """[prompts, scores]: ours, and those of the quantiser's model in 16 bits, from that model in float32."""
-    expected = torch.load(WRITTEN / name / reference.FILE)
+def scores(name, engine):
+    """Ours and each of the references, for the tokens that we find likeliest, as [prompts, scores]."""
     results = engine.generate(reference.PROMPTS.tolist(), max_tokens=1, logprobs=5, prompt_logprobs=5)
-    scores = [result.prompt_scores + result.scores for result in results]
-    tokens, ours = (
-        torch.tensor([[getattr(each, part) for each in row] for row in scores]) for part in ("top_ids", "top_logprobs")
-    )
-    exact, rounded = (expected[kind].gather(2, tokens) for kind in ("exact", "rounded"))
-    return (ours - exact).abs().flatten(1), (rounded - exact).abs().flatten(1)
+    rows = [result.prompt_scores + result.scores for result in results]
+    tokens = torch.tensor([[each.top_ids for each in row] for row in rows])
+    ours = torch.tensor([[each.top_logprobs for each in row] for row in rows])
+    theirs = torch.load(WRITTEN / name / reference.FILE)
+    return ours.flatten(1), {kind: each.gather(2, tokens).flatten(1) for kind, each in theirs.items()}
 
 
 def assert_same(name, engine):
     """Where inputs are rounded, a tie between two integers sets a few prompts apart."""
-    differ = gaps(name, engine)[0].amax(1) > TOLERANCE
-    assert differ.sum() <= (len(differ) // 4 if "A8" in str(SCHEMES[name]) else 0)
+    ours, theirs = scores(name, engine)
+    rounds_inputs, few = "A8" in str(SCHEMES[name]), len(ours) // 4
+    exact, unrounded = (((ours - theirs[kind]).abs().amax(1) > TOLERANCE).sum() for kind in ("exact", "float inputs"))
+    assert exact <= (few if rounds_inputs else 0)
+    assert unrounded > few or not rounds_inputs, "this comparison would not notice inputs that were left as floats"
 
 
 def assert_close(name, engine):
-    ours, theirs = gaps(name, engine)
-    assert ours.median() <= 2.5 * theirs.median()
+    """Within 2.5 times the quantiser's own error in 16 bits. Some of a card's operators take their inputs as floats."""
+    ours, theirs = scores(name, engine)
+    gap = min((ours - theirs[kind]).abs().median() for kind in ("exact", "float inputs"))
+    assert gap <= 2.5 * (theirs["16 bits"] - theirs["exact"]).abs().median()
+
+
+def json_files(name, target):
+    for file in (WRITTEN / name).glob("*.json"):
+        (target / file.name).symlink_to(file)
+    return target
 
 
 def test_every_checkpoint_is_tried():
@@ -144,10 +164,10 @@ def test_expert_parallel(name):
 
 
 @pytest.mark.parametrize("name", COMPUTED)
-@pytest.mark.parametrize("device", ["emulated-a2", "emulated-310p"])
+@pytest.mark.parametrize("device", NO_OPERATOR)
 def test_ascend(name, device):
-    if device == "emulated-310p" and "W4" in str(SCHEMES[name]):
-        with pytest.raises(UserError, match="a 310P has no operator for W4A"):
+    if refusal := NO_OPERATOR[device].get(name):
+        with pytest.raises(UserError, match=f"has no operator for {refusal}"):
             Harness(WRITTEN / name, device=device, dtype="auto", **SMALL)
         return
     engine = Harness(WRITTEN / name, device=device, dtype="auto", **SMALL)
@@ -166,10 +186,31 @@ def test_ascend_in_a_group(name, layout):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_cannot_be_run_is_refused_from_its_json_files(name, tmp_path):
-    for file in (WRITTEN / name).glob("*.json"):
-        (tmp_path / file.name).symlink_to(file)
     with pytest.raises(UserError, match=REFUSED[name]):
-        read_quantisation(tmp_path, read_config(tmp_path), None)
+        read_quantisation(json_files(name, tmp_path), read_config(tmp_path), None)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_the_json_files_tell_each_matrixs_bits_and_inputs(name, tmp_path):
+    """Which is all that a dry run and a plan have."""
+
+    def kinds(folder):
+        _, declared = ModelSpec.read(folder, EngineSettings.from_flat(model=str(folder))).whole
+        return {each.name: each.scheme and (each.scheme.bits, each.scheme.inputs) for each in declared.weights}
+
+    assert kinds(json_files(name, tmp_path)) == kinds(WRITTEN / name)
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_any_part_of_a_matrix_is_read_as_in_the_whole(name):
+    quantisation = read_quantisation(WRITTEN / name, read_config(WRITTEN / name), None)
+    entry = catalogue(index_tensors(WRITTEN / name), [], quantisation)["model.layers.1.self_attn.o_proj.weight"]
+    (height, width), chance = entry.shape, random.Random(0)
+    whole = entry.read(range(height), None)
+    for _ in range(20):
+        rows = range(*sorted(chance.sample(range(height + 1), 2)), chance.randint(1, 3))
+        columns = range(*sorted(chance.sample(range(width + 1), 2)))
+        assert torch.equal(entry.read(rows, columns), whole[list(rows)][:, list(columns)])
 
 
 @pytest.mark.parametrize("own_embedding", [False, True])

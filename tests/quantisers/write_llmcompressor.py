@@ -77,7 +77,7 @@ EXPERTS, ATTENTION = [r"re:.*\.experts\..*_proj$"], [r"re:.*self_attn\..*_proj$"
 RECIPES = {
     "compressed-w8a8": (compress, "qwen3-next", preset("W8A8")),
     "compressed-w8a8-static": (compress, "qwen2", scheme(group(STATIC, STATIC | ASYMMETRIC))),
-    "compressed-w8a16-asymmetric": (compress, "qwen3", scheme(group(W8 | ASYMMETRIC))),
+    "compressed-w8a16-asymmetric": (compress, "qwen3-moe", scheme(group(W8 | ASYMMETRIC))),
     "compressed-w4a8-mixed": (
         compress,
         "qwen3-moe",

@@ -205,7 +205,7 @@ RECIPES = {
     "v0-w8a8-mixed": (calibrator, "qwen3-moe", {}, "m4", {"*.mlp.*": "w8a8_dynamic", "*": "w8a8"}),
     "v0-w8a8-mix": (calibrator, "qwen3", {"pdmix": True}, "m4"),
     "v0-w8a8s": (calibrator, "qwen3", {"w_bit": 4, "is_lowbit": True, "fraction": 0.012}),
-    "v0-w8a16-groups": (calibrator, "qwen2", {"a_bit": 16, "w_sym": False} | GROUPS),
+    "v0-w8a16-groups": (calibrator, "qwen3-moe", {"a_bit": 16, "w_sym": False} | GROUPS),
     "v0-w4a16": (calibrator, "qwen2", {"w_bit": 4, "a_bit": 16}),
     "v0-w4a16-groups": (calibrator, "qwen3-moe", {"w_bit": 4, "a_bit": 16, "w_sym": False} | GROUPS),
     "v0-w4a16-unversioned": (calibrator, "qwen3", {"w_bit": 4, "a_bit": 16} | GROUPS, None, None, "safe_tensor"),

@@ -49,6 +49,8 @@ from ascend_ray.parallel.mesh import Mesh
 class AscendBackend(AscendDevice):
     """It begins with every form. The self-check replaces `forms`, before any weight or cache is laid out."""
 
+    smallest_group = 32
+
     def __init__(self, card: Card, dtype: torch.dtype, disabled: Iterable[str] = ()) -> None:
         super().__init__(card, dtype, Selection(card.chip, dtype, table.NAMES, disabled))
 
@@ -60,8 +62,8 @@ class AscendBackend(AscendDevice):
     # Memory
 
     def new_matrix(self, rows: int, columns: int, count: int | None = None, scheme: Scheme | None = None) -> Matrix:
-        if scheme and scheme.bits not in self.card.traits.weight_bits:
-            raise UserError(f"a {self.card.chip.upper()} has no operator for {scheme}; use a W8A8 checkpoint")
+        if scheme and (missing := products.missing_product(self.card, scheme, are_experts=bool(count))):
+            raise UserError(f"a {self.card.chip.upper()} has no operator for {missing}; use a W8A8 checkpoint")
         if scheme or not count:
             return super().new_matrix(rows, columns, count, scheme)
         return Matrix(self._allocate((count, columns, rows), self.dtype), rows, columns, transposed=True)

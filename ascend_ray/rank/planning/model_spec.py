@@ -177,12 +177,13 @@ class ModelSpec:
         """The tensors, if at hand, have the last word, since a description can name modules by their class."""
         described, renames = self.quantisation, self._renames
         biased = {rename(name, renames) for name in described.biased}
-        if not described.layout:
-            return replace(described, biased=biased)
+        modules = {rename(name, renames): scheme for name, scheme in described.modules.items()}
         try:
-            integers = ((name, entry) for name, entry in self._catalogue().items() if isinstance(entry, IntegerEntry))
+            entries = self._catalogue() if described.layout and self.has_weights else None
         except UserError:
-            modules = {rename(name, renames): scheme for name, scheme in described.modules.items()}
+            entries = None
+        if entries is None:
             return replace(described, modules=modules, biased=biased)
+        integers = ((name, entry) for name, entry in entries.items() if isinstance(entry, IntegerEntry))
         modules = {name.removesuffix(".weight"): entry.scheme for name, entry in integers}
         return replace(described, modules=modules, patterns=[], biased=biased)

@@ -66,6 +66,7 @@ def test_a_head_with_more_rows_than_the_operator_takes_is_loaded_as_floats(rows,
     [
         ("static", {"tp": 2}),
         ("w4a16", {"tp": 2}),
+        ("w4a16", {"tp": 4}),  # which cuts the experts' groups finer than the operator takes them
         ("deepseek-w4a8", {"dp": 2, "tp": 2, "ep": True, "expert_exchange": "all-to-all"}),
         ("dynamic", {"dp": 2, "ep": True}),
     ],

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ascend_ray.backends.ascend.card import Card
 from ascend_ray.backends.ascend.checks import cases
 from ascend_ray.backends.ascend.chips import A2_A3, ONLY_310P
 from ascend_ray.backends.ascend.device import NZ_FORMAT, AscendDevice
@@ -25,6 +26,14 @@ _INTEGER_TOLERANCE = 0.1  # rounding inputs to int8, or not, moves an expert's r
 class Groups(NamedTuple):
     sizes: Tensor  # each expert's rows
     kind: int  # CUMULATIVE or COUNTS
+
+
+def missing_product(card: Card, scheme: Scheme, *, are_experts: bool) -> str | None:
+    if scheme.bits not in card.traits.weight_bits:
+        return str(scheme)
+    if are_experts and not any(card.chip in form.chips and form.serves(scheme) for form in GROUPED_PRODUCT.forms):
+        return f"experts in {scheme}"
+    return None
 
 
 def _int8_linear(backend: AscendDevice, x: Tensor, weight: Matrix) -> Tensor:
@@ -249,8 +258,8 @@ GROUPED_PRODUCT = Operator[Scheme | None, Tensor](
             lay_out=_lay_out_weight_only_stack,
             calls=("npu_grouped_matmul",),
             chips=A2_A3,
-            serves=bool,
-            shapes="Other integer weights, with inputs as floats",
+            serves=lambda scheme: scheme and (scheme.bits == 4 or not scheme.group),
+            shapes="4 bits, or 8 without groups, with inputs as floats",
             requires=("experts",),
             cases=cases.INTEGER_EXPERTS,
             tolerance=_INTEGER_TOLERANCE,
