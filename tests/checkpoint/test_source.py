@@ -230,6 +230,17 @@ def test_missing_folder_is_not_looked_up(hub, source, name):
     assert not hub.requests
 
 
+@both_hubs
+def test_modelslims_files(hub, source, modelscope):
+    described = {"config.json", "quant_model_description_w8a8.json"}
+    weights = {"quant_model_weight_w8a8.safetensors", "optional/quarot.safetensors"}
+    hub.publish(dict.fromkeys(described | weights, b"{}"))
+    own = source(modelscope=modelscope)
+    for fetch, expected in ((own.fetch_config, described), (own.fetch_weights, described | weights)):
+        folder = fetch()
+        assert {name for name in described | weights if (folder / name).exists()} == expected
+
+
 def test_file_instead_of_folder(tmp_path):
     with pytest.raises(UserError, match="is a file"):
         ModelSource(save(tmp_path, model()) + "/config.json").fetch_config()

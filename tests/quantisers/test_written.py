@@ -37,6 +37,7 @@ SCHEMES = {
     "modelslim-w8a16-asymmetric": ["W8A16 asymmetric"],
     "modelslim-w4a8-bfloat16": ["W4A8", "W8A8 static"],
     "modelslim-w4a8-quarot": ["W4A8", "W8A8", "W8A8 static"],
+    "modelslim-w16a16s": [],
     "modelslim-fp8": [],
     "modelslim-mxfp8": [],
     "modelslim-v0-w8a8": ["W8A8 static"],

@@ -196,6 +196,7 @@ RECIPES = {
     "w4a8-quarot": (service, "deepseek-mtp", QUAROT, *MIXED),
     "fp8": (service, "qwen3", linear(numbers("fp8_e4m3", "per_channel"), numbers("fp8_e4m3", "per_token"))),
     "mxfp8": (service, "qwen3-moe", linear(numbers("mxfp8", "per_block"), numbers("mxfp8", "per_block"))),
+    "w16a16s": (service, "qwen3", {"type": "float_sparse", "include": ["*self_attn.o_proj"]}),
     "quarot": (service, "qwen3", QUAROT),
     "quarot-mtp": (service, "deepseek-mtp", QUAROT),
     "online-quarot": (service, "qwen3", QUAROT | {"online": True, "max_tp_size": 2}, linear(W8, DYNAMIC)),
