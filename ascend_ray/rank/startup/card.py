@@ -97,15 +97,20 @@ class CardStartup(RankStartup):
             workspace = card.runtime.max_memory_allocated() - resting
             item_tokens = min(limits.max_model_len, MAX_ITEM_TOKENS)
             workspace += self._declared.encoder_size * item_tokens * self.backend.activation_dtype.itemsize
+            if self._uses_graphs:
+                workspace += warm_up.estimate_graph_bytes(runner, self._declared.working_size)
             del runner
             self.backend.allocate_pages(self._declared.paged_caches, 1, limits.page_size)
             self.backend.allocate_states(self._declared.state_caches, 1)
             card.runtime.empty_cache()
-        free, total = card.runtime.mem_get_info()
-        room = int(total * self._settings.cache.gpu_memory_utilization) - (total - free) - workspace
-        self.budget = self._make_budget(free if card.is_emulated else room)
+        room = self._room_for_caches(workspace)
+        self.budget = self._make_budget(card.runtime.mem_get_info()[0] if card.is_emulated else room)
         self._require_fit()
         return self.budget.limits
+
+    def _room_for_caches(self, workspace: int) -> int:
+        free, total = self.backend.card.runtime.mem_get_info()
+        return int(total * self._settings.cache.gpu_memory_utilization - (total - free) - workspace)
 
     def _open_device(self, isa: str | None) -> tuple[Backend, Budget]:
         launch = self._launch

@@ -96,7 +96,7 @@ class RankStartup:
         self.budget = replace(self.budget, limits=limits)
         self._notices += describe_cuts(self._settings, self.budget, self.model_spec.wanted_len)
         self.runner = self._new_runner(limits)
-        if not self._settings.model.enforce_eager and self.model_spec.task.kind == "generate":
+        if self._uses_graphs:
             with self._stopwatch.phase("graphs"):
                 self._notices += warm_up.capture_graphs(self.runner)
         return self.runner.forward.graph_sizes
@@ -178,6 +178,10 @@ class RankStartup:
     def _caches(self) -> Caches:
         model = fingerprint(self.model_spec, has_weights=self._settings.model.load_format != "dummy")
         return Caches(self.backend, self._declared, self.budget.limits, self.runner.context.requests, model)
+
+    @property
+    def _uses_graphs(self) -> bool:
+        return not self._settings.model.enforce_eager and self.model_spec.task.kind == "generate"
 
     @property
     def _dtype_name(self) -> str:

@@ -20,14 +20,29 @@ def forwards_of(runner: Runner) -> list[Forward]:
     return [runner.forward, *(forward for feature in runner.features.all for forward in feature.forwards)]
 
 
-def capture_graphs(runner: Runner) -> list[str]:
-    """Returns notices."""
-    context, [model, *heads] = runner.context, forwards_of(runner)
+def _plan_graphs(runner: Runner) -> tuple[list[int], list[int], list[int]]:
+    """The sizes to capture, those that the user asked for, and the query lengths above 1 that need graphs too."""
+    context = runner.context
     query_lens = [1 + length for length in context.limits.draft_lengths] if context.state_pools else []
     options, rows = context.settings.model, context.limits.max_rows
     largest = min(rows, options.max_cudagraph_capture_size or rows)
     wanted = sorted({min(size, largest) for size in options.cudagraph_capture_sizes or ()})
-    sizes = context.model.backend.graph_sizes(largest, 1 + len(heads) + len(query_lens), wanted)
+    sizes = context.model.backend.graph_sizes(largest, len(forwards_of(runner)) + len(query_lens), wanted)
+    return sizes, wanted, query_lens
+
+
+def estimate_graph_bytes(runner: Runner, working_size: int) -> int:
+    """Graphs have a memory pool apart from eager steps. They share their working memory, but each keeps its outputs."""
+    model, (sizes, _, query_lens) = runner.context.model, _plan_graphs(runner)
+    itemsize = model.backend.activation_dtype.itemsize
+    row_bytes = model.vocabulary.share.size * torch.float32.itemsize + model.config.hidden_size * itemsize
+    return sum(sizes) * (1 + len(query_lens)) * row_bytes + max(sizes, default=0) * working_size * itemsize
+
+
+def capture_graphs(runner: Runner) -> list[str]:
+    """Returns notices."""
+    [model, *heads], rows = forwards_of(runner), runner.context.limits.max_rows
+    sizes, wanted, query_lens = _plan_graphs(runner)
     notices = model.capture_graphs(sizes, query_lens)
     if sizes and len(sizes) < len(wanted):
         notices.append(f"the device can keep only {len(sizes)} of the {len(wanted)} capture sizes")
