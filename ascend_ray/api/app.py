@@ -15,6 +15,7 @@ from ascend_ray.api.completions.routes import CompletionRoutes
 from ascend_ray.api.http.bodies import BoundedRoute
 from ascend_ray.api.http.errors import install_handlers, parse_body
 from ascend_ray.api.http.guards import RequireApiKey
+from ascend_ray.api.http.ignored_headers import WarnOfRankHeader
 from ascend_ray.api.http.request_ids import RequestIds
 from ascend_ray.api.model_routes import add_model_routes
 from ascend_ray.api.operator_routes import add_operator_routes
@@ -33,6 +34,7 @@ def build_app(service: Service, key_digests: Sequence[bytes], *, is_under_serve:
     install_handlers(app)
     if key_digests:
         app.add_middleware(RequireApiKey, key_digests=key_digests)
+    app.add_middleware(WarnOfRankHeader)
     app.add_middleware(RequestIds, echo=not is_under_serve)
     readers = Readers(service.gateways)
     _add_invocations(

@@ -141,6 +141,11 @@ def test_a_body_that_is_too_large(server):
     assert "32.0 MiB" in server.refused(COMPLETIONS, b"{}", 413, headers={"Content-Length": str(2**25 + 1)})
 
 
+def test_vllms_header_for_a_dp_rank_is_warned_about(server):
+    server.post(COMPLETIONS, KETTLE | {"max_tokens": 1}, headers={"X-data-parallel-rank": "1"})
+    wait_until(lambda: "Ignoring the header X-data-parallel-rank" in server.log)
+
+
 def test_an_unknown_field_is_warned_about_as_text(server):
     server.post(COMPLETIONS, KETTLE | {"max_tokens": 1, "mirostat\n\x1b[2J": 2})
     wait_until(lambda: r"'mirostat\n\x1b[2J'" in server.log)
