@@ -35,7 +35,7 @@ def estimate_graph_bytes(runner: Runner, working_size: int) -> int:
     """Graphs have a memory pool apart from eager steps. They share their working memory, but each keeps its outputs."""
     model, (sizes, _, query_lens) = runner.context.model, _plan_graphs(runner)
     itemsize = model.backend.activation_dtype.itemsize
-    row_bytes = model.vocabulary.share.size * torch.float32.itemsize + model.config.hidden_size * itemsize
+    row_bytes: int = model.vocabulary.share.size * torch.float32.itemsize + model.config.hidden_size * itemsize
     return sum(sizes) * (1 + len(query_lens)) * row_bytes + max(sizes, default=0) * working_size * itemsize
 
 
