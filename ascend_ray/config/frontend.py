@@ -37,7 +37,7 @@ class FrontendSettings(Section, kw_only=True, frozen=True):
     ] = False
     reasoning_parser: Annotated[
         str | None,
-        help_text("Split reasoning from content, in this format: `qwen3`, `deepseek_r1`, `deepseek_v3` or `pangu`."),
+        help_text("Split reasoning from content, in this format, such as `qwen3`. Some models need no flag."),
     ] = None
     limit_mm_per_prompt: Annotated[
         dict[str, Any] | None, help_text('Most items in a request. By default `{"image": 32, "video": 4, "audio": 8}`.')

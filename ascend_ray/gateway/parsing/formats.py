@@ -5,8 +5,10 @@
 
 from dataclasses import replace
 
+from ascend_ray.gateway.parsing.element_calls import TaggedElements
 from ascend_ray.gateway.parsing.json_calls import JsonCalls
-from ascend_ray.gateway.parsing.tagged_calls import TaggedJson, TaggedParameters
+from ascend_ray.gateway.parsing.reasoning import REASONING_FORMATS
+from ascend_ray.gateway.parsing.tagged_calls import NumberedJson, TaggedJson, TaggedParameters
 from ascend_ray.gateway.parsing.tool_format import ToolFormat
 
 _HERMES = JsonCalls(("<tool_call>",), ("</tool_call>",))
@@ -46,6 +48,61 @@ _DEEPSEEK_V32 = TaggedParameters(
     closing="</｜DSML｜function_calls>",
     tokens=("｜DSML｜",),
 )
+_DEEPSEEK_V4 = replace(
+    _DEEPSEEK_V32, opening="<｜DSML｜tool_calls>", closing="</｜DSML｜tool_calls>", ends_thoughts=True
+)
+_GLM = TaggedParameters(
+    opening="",
+    call_opening="<tool_call>",
+    name_closing="\n",  # left out from GLM-4.7 on
+    key_opening="<arg_key>",
+    key_closings={"</arg_key>": None},
+    value_opening="<arg_value>",
+    value_closing="</arg_value>",
+    call_closing="</tool_call>",
+    closing="",
+    tokens=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    ends_thoughts=True,
+)
+_HY_V3 = replace(
+    _GLM,
+    opening="<tool_calls>",
+    name_closing="<tool_sep>",
+    closing="</tool_calls>",
+    tokens=(*_GLM.tokens, "<tool_sep>"),
+    ends_thoughts=False,
+)
+_KIMI_K2 = NumberedJson(
+    opening="<|tool_calls_section_begin|>",
+    call_opening="<|tool_call_begin|>",
+    name_closing="<|tool_call_argument_begin|>",
+    call_closing="<|tool_call_end|>",
+    closing="<|tool_calls_section_end|>",
+    tokens=("<|tool_call_argument_begin|>",),
+    ends_thoughts=True,
+)
+_MINIMAX_M2 = TaggedParameters(
+    opening="<minimax:tool_call>",
+    call_opening="<invoke name=",
+    name_closing=">",
+    key_opening="<parameter name=",
+    key_closings={">": None},
+    value_closing="</parameter>",
+    unclosed_endings=("\n<parameter name=", "\n</invoke>\n</minimax:tool_call>"),
+    call_closing="</invoke>",
+    closing="</minimax:tool_call>",
+    ends_thoughts=True,
+)
+_MINIMAX_PREFIX = "]<]minimax[>["
+_MINIMAX_M3 = TaggedElements(
+    tag=f"{_MINIMAX_PREFIX}<",
+    opening=f"{_MINIMAX_PREFIX}<tool_call>",
+    call_opening=f"{_MINIMAX_PREFIX}<invoke name=",
+    name_closing=">",
+    call_closing=f"{_MINIMAX_PREFIX}</invoke>",
+    closing=f"{_MINIMAX_PREFIX}</tool_call>",
+    tokens=(_MINIMAX_PREFIX, "<tool_call>", "</tool_call>"),
+)
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "hermes": _HERMES,
@@ -54,6 +111,13 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
     "deepseek_v3": _DEEPSEEK_V3,
     "deepseek_v31": _DEEPSEEK_V31,
     "deepseek_v32": _DEEPSEEK_V32,
+    "deepseek_v4": _DEEPSEEK_V4,
+    "glm45": _GLM,
+    "glm47": _GLM,
+    "hy_v3": _HY_V3,
+    "kimi_k2": _KIMI_K2,
+    "minimax_m2": _MINIMAX_M2,
+    "minimax_m3": _MINIMAX_M3,
     "llama3_json": JsonCalls(("<|python_tag|>",), bare=("{",)),
     "granite": JsonCalls(("<|tool_call|>", "<tool_call>"), bare=("[",)),
     "granite4": _HERMES,
@@ -64,6 +128,12 @@ FORCED_LIST: ToolFormat = JsonCalls(bare=("[",))
 # The first format whose signs are all in a template is the template's.
 _SIGNS = {
     "deepseek_v32": ("｜DSML｜", "function_calls>"),
+    "deepseek_v4": ("｜DSML｜", "tool_calls>"),
+    "hy_v3": ("<tool_sep>", "<arg_key>"),
+    "glm47": ("<tool_call>", "<arg_key>"),
+    "kimi_k2": ("<|tool_calls_section_begin|>",),
+    "minimax_m2": ("<minimax:tool_call>",),
+    "minimax_m3": (_MINIMAX_PREFIX,),
     "deepseek_v3": ("<｜tool▁sep｜>", "```json"),
     "deepseek_v31": ("<｜tool▁sep｜>",),
     "qwen3_xml": ("<tool_call>", "<function=", "<parameter="),
@@ -78,3 +148,10 @@ _SIGNS = {
 def detect_tool_format(chat_template: str) -> str | None:
     source = chat_template.replace('\\"', '"')
     return next((name for name, signs in _SIGNS.items() if all(sign in source for sign in signs)), None)
+
+
+def detect_reasoning_format(chat_template: str) -> str | None:
+    """Not for Qwen, Pangu or older DeepSeeks, whose clients expect thoughts in the content by default."""
+    name = detect_tool_format(chat_template)
+    is_split = name in ("deepseek_v4", "glm47", "hy_v3", "kimi_k2", "minimax_m2", "minimax_m3")
+    return name if name and is_split and REASONING_FORMATS[name].closing in chat_template else None

@@ -19,18 +19,34 @@ _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"} 
 _MOST_CHOICES = 64  # a schema comes from the client, and may be huge or refer to itself
 
 
-def types_of(schema: Any, key: str) -> set[str]:
-    """A parameter of which nothing is known is a string."""
-    types: set[str] = set()
-    choices = [_child(_child(schema, "properties"), key)]
-    for choice in itertools.islice(choices, _MOST_CHOICES):
-        names = [name for name in _listed(choice, "type") if isinstance(name, str)]
-        types.update(_ALIASES.get(name, name) for name in names)
-        types.update(_TYPE_NAMES.get(type(value), "string") for value in _listed(choice, "enum"))
-        choices += _listed(choice, "anyOf") + _listed(choice, "oneOf") + _listed(choice, "allOf")
-        if isinstance(reference := _child(choice, "$ref"), str):
-            choices.append(functools.reduce(_child, reference.split("/", _MOST_CHOICES)[1:], schema))
-    return types or {"string"}
+class Schema:
+    """All that a value may be: a tool's schema or a part of it, with references and alternatives followed."""
+
+    def __init__(self, root: Any, choices: list[Any]) -> None:
+        for choice in itertools.islice(choices, _MOST_CHOICES):
+            choices += _listed(choice, "anyOf") + _listed(choice, "oneOf") + _listed(choice, "allOf")
+            if isinstance(reference := _child(choice, "$ref"), str):
+                choices.append(functools.reduce(_child, reference.split("/", _MOST_CHOICES)[1:], root))
+        self._root, self._choices = root, choices[:_MOST_CHOICES]
+
+    @classmethod
+    def of(cls, parameters: Any) -> "Schema":
+        return cls(parameters, [parameters])
+
+    def member(self, key: str) -> "Schema":
+        named = (_child(_child(c, "properties"), key) or _child(c, "additionalProperties") for c in self._choices)
+        return Schema(self._root, [*filter(None, named)])
+
+    def item(self) -> "Schema":
+        return Schema(self._root, [item for choice in self._choices for item in _listed(choice, "items")])
+
+    def types(self) -> set[str]:
+        """Empty if nothing is known."""
+        types: set[str] = set()
+        for choice in self._choices:
+            types.update(_ALIASES.get(name, name) for name in _listed(choice, "type") if isinstance(name, str))
+            types.update(_TYPE_NAMES.get(type(value), "string") for value in _listed(choice, "enum"))
+        return types
 
 
 def as_json(text: str, types: set[str]) -> str:

@@ -12,9 +12,16 @@ Tools = Mapping[str, Any]  # each name's schema of parameters, which may be any 
 
 
 class ToolFormat(ABC):
+    numbers_calls = False  # whether ids must be `functions.NAME:NUMBER`, counted through the conversation
+
     @property
     def markers(self) -> tuple[str, ...]:
         """Texts that must reach the parser even if they are special tokens."""
+        return ()
+
+    @property
+    def thought_endings(self) -> tuple[str, ...]:
+        """Texts that begin a call even within a thought."""
         return ()
 
     @abstractmethod

@@ -14,7 +14,7 @@ from ascend_ray.gateway.requests import limits
 from ascend_ray.gateway.requests.engine_prompt import EnginePrompt
 from ascend_ray.gateway.requests.options import read_options
 from ascend_ray.gateway.requests.params import ModelRules, TokenAllowance
-from ascend_ray.gateway.requests.reply_format import ReplyFormat, ToolUse
+from ascend_ray.gateway.requests.reply_format import ReplyFormat, ToolUse, next_call_number
 from ascend_ray.gateway.requests.request import Conversation, GenerateRequest
 from ascend_ray.gateway.text.model_text import ModelText
 from ascend_ray.protocol.requests import Media, RequestOptions
@@ -43,7 +43,7 @@ class InputProcessor:
             tools = self._tool_use(request, given)
             text, sources = await self._render_with_media(given)
             prompts, reasoning = [text], self._text.reasoning
-            reply_format = self._reply_format(request, tools, text)
+            reply_format = self._reply_format(request, given, tools, text)
         else:
             prompts, sources = list(given), list(request.media)
             tools, reasoning, text, reply_format = ToolUse({}), None, "", None
@@ -114,14 +114,18 @@ class InputProcessor:
             self.warn_once("Ignoring the reply's format, since tool_choice forces a call")
         return use
 
-    def _reply_format(self, request: GenerateRequest, tools: ToolUse, prompt: str) -> ReplyFormat | None:
+    def _reply_format(
+        self, request: GenerateRequest, conversation: Conversation, tools: ToolUse, prompt: str
+    ) -> ReplyFormat | None:
         reasoning, added_ids = self._text.reasoning, self._text.tokenizer.added_ids
         if not (request.parses_reply and (reasoning or tools.format)):
             return None
         markers = [*tools.markers, *(reasoning.markers if reasoning else ())]
         marker_ids = frozenset(added_ids[each] for each in markers if each in added_ids)
         state = reasoning.state_after(prompt) if reasoning else "closed"
-        return ReplyFormat(tools, reasoning, state, request.include_reasoning, marker_ids)
+        native = self._text.tool_format
+        first_call = next_call_number(conversation.messages) if native and native.numbers_calls else None
+        return ReplyFormat(tools, reasoning, state, request.include_reasoning, marker_ids, first_call)
 
     async def _tokenise(self, request: GenerateRequest, texts: Sequence[str], has_media: bool) -> list[list[int]]:
         most, allowance = sys.maxsize, TokenAllowance()

@@ -1,5 +1,6 @@
 """How the reply to a conversation is split into reasoning, text and tool calls."""
 
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from ascend_ray.gateway.requests.events import Arguments, Event, Reasoning, Text
 from ascend_ray.gateway.requests.request import NamedTool, ToolChoice
 
 MAX_TOOLS = 512
+_CALL_NUMBER = re.compile(r":([0-9]{1,9})$")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class ReplyFormat:
     reasoning_state: State  # in which the prompt leaves it
     include_reasoning: bool
     marker_ids: frozenset[int]  # special tokens that the parser must see in the text
+    first_call_number: int | None = None  # for a model that numbers its calls
 
 
 class EventParser:
@@ -75,8 +78,14 @@ class EventParser:
             elif kind == "reasoning":
                 events += [Reasoning(piece)] * self._wanted.include_reasoning
             elif (index := self.calls - 1) == 0 or self._wanted.tools.is_parallel:
-                events.append(ToolCall(index, _new_call_id(), piece) if kind == "call" else Arguments(index, piece))
+                events.append(
+                    ToolCall(index, self._call_id(piece), piece) if kind == "call" else Arguments(index, piece)
+                )
         return events
+
+    def _call_id(self, name: str) -> str:
+        first = self._wanted.first_call_number
+        return f"call_{secrets.token_hex(12)}" if first is None else f"functions.{name}:{first + self.calls - 1}"
 
 
 def function_of(entry: dict[str, Any]) -> dict[str, Any]:
@@ -84,5 +93,8 @@ def function_of(entry: dict[str, Any]) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _new_call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
+def next_call_number(messages: list[dict[str, Any]]) -> int:
+    """Past those in use too, since a client may have dropped early turns."""
+    calls = [call for message in messages for call in message.get("tool_calls") or () if isinstance(call, dict)]
+    numbers = (_CALL_NUMBER.search(str(call.get("id"))) for call in calls)
+    return max([len(calls), *(int(number[1]) + 1 for number in numbers if number)])

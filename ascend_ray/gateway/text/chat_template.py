@@ -17,11 +17,14 @@ _MOST_ARGUMENT_VALUES = 1 << 18  # they are JSON within a string, which the limi
 
 class ChatTemplate:
     def __init__(self, hf_tokenizer: Any, override: str | None) -> None:
+        from transformers import PreTrainedTokenizerBase
+
         self._hf = hf_tokenizer
         self._override = _read_template(override) if override else None
         self._source = self._override or hf_tokenizer.chat_template
         # Arguments of apply_chat_template itself. One of them would let a client run a template of its own.
-        self._reserved = {*inspect.signature(hf_tokenizer.apply_chat_template).parameters, "messages", "self"}
+        # Those that a model's tokenizer adds, such as Kimi's `thinking`, are meant for clients.
+        self._reserved = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
         if self._source:
             self._compile()
 
@@ -63,6 +66,7 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs may not set {reserved}", "chat_template_kwargs")
         if sum(text.count(mark) for text in _arguments(messages) for mark in ",[{") > _MOST_ARGUMENT_VALUES:
             raise RequestError(f"the tool calls' arguments may hold {_MOST_ARGUMENT_VALUES} values in all", "messages")
+        variables = _thinking_switches(str(template or self._source), variables or {}) | (variables or {})
         # Most templates want the arguments of earlier calls as objects, but DeepSeek's want them as text.
         for parses_arguments in (True, False):
             conversation = [self._normalise(message, parses_arguments, with_media) for message in messages]
@@ -75,7 +79,7 @@ class ChatTemplate:
                     add_generation_prompt=add_generation_prompt,
                     continue_final_message=continue_final_message,
                     tokenize=False,
-                    **(variables or {}),
+                    **variables,
                 )
                 return prompt
             except Exception as error:  # templates raise whatever they like for a conversation that they do not expect
@@ -115,6 +119,13 @@ class ChatTemplate:
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = [_with_parsed_arguments(call) if parses_arguments else call for call in calls]
         return message
+
+
+def _thinking_switches(source: str, variables: dict[str, Any]) -> dict[str, Any]:
+    """Kimi's and MiniMax's own words for `enable_thinking: false`."""
+    if variables.get("enable_thinking") is not False or "enable_thinking" in source:
+        return {}
+    return {"thinking_mode": "disabled"} if "<mm:think>" in source else {"thinking": False}
 
 
 def text_of(content: Any) -> str:

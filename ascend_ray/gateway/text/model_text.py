@@ -15,7 +15,13 @@ from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.options import spell
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
-from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS, check_parser_names, detect_tool_format
+from ascend_ray.gateway.parsing import (
+    REASONING_FORMATS,
+    TOOL_FORMATS,
+    check_parser_names,
+    detect_reasoning_format,
+    detect_tool_format,
+)
 from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
 from ascend_ray.gateway.text.chat_template import ChatTemplate, Message
 from ascend_ray.gateway.text.tokenizer import Tokenizer
@@ -106,7 +112,9 @@ class ModelText:
             if getattr(settings.frontend, name):
                 log.warning("%s is ignored: the model takes only text", spell(name))
         check_parser_names(settings.frontend.tool_call_parser, settings.frontend.reasoning_parser)
-        self.reasoning = REASONING_FORMATS.get(settings.frontend.reasoning_parser or "")
+        if (reasoning := settings.frontend.reasoning_parser) is None:
+            reasoning = detect_reasoning_format(self.template.source)
+        self.reasoning = REASONING_FORMATS.get(reasoning or "")
         tools = settings.frontend.tool_call_parser or detect_tool_format(self.template.source)
         self.tool_format = TOOL_FORMATS.get(tools or "")
         if settings.frontend.enable_auto_tool_choice and not self.tool_format:

@@ -62,7 +62,9 @@ class Tokenizer:
         self.special_ids = frozenset(i for i in marked if not hf_tokenizer.decode([i], skip_special_tokens=True))
         self.added_ids = {str(token): number for number, token in self._added.items()}
         decoder = getattr(getattr(hf_tokenizer, "backend_tokenizer", None), "decoder", None)
-        self._byte_level = decoder is not None and b"ByteLevel" in decoder.__getstate__()
+        # A Python tokenizer such as Kimi's has the table itself.
+        has_table = getattr(hf_tokenizer, "byte_decoder", None) == _ALPHABET
+        self._byte_level = has_table or (decoder is not None and b"ByteLevel" in decoder.__getstate__())
         self._size = len(hf_tokenizer)
         self._anchor = self.encode("a", add_special_tokens=False)
         self._bytes: dict[int, bytes] = {}

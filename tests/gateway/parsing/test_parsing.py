@@ -11,6 +11,7 @@ from ascend_ray.gateway.parsing import (
     REASONING_FORMATS,
     TOOL_FORMATS,
     ReplyParser,
+    detect_reasoning_format,
     detect_tool_format,
     forced_call,
 )
@@ -48,7 +49,7 @@ def qwen_xml(calls):
     )
 
 
-def dsml(calls):
+def dsml(calls, block="function_calls"):
     def parameter(key, value):
         flag, text = ("true", value) if isinstance(value, str) else ("false", dumps(value))
         return f'<｜DSML｜parameter name="{key}" string="{flag}">{text}</｜DSML｜parameter>\n'
@@ -57,7 +58,7 @@ def dsml(calls):
         f'<｜DSML｜invoke name="{name}">\n{"".join(map(parameter, given, given.values()))}</｜DSML｜invoke>\n'
         for name, given in calls
     )
-    return f"<｜DSML｜function_calls>\n{body}</｜DSML｜function_calls>"
+    return f"<｜DSML｜{block}>\n{body}</｜DSML｜{block}>"
 
 
 def deepseek(layout, separator):
@@ -68,6 +69,41 @@ def deepseek(layout, separator):
     return write
 
 
+def tagged(call, parameter, around="{}"):
+    def write(calls):
+        def body(given):
+            return "".join(parameter.format(k, v if isinstance(v, str) else dumps(v)) for k, v in given.items())
+
+        return around.format("".join(call.format(name, body(given)) for name, given in calls))
+
+    return write
+
+
+def kimi(calls):
+    body = "".join(
+        f"<|tool_call_begin|>functions.{name}:{number}<|tool_call_argument_begin|>{dumps(given)}<|tool_call_end|>"
+        for number, (name, given) in enumerate(calls)
+    )
+    return f"<|tool_calls_section_begin|>{body}<|tool_calls_section_end|>"
+
+
+def prefixed(xml):
+    return xml.replace("«", "]<]minimax[>[<")
+
+
+def elements(calls):
+    def inner(value):
+        if isinstance(value, list | dict):
+            pairs = value.items() if isinstance(value, dict) else [("item", each) for each in value]
+            return "".join(f"{tag}{key}>{inner(each)}{tag}/{key}>" for key, each in pairs)
+        return value if isinstance(value, str) else dumps(value)
+
+    tag = prefixed("«")
+    body = "".join(f'{tag}invoke name="{name}">{inner(given)}{tag}/invoke>\n' for name, given in calls)
+    return f"{tag}tool_call>\n{body}{tag}/tool_call>"
+
+
+ARGUMENT_LINES = "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"
 WRITERS = {
     "hermes": hermes,
     "granite4": hermes,
@@ -76,6 +112,17 @@ WRITERS = {
     "deepseek_v3": deepseek("function<｜tool▁sep｜>{}\n```json\n{}\n```", "\n"),
     "deepseek_v31": deepseek("{}<｜tool▁sep｜>{}", ""),
     "deepseek_v32": dsml,
+    "deepseek_v4": lambda calls: dsml(calls, "tool_calls"),
+    "glm45": tagged("<tool_call>{}\n{}</tool_call>", ARGUMENT_LINES),
+    "glm47": tagged("<tool_call>{}{}</tool_call>", ARGUMENT_LINES.replace("\n", "")),
+    "hy_v3": tagged("<tool_call>{}<tool_sep>\n{}</tool_call>\n", ARGUMENT_LINES, "<tool_calls>\n{}</tool_calls>"),
+    "kimi_k2": kimi,
+    "minimax_m2": tagged(
+        '<invoke name="{}">\n{}</invoke>\n',
+        '<parameter name="{}">{}</parameter>\n',
+        "<minimax:tool_call>\n{}</minimax:tool_call>",
+    ),
+    "minimax_m3": elements,
     "llama3_json": lambda calls: "; ".join(objects(calls, "parameters")),
     "granite": lambda calls: "<|tool_call|>" + listed(calls),
     "pangu": lambda calls: f"[unused11]\n{listed(calls)}\n[unused12]",
@@ -145,6 +192,29 @@ def test_pangu_thinks_between_unused_tokens():
     assert parse(text, "pangu", reasoning=REASONING_FORMATS["pangu"]) == [("reasoning", "a"), *pieces_of(CALLS)]
 
 
+@pytest.mark.parametrize("name", ["deepseek_v4", "glm47", "kimi_k2", "minimax_m2"])
+def test_a_call_ends_a_thought_that_was_left_open(name):
+    text, options = "a\n" + WRITERS[name](CALLS), {"reasoning": REASONING_FORMATS[name], "state": "open"}
+    assert parse(text, name, **options) == [("reasoning", "a"), *pieces_of(CALLS)]
+    assert parse(text, "required", **options) == parse(text, **options) == [("reasoning", text)]
+
+
+def test_minimax_m3_closes_a_thought_that_it_never_opened():
+    reasoning = REASONING_FORMATS["minimax_m3"]
+    assert parse("</mm:think>b", reasoning=reasoning) == [("content", "b")]
+    assert parse("<mm:think>a</mm:think>b", reasoning=reasoning) == [("reasoning", "a"), ("content", "b")]
+    assert parse("b</mm:think>", reasoning=reasoning) == [("content", "b</mm:think>")]
+
+
+def test_a_thought_can_stay_in_the_content():
+    options = {"reasoning": REASONING_FORMATS["minimax_m2_append_think"], "state": "open"}
+    assert parse("a\n</think>\n\nb", **options) == [("content", "<think>a\n</think>\n\nb")]
+    assert parse("a\n", **options) == [("content", "<think>a\n")]
+    for name in ("minimax_m2", "required"):
+        pieces = parse("a\n</think>\n" + WRITERS[name](CALLS), name, **options)
+        assert pieces == [("content", "<think>a\n</think>"), *pieces_of(CALLS)]
+
+
 @every_format
 def test_content_around_calls_is_kept(name):
     first, second = WRITERS[name](CALLS), WRITERS[name](CALLS[:1])
@@ -194,6 +264,15 @@ def test_ways_to_write_a_json_call(call, arguments):
             '{"city": "A", "days": 2}',
         ),
         ("deepseek_v31", "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>find<｜tool▁call▁end｜>", "{}"),
+        ("glm47", "<tool_call>find<arg_key>days</arg_key> 2</arg_value>", '{"days": 2}'),
+        ("kimi_k2", "<|tool_call_begin|> find:7\n<|tool_call_argument_begin|> {} <|tool_call_end|>", "{}"),
+        (
+            "minimax_m2",
+            "<invoke name='find'><parameter name=city>A\n<parameter name=days>2\n</invoke>\n</minimax:tool_call>",
+            '{"city": "A", "days": 2}',
+        ),
+        ("minimax_m3", prefixed("«invoke name=find>«city>A«days>2«/day>«/invoke>"), '{"city": "A", "days": 2}'),
+        ("minimax_m3", prefixed("«invoke name=find>«a>\n«item>«b>1«/invoke>"), '{"a": [{"b": "1"}]}'),
     ],
 )
 def test_a_forgotten_part_spoils_no_later_call(name, text, arguments):
@@ -210,6 +289,8 @@ def test_a_forgotten_part_spoils_no_later_call(name, text, arguments):
         ("qwen3_xml", "<tool_call>\n<function=find\n"),
         ("qwen3_xml", "Write <function=other> for that."),
         ("deepseek_v3", "<｜tool▁calls▁begin｜> <｜tool▁calls▁end｜>"),
+        ("glm47", "Write <tool_call> and then </tool_call>."),
+        ("kimi_k2", "<|tool_calls_section_begin|><|tool_call_begin|>functions.find:0<|tool_calls_section_end|>"),
         ("llama3_json", '{"name": "Ada", "parameters": {"name": "find"}}'),
         ("llama3_json", '{"tool": {"name": "find"}}'),
         ("llama3_json", "<|python_tag|>print({1: 2})"),
@@ -224,7 +305,7 @@ def test_what_is_no_call_is_content(name, text):
 def test_a_reply_cut_off_in_a_call_gives_what_there_is(name):
     text, arguments = WRITERS[name](CALLS[:1]), dumps(CALLS[0][1])
     seen = set()
-    for end in range(1, len(text)):
+    for end in range(1, len(text) + 1):
         pieces = merged([text[:end]], tool_format=FORMATS[name])
         if pieces != [("content", text[:end])]:
             so_far = dict(pieces).get("arguments", "")
@@ -303,13 +384,33 @@ def test_arguments_stream(name):
         ("{% set tag = '｜DSML｜' %}<{{ tag }}function_calls>", "deepseek_v32"),
         ('<|start_header_id|>{"name": "{{ call.name }}", "parameters": ', "llama3_json"),
         ("[unused11]{{ calls }}[unused12]", "pangu"),
-        ("<tool_call>{{ call.name }}<arg_key>", None),
+        ("<tool_call>{{ call.name }}<arg_key>", "glm47"),
+        ("<tool_call>{{ call.name }}<tool_sep><arg_key>", "hy_v3"),
+        ("{% set tag = '｜DSML｜' %}<{{ tag }}tool_calls>", "deepseek_v4"),
+        ("<|tool_calls_section_begin|>{{ call.id }}", "kimi_k2"),
+        ("<minimax:tool_call>", "minimax_m2"),
+        ("{% set tag = ']<]minimax[>[' %}{{ tag }}<tool_call>", "minimax_m3"),
+        ("<tool_call>{{ call.name }}", None),
         ("<|start_header_id|>{{ message.role }}", None),
         ("<|im_start|>{{ message.role }}", None),
     ],
 )
 def test_a_template_shows_its_format(template, name):
     assert detect_tool_format(template) == name
+
+
+@pytest.mark.parametrize(
+    ("template", "name"),
+    [
+        ("</think><tool_call><arg_key>", "glm47"),
+        ("</mm:think>]<]minimax[>[", "minimax_m3"),
+        ("<|tool_calls_section_begin|>", None),
+        ('</think><tool_call>{"name": ', None),
+        ("</think><｜tool▁sep｜>```json", None),
+    ],
+)
+def test_thoughts_are_split_without_a_flag_only_for_some_families(template, name):
+    assert detect_reasoning_format(template) == name
 
 
 def test_markers_name_the_tokens_inside_tags():
@@ -334,7 +435,41 @@ def test_calls_are_read_back_exactly(calls):
         for name, arguments in calls.items()
     }
     for name, write in WRITERS.items():
-        assert parse(write(calls.items()), name, tools=tools) == pieces_of(calls.items())
+        if name != "minimax_m3":  # which needs the types within a list too
+            assert parse(write(calls.items()), name, tools=tools) == pieces_of(calls.items())
+
+
+def schema_of(value):
+    schema = {"type": TYPE_NAMES.get(type(value), "null")}
+    if isinstance(value, dict):
+        return schema | {"properties": {key: schema_of(each) for key, each in value.items()}}
+    return schema | {"items": schema_of(value[0])} if isinstance(value, list) and value else schema
+
+
+def nest(values):
+    lists = st.builds(lambda value, count: [value] * count, values, st.integers(0, 2))
+    return lists | st.dictionaries(NAMES | st.just("item"), values, max_size=3)
+
+
+@settings(max_examples=60)
+@given(st.dictionaries(NAMES, st.recursive(SCALARS, nest, max_leaves=6), max_size=3))
+def test_nested_elements_are_read_back_exactly(arguments):
+    calls = [("f", arguments)]
+    assert parse(elements(calls), "minimax_m3", tools={"f": schema_of(arguments)}) == pieces_of(calls)
+
+
+def test_nested_elements_follow_references_and_alternatives():
+    node = {"type": "object", "additionalProperties": {"type": "integer"}}
+    nodes = {"anyOf": [{"type": "null"}, {"type": "array", "items": {"$ref": "#/$defs/Node"}}]}
+    calls = [("f", {"nodes": [{"item": 1}, {}], "unknown": ["1", {"a": " "}]})]
+    tools = {"f": {"properties": {"nodes": nodes}, "$defs": {"Node": node}}}
+    assert parse(elements(calls), "minimax_m3", tools=tools) == pieces_of(calls)
+
+
+def test_elements_nested_without_end_still_make_json():
+    text = prefixed("«invoke name=find>" + "«a>" * 1200 + "«/a>" * 1200 + "«/invoke>")
+    [_, (_, arguments)] = merged([text], tool_format=FORMATS["minimax_m3"])
+    assert "a" in json.loads(arguments)
 
 
 def cut(text, rng):

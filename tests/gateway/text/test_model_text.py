@@ -2,6 +2,7 @@ import pytest
 
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.errors import RequestError, UserError
+from ascend_ray.gateway.parsing import REASONING_FORMATS, TOOL_FORMATS
 from ascend_ray.gateway.text.model_text import ModelText, fetch_model
 from tests.support.checkpoints import copy_with
 
@@ -72,3 +73,10 @@ def test_a_chat_template_that_mentions_a_query_is_no_rerankers(smol):
     template = "{% set last_query = 0 %}{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
     settings = LLMSettings.from_flat(model=str(smol), chat_template=template)
     assert not ModelText(settings, fetch_model(settings)).template.writes_pairs
+
+
+def test_parsers_are_told_from_the_template_unless_turned_off(smol):
+    template = "{{ tools }}<tool_call><arg_key></think>"
+    text = load(smol, chat_template=template)
+    assert (text.tool_format, text.reasoning) == (TOOL_FORMATS["glm47"], REASONING_FORMATS["glm47"])
+    assert load(smol, chat_template=template, reasoning_parser="").reasoning is None
