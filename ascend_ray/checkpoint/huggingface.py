@@ -35,6 +35,7 @@ class HuggingFace(Hub):
         self._name, self._revision = name, revision or "main"
         self._cache = (cache or Path(constants.HF_HUB_CACHE)).expanduser().resolve()
         self._sizes: dict[str, int | None] = {}
+        self._note_commit: Callable[[], object] | None = None
         self._pin(self._revision)
         api = hf.HfApi()
         resolve = partial(api.resolve_revision, name, revision=revision, cache_dir=self._cache)
@@ -45,8 +46,10 @@ class HuggingFace(Hub):
             if not (info.sha and info.siblings):
                 raise LookupError
             if info.sha != self.folder.name:
-                self._list(resolve)  # has the library note the new commit, for a start without a network
+                self._note_commit = partial(self._list, resolve)
+            had_whole_copy = self._can_serve_from_cache()
             self._pin(info.sha)
+            self._note_commit_if(not had_whole_copy or self._can_serve_from_cache())
             self._sizes = {file.rfilename: file.size for file in info.siblings}
         except Exception as error:
             saved = recall(self._listing) if self.folder.is_dir() else None
@@ -63,6 +66,17 @@ class HuggingFace(Hub):
         self.files = self._sizes.keys()
         # Tells a whole cache from an interrupted one later. The library keeps no listing for some mirrors.
         remember(self._listing, "\n".join(self.files))
+
+    def fetch(self, names: Sequence[str]) -> None:
+        super().fetch(names)
+        with suppress(Exception):  # the next start tries again
+            self._note_commit_if(self._can_serve_from_cache())
+
+    def _note_commit_if(self, is_best_copy: bool) -> None:
+        """A start without a network takes the commit that the library has noted, so a whole copy keeps its place."""
+        if self._note_commit and is_best_copy:
+            self._note_commit()
+            self._note_commit = None
 
     def _pin(self, commit: str) -> None:
         if commit != self._revision and not commit.isalnum():

@@ -339,6 +339,20 @@ def test_revisions_and_updates(hub, source, modelscope):
     assert fetch_all(source(modelscope=modelscope, revision="old")) == needed()
 
 
+def test_a_whole_copy_serves_offline_until_the_update_is_whole_too(hub, source, monkeypatch):
+    def offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(hub, "listing_status", 503)
+            return fetch_all(source())
+
+    fetch_all(source())
+    hub.publish(model("v2"))
+    source().fetch_config()  # as `plan` does
+    assert offline() == needed()
+    fetch_all(source())
+    assert offline() == needed("v2")
+
+
 @both_hubs
 @pytest.mark.parametrize(
     ("options", "message"),
