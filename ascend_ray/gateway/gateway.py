@@ -1,11 +1,12 @@
 """Turns one model's requests into sequences, and hands each step's tokens to the requests they belong to."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -89,10 +90,11 @@ class Gateway:
         """Prepare the requests, then `start` them as one."""
         self.require("generate")
         prompts: list[EnginePrompt] = []
-        for request in requests:
+        for index, request in enumerate(requests):
             if prompts:
                 await asyncio.sleep(0)  # thousands of them must not hold up the running streams
-            prompts += await self.inputs.prepare(request)
+            with _naming_prompt(index, len(requests)):
+                prompts += await self.inputs.prepare(request)
         return self.start(prompts, request_id=request_id, isolates_failures=isolates_failures, kv_transfer=kv_transfer)
 
     def start(
@@ -113,9 +115,11 @@ class Gateway:
         logged_id = request_id if self.model.settings.observability.enable_log_requests else ""
         choices: list[Choice] = []
         routed = []
-        for prompt in self.connector.adapt(prompts, kv_transfer) if self.connector else prompts:
+        for index, prompt in enumerate(self.connector.adapt(prompts, kv_transfer) if self.connector else prompts):
             failed_engines: set[str] = set()
-            for request in self._sequences(prompt, logged_id):
+            with _naming_prompt(index, len(prompts) if isolates_failures else 1):
+                requests = list(self._sequences(prompt, logged_id))
+            for request in requests:
                 choices.append(choice := Choice(len(choices), request, prompt, self.text.tokenizer))
                 routed.append(RoutedRequest(request, choice.token_ids, choice.prompt_scores, failed_engines))
 
@@ -235,3 +239,13 @@ class Gateway:
             self._live.pop(sequence_id).clock.abandon(reason)
         if ids:
             self.router.abort(ids)
+
+
+@contextlib.contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if count > 1:
+            error.args = (f"{error} (the prompt at index {index})",)
+        raise

@@ -79,8 +79,8 @@ def test_inside_a_running_event_loop(llm):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        ([504] * 128, "128 tokens"),
-        ("\ud800", "surrogate"),
+        ([504] * 128, "128 tokens.*index 1"),
+        ("\ud800", "surrogate.*index 1"),
         ({"prompt": "a", "multi_modal_data": {}}, "multi_modal_data"),
     ],
 )
