@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import ray
-from ray._private import state
+from ray._private import services, state
 from ray._private.node import Node
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup, placement_group
@@ -21,11 +21,15 @@ UNWANTED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 def init_private(folder: str, system_config: dict[str, Any], **options: Any) -> None:
     """`ray.init` for a new cluster that keeps its files in `folder`."""
     originals = {name: getattr(Node, name) for name in UNWANTED_SERVICES}
+    popen = services.ConsolePopen
     try:
+        # A signal to our process group must not end Ray under a server that is still draining.
+        services.ConsolePopen = functools.partial(popen, start_new_session=True)  # type: ignore[misc,assignment]
         for name in originals:
             setattr(Node, name, lambda *args, **kwargs: None)
         ray.init(address="local", _temp_dir=folder, _system_config=system_config, **options)
     finally:
+        services.ConsolePopen = popen  # type: ignore[misc]
         for name, method in originals.items():
             setattr(Node, name, method)
 
