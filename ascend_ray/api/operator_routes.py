@@ -8,7 +8,7 @@ from ascend_ray.api import schemas
 from ascend_ray.api.common.readers import Readers
 from ascend_ray.api.http.errors import json_response
 from ascend_ray.gateway.service import Service
-from ascend_ray.protocol.control import ResetPrefixCache, StartProfile, StopProfile
+from ascend_ray.protocol.control import ResetPrefixCache
 
 
 def add_operator_routes(app: FastAPI, service: Service, readers: Readers) -> None:
@@ -54,15 +54,15 @@ def add_operator_routes(app: FastAPI, service: Service, readers: Readers) -> Non
         await service.call(ResetPrefixCache(reset_running_requests), service.gateways)
         return json_response({"success": True})
 
-    if profiled := [each for each in service.gateways if each.model.settings.observability.profiler_config]:
+    if service.profiled:
 
         @app.post("/start_profile")
         async def start_profile() -> Response:
-            await service.call(StartProfile(), profiled)
+            await service.start_profile()
             return Response()
 
         @app.post("/stop_profile")
         async def stop_profile() -> Response:
             """Answers when every rank has written its trace."""
-            await service.call(StopProfile(), profiled)
+            await service.stop_profile()
             return Response()

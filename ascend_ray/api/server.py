@@ -81,6 +81,11 @@ class Server(uvicorn.Server):
             drain(self._count_running, self._fail_running, self._drain_seconds, lambda: self._is_urgent)
         )
 
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        if not self._is_urgent:
+            await self._service.save_running_trace()
+
     async def _count_running(self) -> int:
         """Those that are still being read count too."""
         return len(self.server_state.tasks)

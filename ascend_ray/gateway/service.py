@@ -8,11 +8,12 @@ from typing import Any
 
 import msgspec
 
+from ascend_ray.console import log
 from ascend_ray.errors import EngineError, RequestError
 from ascend_ray.gateway.gateway import Gateway
 from ascend_ray.gateway.metrics import exposition
 from ascend_ray.gateway.response_store import Action, ResponseStore, Snapshot
-from ascend_ray.protocol.control import Operation, Resize
+from ascend_ray.protocol.control import Operation, Resize, StartProfile, StopProfile
 
 
 class GatewayReport(msgspec.Struct):
@@ -32,6 +33,8 @@ class Service:
         """Where several gateways share the port, each has a `name`."""
         self.gateways, self._name, self._ask_all = gateways, name, ask_all
         self.responses = ResponseStore()
+        self.profiled = [each for each in gateways if each.model.settings.observability.profiler_config]
+        self._has_started_trace = False
 
     async def find_response(self, action: Action, response_id: str, first_event: int = 2**62) -> Snapshot | None:
         found = await self.responses.act(action, response_id, first_event)
@@ -113,6 +116,22 @@ class Service:
         if not gateway.router.ready(role := gateway.model.pools[-1].role):
             raise EngineError("no replica is ready")
         await gateway.router.control.call(Resize(dp_size), [role])
+
+    async def start_profile(self) -> None:
+        self._has_started_trace = True
+        await self.call(StartProfile(), self.profiled)
+
+    async def stop_profile(self) -> None:
+        self._has_started_trace = False
+        await self.call(StopProfile(), self.profiled)
+
+    async def save_running_trace(self) -> None:
+        """Before a shutdown, which would lose it."""
+        try:
+            if self._has_started_trace:
+                await self.stop_profile()
+        except (EngineError, RequestError) as error:
+            log.warning("The running trace is lost: %s", error)
 
     async def call(self, operation: Operation, gateways: list[Gateway]) -> None:
         """On all pools of these models. A failure of one model does not keep it from the others."""

@@ -34,6 +34,7 @@ class Profiler:
         self._backend, self._config = backend, ProfilerConfig.of(settings.profiler_config)
         self._name = f"rank{rank}-{socket.gethostname()}-{os.getpid()}"
         self.recording: _Recording | None = None
+        self._unreported: EngineError | None = None  # from a trace that ended by itself
         if settings.profile:
             if problem := _prepare(folder := Path(settings.profile).expanduser()):
                 raise UserError(f"--profile: {problem}")
@@ -48,11 +49,15 @@ class Profiler:
         if problem := _prepare(folder := Path(config.torch_profiler_dir)):
             raise EngineError(f"--profiler-config: {problem}")
         self._finish_or_warn()
+        self._unreported = None
         path = folder / f"{self._name}.{time.time_ns()}.pt.trace.json"
         self.recording = _Recording(path, config.steps_to_record, config.steps_to_skip, config)
 
     def stop(self) -> str | None:
         """Returns the file, if this call wrote one."""
+        failure, self._unreported = self._unreported, None
+        if failure:
+            raise failure
         return self._finish() if self.recording and self.recording.config else None
 
     @contextmanager
@@ -79,6 +84,7 @@ class Profiler:
             self._finish()
         except EngineError as error:
             log.warning("Profiling has failed: %s", error)
+            self._unreported = error
 
     def _finish(self) -> str | None:
         recording, self.recording = self.recording, None

@@ -28,20 +28,21 @@ def assert_gone(server, processes, status):
 
 @pytest.mark.parametrize(
     ("replicas", "number"),
-    [(1, signal.SIGINT), (1, signal.SIGTERM), pytest.param(2, signal.SIGINT, marks=pytest.mark.slow)],
+    [(1, signal.SIGINT), (1, signal.SIGTERM), pytest.param(2, signal.SIGTERM, marks=pytest.mark.slow)],
 )
-def test_a_signal_drains_and_leaves_no_process(smol, replicas, number):
-    with Server(smol, "-dp", replicas, "--shutdown-timeout", 120) as server:
+def test_a_signal_drains_and_leaves_no_process(smol, tmp_path, replicas, number):
+    tracing = json.dumps({"profiler": "torch", "torch_profiler_dir": str(tmp_path), "delay_iterations": 195})
+    with Server(smol, "-dp", replicas, "--shutdown-timeout", 120, "--profiler-config", tracing) as server:
         processes = server.children()
+        assert server.status("/start_profile", body={}) == 200
         with server.open(COMPLETIONS, KETTLE | APPLES | {"max_tokens": 200, "stream": True}) as response:
             first = response.readline()
-            (os.killpg if number == signal.SIGINT else os.kill)(
-                server.process.pid, number
-            )  # a terminal signals the group
+            os.killpg(server.process.pid, number)  # a terminal signals the group, and so does `timeout`
             events = parse_events(first + response.read())
         assert "".join(event["choices"][0]["text"] for event in events) == " apple" * 200
         assert_gone(server, processes, 0)
         assert "Traceback" not in server.log
+        assert len(list(tmp_path.iterdir())) == 1  # the running trace
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

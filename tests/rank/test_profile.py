@@ -8,7 +8,7 @@ from ascend_ray.config import options, profiler
 from ascend_ray.config.frontend import LLMSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.engine.control import EngineControl
-from ascend_ray.errors import UserError
+from ascend_ray.errors import EngineError, UserError
 from ascend_ray.protocol.control import StartProfile, StopProfile
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness
@@ -81,6 +81,18 @@ def test_each_start_gives_a_bounded_trace_of_the_steps_asked_for(tiny, tmp_path,
     paths = list(tmp_path.iterdir())
     assert [step_names(path) for path in paths] == [expected] * 2
     assert {path.name.endswith(".pt.trace.json.gz") for path in paths} == {config.get("torch_profiler_use_gzip", True)}
+
+
+def test_a_stop_reports_a_trace_that_ended_by_itself_and_was_not_written(tiny, tmp_path):
+    folder = tmp_path / "traces"
+    with ThreadGroup(tiny("qwen3"), profiler_config={"torch_profiler_dir": str(folder), "max_iterations": 2}) as group:
+        control = control_of(group)
+        control.run(StartProfile())
+        folder.rmdir()
+        group.generate([[1, 2]], max_tokens=4)
+        with pytest.raises(EngineError, match="was not written"):
+            control.run(StopProfile())
+        control.run(StopProfile())
 
 
 def test_a_start_ends_the_trace_of_the_first_steps(tiny, tmp_path):

@@ -108,6 +108,7 @@ class GatewayReplica:
         self._service.refuse(SHUTTING_DOWN)
         if give_up:
             self._service.fail(SHUTTING_DOWN)
+            await self._service.save_running_trace()
         return self._service.load
 
 
