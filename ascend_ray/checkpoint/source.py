@@ -35,6 +35,7 @@ _TOKENIZERS = (
 _TOKENIZER_EXTRAS = (
     *(_CONFIG, "merges.txt", "added_tokens.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    "encoding/encoding_ds*.py",  # DeepSeek's, which is read and never run
 )
 # Small files first, since the first one that a mirror has is downloaded at once.
 _USUAL_NAMES = [

@@ -274,7 +274,6 @@ _ignore("it concerns only a route that there is not", values="cohere_format anth
 _ignore("grammars are always llguidance's", values="guided_decoding_backend")
 _ignore("grammars are always llguidance's; see also --reasoning-parser", objects="structured_outputs_config")
 _ignore("replies have no system_fingerprint", values="fingerprint_mode fingerprint_value")
-_refuse("the tokenizer is always the one transformers chooses", "auto", "hf", values="tokenizer_mode")
 _refuse("download that revision, and name its folder with --tokenizer", values="tokenizer_revision")
 _refuse("the tokenizer is always loaded; a prompt may be token ids", switches="skip_tokenizer_init tokens_only")
 _refuse("text always reaches the template as a string", "auto", "string", values="chat_template_content_format")

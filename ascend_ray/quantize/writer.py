@@ -49,6 +49,9 @@ def write_model(
         is_the_tokenizers_own = path.parent != model_spec.folder and path.name == "generation_config.json"
         if path.is_file() and _COPIED.fullmatch(path.name) and not is_the_tokenizers_own:
             shutil.copyfile(path, folder / path.name)
+    for path in tokenizer.glob("encoding/*.py"):  # DeepSeek's prompt encoder
+        (folder / "encoding").mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / "encoding" / path.name)
 
 
 def _convert(

@@ -103,7 +103,8 @@ class InputProcessor:
 
     def _tool_use(self, request: GenerateRequest, conversation: Conversation) -> ToolUse:
         tools, native = conversation.tools or [], self._text.tool_format
-        if tools and "tools" not in (conversation.chat_template or self._text.template.source):
+        own = conversation.chat_template
+        if tools and not ("tools" in own if own else self._text.template.shows_tools):
             self.warn_once("The chat template has no place for tools, so the model does not see them")
         if not request.parses_reply:
             return ToolUse({})

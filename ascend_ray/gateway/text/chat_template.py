@@ -1,4 +1,4 @@
-"""Turns a conversation into a prompt, with the model's own template."""
+"""Turns a conversation into a prompt, with the model's own template or the encoder that stands for one."""
 
 import contextlib
 import inspect
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ascend_ray.errors import RequestError, UserError
+from ascend_ray.gateway.text.deepseek_prompts import PromptEncoder
 
 Message = dict[str, Any]
 _MEDIA_PARTS = [{"type": kind} for kind in ("image", "video", "audio")]
@@ -16,12 +17,12 @@ _MOST_ARGUMENT_VALUES = 1 << 18  # they are JSON within a string, which the limi
 
 
 class ChatTemplate:
-    def __init__(self, hf_tokenizer: Any, override: str | None) -> None:
+    def __init__(self, hf_tokenizer: Any, override: str | None, encoder: PromptEncoder | None = None) -> None:
         from transformers import PreTrainedTokenizerBase
 
-        self._hf = hf_tokenizer
+        self._hf, self._encoder = hf_tokenizer, encoder
         self._override = _read_template(override) if override else None
-        self._source = self._override or hf_tokenizer.chat_template
+        self._source = None if encoder else self._override or hf_tokenizer.chat_template
         # Arguments of apply_chat_template itself. One of them would let a client run a template of its own.
         # Those that a model's tokenizer adds, such as Kimi's `thinking`, are meant for clients.
         self._reserved = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters, "messages"}
@@ -31,6 +32,10 @@ class ChatTemplate:
     @property
     def source(self) -> str:
         return str(self._source or "")
+
+    @property
+    def shows_tools(self) -> bool:
+        return bool(self._encoder) or "tools" in self.source
 
     @cached_property
     def writes_pairs(self) -> bool:
@@ -56,7 +61,7 @@ class ChatTemplate:
         template: str | None = None,
         with_media: bool = False,
     ) -> str:
-        if not (template or self._source):
+        if not (template or self._source or self._encoder):
             raise RequestError("this model has no chat template; give one with --chat-template", "messages")
         if not messages:
             raise RequestError("messages is empty", "messages")
@@ -66,6 +71,14 @@ class ChatTemplate:
             raise RequestError(f"chat_template_kwargs may not set {reserved}", "chat_template_kwargs")
         if sum(text.count(mark) for text in _arguments(messages) for mark in ",[{") > _MOST_ARGUMENT_VALUES:
             raise RequestError(f"the tool calls' arguments may hold {_MOST_ARGUMENT_VALUES} values in all", "messages")
+        if self._encoder and not template:
+            return self._encoder.encode(
+                [self._normalise(message, parses_arguments=True, with_media=False) for message in messages],
+                tools or [],
+                variables or {},
+                prompts=add_generation_prompt,
+                continues=continue_final_message,
+            )
         variables = _thinking_switches(str(template or self._source), variables or {}) | (variables or {})
         # Most templates want the arguments of earlier calls as objects, but DeepSeek's want them as text.
         for parses_arguments in (True, False):

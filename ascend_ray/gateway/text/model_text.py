@@ -11,7 +11,7 @@ from ascend_ray.checkpoint.model_config import read_config, read_json_object
 from ascend_ray.checkpoint.schemes import read_quantisation
 from ascend_ray.checkpoint.source import ModelSource
 from ascend_ray.checkpoint.task import read_task
-from ascend_ray.config.frontend import LLMSettings
+from ascend_ray.config.frontend import FrontendSettings, LLMSettings
 from ascend_ray.config.options import spell
 from ascend_ray.console import log
 from ascend_ray.errors import ContextLengthError, RequestError, UserError
@@ -24,6 +24,7 @@ from ascend_ray.gateway.parsing import (
 )
 from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
 from ascend_ray.gateway.text.chat_template import ChatTemplate, Message
+from ascend_ray.gateway.text.deepseek_prompts import ENCODERS, PromptEncoder
 from ascend_ray.gateway.text.tokenizer import Tokenizer
 from ascend_ray.models import find_architecture, takes_media
 
@@ -91,7 +92,12 @@ class ModelText:
         self.tokenizer = Tokenizer.load(Path(folders.tokenizer), trust_remote_code=settings.frontend.trust_remote_code)
         if (path := Path(folders.tokenizer, "chat_template.json")).exists():
             self.tokenizer.hf.chat_template = read_json_object(path).get("chat_template")  # a processor's, for media
-        self.template = ChatTemplate(self.tokenizer.hf, settings.frontend.chat_template)
+        config = read_config(Path(folders.model), settings.model.hf_overrides)
+        encoder_type = _choose_encoder(settings.frontend, config, bool(self.tokenizer.hf.chat_template))
+        encoder = encoder_type(Path(folders.tokenizer)) if encoder_type else None
+        if encoder and encoder.wording.problem:
+            log.warning("Some requests will be refused: %s", encoder.wording.problem)
+        self.template = ChatTemplate(self.tokenizer.hf, None if encoder else settings.frontend.chat_template, encoder)
         if reserved := self.template.find_reserved(settings.frontend.default_chat_template_kwargs):
             raise UserError(f"--default-chat-template-kwargs may not set {reserved}")
 
@@ -100,7 +106,6 @@ class ModelText:
             settings.frontend.override_generation_config or {},
         )
         generation = read_json_object(path) if path.exists() else {}
-        config = read_config(Path(folders.model), settings.model.hf_overrides)
         self.config, self.task = config, read_task(Path(folders.model), config, settings)
         self.label_ids = tuple(map(self._label_id, self.task.label_tokens))
         self.media: MediaReader | None = None
@@ -113,10 +118,10 @@ class ModelText:
                 log.warning("%s is ignored: the model takes only text", spell(name))
         check_parser_names(settings.frontend.tool_call_parser, settings.frontend.reasoning_parser)
         if (reasoning := settings.frontend.reasoning_parser) is None:
-            reasoning = detect_reasoning_format(self.template.source)
+            reasoning = encoder.reasoning_format if encoder else detect_reasoning_format(self.template.source)
         self.reasoning = REASONING_FORMATS.get(reasoning or "")
-        tools = settings.frontend.tool_call_parser or detect_tool_format(self.template.source)
-        self.tool_format = TOOL_FORMATS.get(tools or "")
+        tools = encoder.tool_format if encoder else detect_tool_format(self.template.source)
+        self.tool_format = TOOL_FORMATS.get(settings.frontend.tool_call_parser or tools or "")
         if settings.frontend.enable_auto_tool_choice and not self.tool_format:
             raise UserError("--enable-auto-tool-choice needs --tool-call-parser: the chat template shows no format")
         eos = [(config | generation | overrides).get("eos_token_id"), self.tokenizer.hf.eos_token_id]
@@ -168,6 +173,19 @@ class ModelText:
         if len(messages) <= _INLINE_ITEMS:
             return self.template.render(messages, **options)
         return await asyncio.to_thread(self.template.render, messages, **options)
+
+
+def _choose_encoder(
+    frontend: FrontendSettings, config: dict[str, Any], has_template: bool
+) -> type[PromptEncoder] | None:
+    """V3.2-Exp has V3.2's architecture but an older format, in a template. So `auto` prefers any template."""
+    if frontend.tokenizer_mode == "auto":
+        architectures = str(config.get("architectures"))
+        fitting = (encoder for encoder in ENCODERS.values() if encoder.architecture in architectures)
+        return None if has_template or frontend.chat_template else next(fitting, None)
+    if (encoder := ENCODERS.get(frontend.tokenizer_mode)) and frontend.chat_template:
+        log.warning("--chat-template is ignored: --tokenizer-mode %s writes the prompts", frontend.tokenizer_mode)
+    return encoder
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
