@@ -71,7 +71,7 @@ def _is_spare_bias(name: str, entries: dict[str, Source]) -> bool:
 
 
 def describe_skipped(names: list[str]) -> str:
-    stems = sorted({re.sub(r"^((?:model\.layers\.|model\.)?\w+)\..*", r"\1.*", name) for name in names})
+    stems = sorted({re.sub(r"^(.*\.indexer|(?:model\.layers\.|model\.)?\w+)\..*", r"\1.*", name) for name in names})
     more = ", ..." if len(stems) > 3 else ""
     return f"skipping {len(names)} stored tensor(s) that the model does not use: {', '.join(stems[:3])}{more}"
 

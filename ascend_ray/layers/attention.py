@@ -6,7 +6,7 @@ from torch import Tensor
 from ascend_ray.backends import op_specs
 from ascend_ray.backends.operands import Batch, KeyValueCache
 from ascend_ray.layers.linear import Linear, OutputLinear
-from ascend_ray.layers.norm import RMSNorm
+from ascend_ray.layers.norm import JointNorm, RMSNorm
 from ascend_ray.layers.scope import Scope
 
 
@@ -22,6 +22,7 @@ class Attention:
     """Grouped-query attention with rotary positions, over a paged cache.
 
     If `gated`, each head of q_proj has a second half, whose sigmoid multiplies that head's output.
+    `qk_norm` normalises each query and key head by itself. With `joint_norm_eps`, all heads are normalised as one.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class Attention:
         qkv_bias: bool = False,
         output_bias: bool = False,
         qk_norm: Callable[[Scope, int], RMSNorm] | None = None,
+        joint_norm_eps: float | None = None,
         gated: bool = False,
         scale: float | None = None,
         inputs: int | None = None,
@@ -53,6 +55,7 @@ class Attention:
         self.qkv = Linear(scope, inputs or shape.hidden_size, parts, bias=qkv_bias)
         self.output = OutputLinear(scope, heads.times(size), "o_proj", shape.hidden_size, bias=output_bias)
         self.qk_norms = [qk_norm(scope / name, size) for name in ("q_norm", "k_norm")] if qk_norm else None
+        self.joint_norm = None if joint_norm_eps is None else JointNorm(scope, heads, kv_heads, size, joint_norm_eps)
         scope.uses(op_specs.Heads(heads.size, kv_heads.size, size, cos_sin.shape[1], window))
         self.cache = scope.paged_cache(KeyValueCache(kv_heads.size, size, window), kv_heads.own)
 
@@ -61,6 +64,8 @@ class Attention:
         query, key, value, *gate = self.qkv(x).view(tokens, -1, self.head_size).split_with_sizes(self.head_counts, 1)
         if self.qk_norms:
             query, key = self.qk_norms[0](query), self.qk_norms[1](key)
+        if self.joint_norm:
+            query, key = self.joint_norm(query, key)
         batch = batch.of_group(self.cache.group) if self.cache.group else batch
         cos_sin = batch.media.cos_sin if batch.media else self.cos_sin
         query = self.backend.rotary_and_cache(query, key, value, cos_sin, self.cache, batch)

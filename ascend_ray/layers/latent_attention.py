@@ -26,25 +26,52 @@ class LatentShape:
     interleaved: bool  # the checkpoint rotates neighbours, not halves
 
     def rotary_rows(self, start: int) -> list[range]:
-        """Taking even rows and then odd ones, in queries and keys alike, turns neighbours into halves."""
-        stop = start + self.rotary_size
-        return [range(start, stop, 2), range(start + 1, stop, 2)] if self.interleaved else [range(start, stop)]
+        return _as_halves(start, start + self.rotary_size, self.interleaved)
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    hidden_size: int
+    query_rank: int
+    heads: int
+    head_size: int
+    interleaved: bool
+
+
+def _as_halves(start: int, stop: int, interleaved: bool) -> list[range]:
+    """Taking even rows and then odd ones, in queries and keys alike, turns neighbours into halves."""
+    return [range(start, stop, 2), range(start + 1, stop, 2)] if interleaved else [range(start, stop)]
+
+
+class Selection:
+    """The `top_k` tokens that a model's latest indexer has chosen. It serves the layers that have no indexer."""
+
+    def __init__(self, top_k: int) -> None:
+        self.top_k = top_k
+        self.by_micro_batch: dict[int | None, Tensor] = {}
+
+    def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
+        return self.by_micro_batch[batch.micro_batch]
 
 
 class Indexer:
-    """A cheap attention that only chooses which `top_k` tokens the real one looks at."""
+    """A cheap attention that only chooses which tokens the real one looks at."""
 
-    def __init__(
-        self, scope: Scope, hidden_size: int, query_rank: int, heads: int, head_size: int, top_k: int, cos_sin: Tensor
-    ) -> None:
-        self.backend = scope.backend
-        self.heads, self.head_size, self.top_k, self.cos_sin = heads, head_size, top_k, cos_sin
-        self.query = Linear(scope, query_rank, [Rows.all("wq_b", heads * head_size)])
-        self.key = Linear(scope, hidden_size, [Rows.all("wk", head_size)])
-        self.key_norm = scope.tensor("k_norm.weight", head_size), scope.tensor("k_norm.bias", head_size)
-        self.head_weights = Linear(scope, hidden_size, [Rows.all("weights_proj", heads)])
-        self.cache = scope.paged_cache(RowCache(head_size))
-        scope.uses(op_specs.Index(heads, head_size, cos_sin.shape[1], top_k))
+    def __init__(self, scope: Scope, shape: IndexerShape, cos_sin: Tensor, selection: Selection) -> None:
+        self.backend, self.cos_sin, self.selection, self.top_k = scope.backend, cos_sin, selection, selection.top_k
+        heads, size = self.heads, self.head_size = shape.heads, shape.head_size
+        turned = cos_sin.shape[1]
+        parts = [*_as_halves(0, turned, True), range(turned, size)] if shape.interleaved else [range(size)]
+        order = [row for part in parts for row in part]
+        self.query = Linear(scope, shape.query_rank, Share.all(heads).rows_of_each("wq_b", size, *parts))
+        self.key = Linear(scope, shape.hidden_size, [Rows("wk", size, part) for part in parts])
+        weight, bias = (
+            scope.tensor(f"k_norm.{name}", size, convert=lambda stored: stored[order]) for name in ("weight", "bias")
+        )
+        self.key_norm = weight, bias
+        self.head_weights = Linear(scope, shape.hidden_size, [Rows.all("weights_proj", heads)])
+        self.cache = scope.paged_cache(RowCache(size))
+        scope.uses(op_specs.Index(heads, size, turned, self.top_k))
 
     def __call__(self, x: Tensor, query_latent: Tensor, batch: Batch) -> Tensor:
         """The published model also scales the scores, which cannot change their order."""
@@ -52,7 +79,9 @@ class Indexer:
         query = backend.rotary(self.query(query_latent).view(-1, self.heads, self.head_size), self.cos_sin, batch)
         key = backend.layer_norm(self.key(x), *self.key_norm, _EPS)
         backend.cache_rows([backend.rotary(key[:, None], self.cos_sin, batch)[:, 0]], self.cache, batch)
-        return backend.select_tokens(query, self.head_weights(x), self.cache, batch, self.top_k)
+        selected = backend.select_tokens(query, self.head_weights(x), self.cache, batch, self.top_k)
+        self.selection.by_micro_batch[batch.micro_batch] = selected
+        return selected
 
 
 class LatentAttention:
@@ -62,7 +91,14 @@ class LatentAttention:
     """
 
     def __init__(
-        self, scope: Scope, shape: LatentShape, cos_sin: Tensor, scale: float, *, bias: bool, indexer: Indexer | None
+        self,
+        scope: Scope,
+        shape: LatentShape,
+        cos_sin: Tensor,
+        scale: float,
+        *,
+        bias: bool,
+        indexer: Indexer | Selection | None,
     ) -> None:
         self.backend = scope.backend
         self.shape, self.cos_sin, self.scale, self.indexer = shape, cos_sin, scale, indexer

@@ -1,7 +1,11 @@
+from operator import itemgetter
+
+import torch
 from torch import Tensor
 
 from ascend_ray.backends import op_specs
 from ascend_ray.layers.scope import Scope
+from ascend_ray.layers.shares import Share
 
 
 class RMSNorm:
@@ -31,6 +35,38 @@ class RMSNorm:
             if self.bias is None
             else self.backend.add(x.flatten(0, -2), self.bias.expand(x.shape).flatten(0, -2)).view(x.shape)
         )
+
+
+class JointNorm:
+    """One RMS norm over all query heads, and one over all key heads. A tensor group adds up its mean squares."""
+
+    def __init__(self, scope: Scope, heads: Share, key_heads: Share, head_size: int, eps: float) -> None:
+        self.backend, self.eps, self.is_whole = scope.backend, eps, heads.size == heads.total
+        queries, keys = heads.times(head_size), key_heads.times(head_size)
+        self.weights = [
+            scope.tensor(f"{name}.weight", share.total, convert=itemgetter(share.span))
+            for name, share in (("q_norm", queries), ("k_norm", keys))
+        ]
+        counts_keys = (
+            heads.own.start % (heads.total // key_heads.total) == 0
+        )  # of the ranks with one key head, one does
+        self.factors = 1 / queries.total, counts_keys / keys.total
+        for share in (queries, keys) if self.is_whole else ():
+            scope.uses(op_specs.Norm(share.total))
+
+    def __call__(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        """Both are [T, heads, size]."""
+        flat = query.flatten(1), key.flatten(1)
+        if self.is_whole:
+            normalised = [self.backend.rms_norm(x, w, self.eps) for x, w in zip(flat, self.weights, strict=True)]
+        else:
+            wide = [x.float() for x in flat]
+            own = torch.stack([(x * x).sum(1) * factor for x, factor in zip(wide, self.factors, strict=True)], 1)
+            scales = (self.backend.comms.tensor.all_reduce(own)() + self.eps).rsqrt().split(1, 1)
+            normalised = [
+                (x * scale * w).to(query.dtype) for x, scale, w in zip(wide, scales, self.weights, strict=True)
+            ]
+        return normalised[0].view(query.shape), normalised[1].view(key.shape)
 
 
 class LayerNorm:

@@ -21,6 +21,10 @@ _MODELS = [
     ("deepseek:DeepseekV2", "deepseek_v2", ["DeepseekV2ForCausalLM"]),
     ("deepseek:DeepseekV3", "deepseek_v3", ["DeepseekV3ForCausalLM"]),
     ("deepseek:DeepseekV32", "deepseek_v32", ["DeepseekV32ForCausalLM"]),
+    ("glm:Glm4Moe", "glm4_moe", ["Glm4MoeForCausalLM"]),
+    ("glm:Glm5", "glm_moe_dsa", ["GlmMoeDsaForCausalLM"]),
+    ("kimi:KimiK25", "kimi_k25", ["KimiK25ForConditionalGeneration"]),
+    ("minimax:MiniMaxM2", "minimax_m2", ["MiniMaxM2ForCausalLM"]),
 ]
 _OTHER_MODELS = {
     "Qwen2VLForConditionalGeneration": "qwen_vl:Qwen2VL",

@@ -64,6 +64,10 @@ class DecoderConfig(ModelConfig, kw_only=True, frozen=True):
         """How many of the latest tokens that layer sees, if not all."""
         return None
 
+    def can_begin_stage(self, layer: int) -> bool:
+        """Whether it needs nothing but hidden states from the layers before."""
+        return True
+
 
 class SlidingWindowConfig(DecoderConfig, kw_only=True, frozen=True):
     """The window is that of the layers which `layer_types` marks or, without that list, of all."""
@@ -151,14 +155,16 @@ class Decoder(Model, Generic[Config]):
             scope, config.vocab_size, config.hidden_size, embedding="model.embed_tokens", head=head
         )
         count, mesh = config.num_hidden_layers, scope.mesh
-        if mesh.stages > count:
-            raise UserError(f"--pipeline-parallel-size is {mesh.stages}, but {count} layers allow only 1 to {count}")
-        own = even_part(count, mesh.stages, mesh.stage)
+        cuts = [*filter(config.can_begin_stage, range(count)), count]
+        if mesh.stages > (most := len(cuts) - 1):
+            raise UserError(f"--pipeline-parallel-size is {mesh.stages}, but {count} layers allow only 1 to {most}")
+        runs = even_part(most, mesh.stages, mesh.stage)
+        own = range(cuts[runs.start], cuts[runs.stop])
         self.layers = [self.build_layer(scope / "model.layers" / index, index) for index in own]
         self.norm = config.norm(scope / "model.norm", config.hidden_size) if mesh.is_last_stage else None
 
     def build_mtp_head(self, scope: Scope) -> "DraftHead":
-        raise UserError("speculation by mtp needs a Qwen3-Next, Qwen3.5 or DeepSeek V3 model; try ngram")
+        raise UserError("speculation by mtp needs a Qwen3-Next, Qwen3.5, DeepSeek V3 or GLM model; try ngram")
 
     @abstractmethod
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer: ...

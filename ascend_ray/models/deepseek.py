@@ -5,12 +5,13 @@ from typing import Annotated, Literal, TypeVar
 from msgspec import Meta
 
 from ascend_ray.backends.operands import RoutingRule
+from ascend_ray.errors import UserError
 from ascend_ray.layers.experts import SharedExpert, SparseMLP
-from ascend_ray.layers.latent_attention import Indexer, LatentAttention, LatentShape
+from ascend_ray.layers.latent_attention import Indexer, IndexerShape, LatentAttention, LatentShape, Selection
 from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.rotary import yarn_gain
 from ascend_ray.layers.scope import Scope
-from ascend_ray.models.decoder import Decoder, DecoderConfig, DecoderLayer, DraftHead, FeedForward, Size
+from ascend_ray.models.decoder import Block, Decoder, DecoderConfig, DecoderLayer, DraftHead, FeedForward, Size
 from ascend_ray.models.mtp import MtpHead, MtpNames
 
 
@@ -98,6 +99,7 @@ class DeepseekV3Config(DeepseekConfig, kw_only=True, frozen=True):
     norm_topk_prob: bool = True
     routed_scaling_factor: float = 2.5
     first_k_dense_replace: int = 3
+    num_nextn_predict_layers: int = 1
 
     @property
     def routing(self) -> RoutingRule:
@@ -119,6 +121,41 @@ class DeepseekV32Config(DeepseekV3Config, kw_only=True, frozen=True):
     index_n_heads: Size = 64
     index_head_dim: Size = 128
     index_topk: Size = 2048
+    indexer_rope_interleave: bool = False
+    # Three ways to say which layers attend to the tokens that an earlier layer's indexer has chosen.
+    indexer_types: tuple[Literal["full", "shared"], ...] = ()
+    index_topk_pattern: Annotated[str, Meta(pattern="^[FS]*$")] = ""
+    index_topk_freq: Size = 1
+    index_skip_topk_offset: int = 2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("indexer_types", "index_topk_pattern"):
+            if 0 < len(getattr(self, name)) < self.num_hidden_layers:
+                raise ValueError(f"{name} has fewer entries than num_hidden_layers")
+        if not self.has_indexer(0):
+            raise ValueError("the first layer needs an indexer, but indexer_types or an index_topk key gives it none")
+        for layer, kind in enumerate(self.indexer_types[: self.num_hidden_layers]):
+            if kind == "shared" and self.has_indexer(layer):
+                raise ValueError(f"index_topk_freq or _pattern gives layer {layer} an indexer, and indexer_types none")
+
+    def has_indexer(self, layer: int) -> bool:
+        """As in vLLM, a pattern or a frequency can leave stored indexers unused, and a draft layer has its own."""
+        if layer >= self.num_hidden_layers:
+            return True
+        if self.index_topk_pattern:
+            return self.index_topk_pattern[layer] == "F"
+        if self.index_topk_freq > 1:
+            return max(layer + 1 - self.index_skip_topk_offset, 0) % self.index_topk_freq == 0
+        return not self.indexer_types or self.indexer_types[layer] == "full"
+
+    def can_begin_stage(self, layer: int) -> bool:
+        return self.has_indexer(layer)
+
+    @property
+    def indexer_shape(self) -> IndexerShape:
+        sizes = self.hidden_size, self.q_lora_rank, self.index_n_heads, self.index_head_dim
+        return IndexerShape(*sizes, self.indexer_rope_interleave)
 
 
 Config = TypeVar("Config", bound=DeepseekConfig)
@@ -126,25 +163,24 @@ Config = TypeVar("Config", bound=DeepseekConfig)
 
 class Deepseek(Decoder[Config]):
     def build_layer(self, scope: Scope, index: int) -> DecoderLayer:
-        config = self.config
-        attention = LatentAttention(
-            scope / "self_attn",
-            config.latent_shape,
-            self.cos_sin,
-            config.attention_scale,
-            bias=config.attention_bias,
-            indexer=self.build_indexer(scope / "self_attn.indexer"),
-        )
-        return DecoderLayer(scope, config, attention, self._build_mlp(scope / "mlp", index))
+        attention = self.build_attention(scope / "self_attn", index)
+        return DecoderLayer(scope, self.config, attention, self._build_mlp(scope / "mlp", index))
+
+    def build_attention(self, scope: Scope, index: int) -> Block:
+        config, indexer = self.config, self.build_indexer(scope / "indexer", index)
+        shape, scale = config.latent_shape, config.attention_scale
+        return LatentAttention(scope, shape, self.cos_sin, scale, bias=config.attention_bias, indexer=indexer)
 
     def build_mtp_head(self, scope: Scope) -> DraftHead:
         if not isinstance(self.config, DeepseekV3Config):
             return super().build_mtp_head(scope)
+        if not self.config.num_nextn_predict_layers:
+            raise UserError("speculation by mtp needs a draft layer, but num_nextn_predict_layers is 0; try ngram")
         own = scope / "model.layers" / (index := self.config.num_hidden_layers)
         names = MtpNames("enorm", "hnorm", "eh_proj", "shared_head.norm", ("embed_tokens", "shared_head.head"))
         return MtpHead(self, own, names, self.build_layer(own, index))
 
-    def build_indexer(self, scope: Scope) -> Indexer | None:
+    def build_indexer(self, scope: Scope, index: int) -> Indexer | Selection | None:
         return None
 
     def _build_mlp(self, scope: Scope, index: int) -> FeedForward:
@@ -169,14 +205,15 @@ class DeepseekV3(Deepseek[DeepseekV3Config]):
 class DeepseekV32(Deepseek[DeepseekV32Config]):
     config_type = DeepseekV32Config
 
-    def build_indexer(self, scope: Scope) -> Indexer:
-        config = self.config
-        return Indexer(
-            scope,
-            config.hidden_size,
-            config.q_lora_rank,
-            config.index_n_heads,
-            config.index_head_dim,
-            config.index_topk,
-            self.cos_sin,
-        )
+    def __init__(self, scope: Scope, config: DeepseekV32Config, max_model_len: int) -> None:
+        self.selection = Selection(config.index_topk)
+        super().__init__(scope, config, max_model_len)
+
+    def build_indexer(self, scope: Scope, index: int) -> Indexer | Selection:
+        if not self.config.has_indexer(index):
+            return self.selection
+        return Indexer(scope, self.config.indexer_shape, self.cos_sin, self.selection)
+
+    def skipped_tensors(self) -> list[str]:
+        sharing = (layer for layer in range(self.config.num_hidden_layers) if not self.config.has_indexer(layer))
+        return [*super().skipped_tensors(), *(rf"model\.layers\.{layer}\.self_attn\.indexer\..*" for layer in sharing)]

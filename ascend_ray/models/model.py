@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ascend_ray.models.decoder import DraftHead
 
 Size = Annotated[int, msgspec.Meta(ge=1)]
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
 class ModelConfig(msgspec.Struct, kw_only=True, frozen=True):

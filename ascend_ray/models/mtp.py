@@ -1,4 +1,4 @@
-"""Multi-token prediction: the draft layer that comes with Qwen3-Next, Qwen3.5 and DeepSeek V3."""
+"""Multi-token prediction: the draft layer that comes with Qwen3-Next, Qwen3.5, DeepSeek V3 and GLM."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple

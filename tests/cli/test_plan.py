@@ -40,7 +40,19 @@ def plan(capsys):
     return run
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_next", "qwen3_5_moe_text", "qwen3_moe", "deepseek_v32", "granitemoe"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "qwen3_next",
+        "qwen3_5_moe_text",
+        "qwen3_moe",
+        "deepseek_v32",
+        "granitemoe",
+        "glm4_moe",
+        "glm_moe_dsa",
+        "minimax_m2",
+    ],
+)
 def test_weights_add_up_to_transformers_parameter_count(plan, tmp_path, model_type):
     from transformers import AutoConfig, AutoModelForCausalLM
 

@@ -14,7 +14,17 @@ STREAM = random.Random(0).choices(range(1000), k=200)
 PROMPTS = [STREAM[start : start + length] for start, length in enumerate([1, 7, 100, 16, 33])]
 
 FAMILIES = ["llama-biased", "qwen3-moe", "qwen3-next", "deepseek-v3.2"]
-OTHERS = ["qwen2", "qwen3.5", "qwen3.5-moe", "granite-moe", "pangu", "deepseek-v2-lite"]
+OTHERS = [
+    "qwen2",
+    "qwen3.5",
+    "qwen3.5-moe",
+    "granite-moe",
+    "pangu",
+    "deepseek-v2-lite",
+    "glm-4.5",
+    "glm-5",
+    "minimax-m2",
+]
 DP_GROUP = {"dp": 2, "tp": 2, "ep": True}
 LAYOUTS = [
     {"tp": 2},
@@ -28,6 +38,8 @@ CASES = [
     ("deepseek-v3.2", {"dp": 2, "ep": True, "dbo": True}),  # tests/compatibility has these two without an indexer
     ("deepseek-v3.2", {"pp": 2}),
     *((name, layout) for name in OTHERS for layout in ({"tp": 3, "pp": 2}, DP_GROUP)),
+    ("glm-5", {"dp": 2, "ep": True, "dbo": True, "dbo_decode_token_threshold": 3}),  # each half has its own selection
+    ("minimax-m2", {"tp": 5, "ranks_per_node": 1}),  # its norm counts once a key head that three ranks hold
     ("qwen3-next", {"tp": 6}),  # more ranks than key heads, in both kinds of layer
     ("qwen3-next", {"pp": 3, "ranks_per_node": 1}),  # the middle stage has no state, and the others no pages
     ("qwen3-next", {"dp": 2}),

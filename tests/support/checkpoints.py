@@ -56,6 +56,11 @@ LATENT = {
 }
 EVEN = {"kv_lora_rank": 38, "qk_nope_head_dim": 10}  # for transformers' V2, which views pairs as complex numbers
 GROUPS = {"n_group": 5, "topk_group": 2}
+# With few indexer heads, many scores would be exactly 0, and transformers breaks ties arbitrarily.
+INDEXER = {"index_n_heads": 35, "index_head_dim": 14, "index_topk": 20}
+SHARED_INDEXER = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
+GLM4 = {"n_routed_experts": 13, "num_experts_per_tok": 3, "moe_intermediate_size": 22, "routed_scaling_factor": 2.5}
+GLM4 |= {"attention_bias": True, "use_qk_norm": True}
 GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.6, "logits_scaling": 0.8}
 WITH_TEXT = {"vocab_size": 49152, "tie_word_embeddings": True, "max_position_embeddings": 8192}
 
@@ -82,8 +87,10 @@ RECIPES = {
     "deepseek-v2": ("deepseek_v2", LATENT | EVEN | GROUPS | {"topk_method": "group_limited_greedy"}),
     "deepseek-v2-lite": ("deepseek_v2", LATENT | EVEN | {"q_lora_rank": None, "attention_bias": True}),
     "deepseek-v3": ("deepseek_v3", LATENT | GROUPS),
-    # With few indexer heads, many scores would be exactly 0, and transformers breaks ties arbitrarily.
-    "deepseek-v3.2": ("deepseek_v32", LATENT | GROUPS | {"index_n_heads": 35, "index_head_dim": 14, "index_topk": 20}),
+    "deepseek-v3.2": ("deepseek_v32", LATENT | GROUPS | INDEXER),
+    "glm-4.5": ("glm4_moe", GLM4 | {"head_dim": 20}),
+    "glm-5": ("glm_moe_dsa", LATENT | INDEXER | SHARED_INDEXER),
+    "minimax-m2": ("minimax_m2", {"head_dim": 20, "rotary_dim": 10, "num_local_experts": 7, "num_experts_per_tok": 3}),
     # With the real tokenizer's vocabulary, for tests that send text.
     "chat": ("llama", WITH_TEXT),
     "hybrid-chat": ("qwen3_next", HYBRID | EXPERTS | SHARED | WITH_TEXT),

@@ -17,8 +17,8 @@ QWEN_NAMES = ("mtp.layers.0.", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hid
 DEEPSEEK_NAMES = ("", "enorm", "hnorm", "eh_proj", "shared_head.norm")
 
 
-def rms(x, gain):
-    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * gain
+def rms(x, gain, eps=1e-6):
+    return x * (x.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
 
 
 class NaiveHead:
@@ -45,6 +45,7 @@ class Mtp(NaiveHead):
     def __init__(self, source, target, model_type, settings):
         is_qwen, size = model_type.startswith("qwen"), settings["hidden_size"]
         own = ONE_LAYER if is_qwen else {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+        own = own | {"indexer_types": ["full"]} if "indexer_types" in settings else own
         self.model, self.inner = reference_model(source), checkpoints.random_model(model_type, settings | own).eval()
         self.inner.set_experts_implementation("eager")
         with tempfile.TemporaryDirectory() as folder:
@@ -56,7 +57,8 @@ class Mtp(NaiveHead):
         values = [*(gain - int(is_qwen) for gain in self.gains), self.join, stored["model.norm.weight"]]
         added = {f"{name}.weight": value for name, value in zip(names, values, strict=True)}
         added |= {layer + name.split(".", 3)[3]: each for name, each in stored.items() if ".layers.0." in name}
-        if not is_qwen:  # V3 with plain copies of the model's tables, and V3.2 with a head that a quantiser has changed
+        # GLM-5 has no tables of its own, V3 has plain copies, and the others a head that a quantiser has changed.
+        if not is_qwen and model_type != "glm_moe_dsa":
             self.head = self.model.lm_head.weight.data * (1 if model_type == "deepseek_v3" else self.gains[0])
             added[f"{later}shared_head.head.weight"] = self.head
             added[f"{later}embed_tokens.weight"] = self.model.get_input_embeddings().weight.data.clone()
@@ -67,7 +69,8 @@ class Mtp(NaiveHead):
         return hidden_states[-1]
 
     def advance(self, embedded, states):
-        joined = torch.cat([rms(embedded, self.gains[0]), rms(states, self.gains[1])], dim=1) @ self.join.T
+        eps = self.inner.config.rms_norm_eps
+        joined = torch.cat([rms(embedded, self.gains[0], eps), rms(states, self.gains[1], eps)], dim=1) @ self.join.T
         return self.inner.model(inputs_embeds=joined[None]).last_hidden_state[0]
 
     def project(self, states):

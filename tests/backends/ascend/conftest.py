@@ -55,6 +55,9 @@ RECIPES = {
     "deepseek-v2": ("deepseek_v2", LATENT | {"topk_method": "group_limited_greedy"}),
     "deepseek-v3": ("deepseek_v3", LATENT),
     "deepseek-v3.2": ("deepseek_v32", LATENT | {"index_topk": 128}),
+    "glm-4.5": ("glm4_moe", checkpoints.GLM4 | {"head_dim": 128, "n_routed_experts": 20, "moe_intermediate_size": 64}),
+    "glm-5": ("glm_moe_dsa", LATENT | {"n_group": 1, "topk_group": 1, "index_topk": 128, "index_topk_pattern": "FS"}),
+    "minimax-m2": ("minimax_m2", {"rotary_dim": 64, "num_local_experts": 16, "num_experts_per_tok": 2}),
 }
 PANGU = {
     "hidden_size": 1024,

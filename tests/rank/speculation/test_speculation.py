@@ -19,7 +19,7 @@ from tests.support.harness import Harness, assert_parity, reference_logprobs
 DEPTH = 3
 CASES = [
     *((name, method) for name in ("qwen3", "qwen3-next", "deepseek-v3") for method in ("ngram", "eagle3")),
-    *((name, "mtp") for name in ("qwen3-next", "qwen3.5", "deepseek-v3", "deepseek-v3.2")),
+    *((name, "mtp") for name in ("qwen3-next", "qwen3.5", "deepseek-v3", "deepseek-v3.2", "glm-4.5", "glm-5")),
 ]
 OPTIONS = [
     {"temperature": 0},
@@ -204,7 +204,7 @@ def test_the_ngram_drafter_goes_on_from_the_latest_of_the_longest_matches(tiny):
 @pytest.mark.parametrize(
     ("name", "method", "num_draft_tokens", "other", "message"),
     [
-        ("qwen3", "mtp", 1, {}, "needs a Qwen3-Next, Qwen3.5 or DeepSeek V3 model"),
+        ("qwen3", "mtp", 1, {}, "needs a Qwen3-Next, Qwen3.5, DeepSeek V3 or GLM model"),
         ("qwen3-next", "mtp", 1, {}, r"lacks the tensors mtp\."),
         ("qwen3-next", "ngram", 1, {"enable_dbo": True}, "drop one of the two"),
         ("qwen3", "ngram", 4, {"max_num_batched_tokens": 4, "max_num_seqs": 1}, "must be at least 5"),
