@@ -1,6 +1,7 @@
 """One file per architecture. This registry imports none of them, so a name can be checked without loading torch."""
 
 import re
+from difflib import SequenceMatcher
 from typing import Any, NamedTuple
 
 from ascend_ray.errors import UserError
@@ -56,8 +57,29 @@ def find_architecture(config: dict[str, Any]) -> str:
     # A config that was saved without its model has no architectures.
     if not names and (path := _MODEL_TYPES.get(str(config.get("model_type")).removesuffix("_text"))):
         return path
-    problem = f"the architecture {', '.join(names)} is not supported" if names else "config.json has no architectures"
+    problem = "config.json has no architectures"
+    if names:
+        problem = (
+            f"the architecture {', '.join(names)} is not supported, and the nearest in name is {_nearest(names[0])}"
+        )
     raise UserError(f"{problem}; supported are {', '.join([*ARCHITECTURES, *_OTHER_MODELS])}")
+
+
+def _nearest(unknown: str) -> str:
+    """By family first, since most names end alike."""
+    family, ending = _split(unknown[:100])
+
+    def likeness(known: str) -> tuple[float, bool, bool, str]:
+        own_family, own_ending = _split(known)
+        ratio = SequenceMatcher(None, family, own_family).ratio()
+        return ratio, own_ending == ending, own_ending == "ForCausalLM", known
+
+    return max(list_architectures(), key=likeness)
+
+
+def _split(name: str) -> tuple[str, str]:
+    family = re.sub(r"(For[A-Z].*|Model)$", "", name)
+    return family.lower(), name.removeprefix(family)
 
 
 def takes_media(config: dict[str, Any]) -> bool:

@@ -118,6 +118,7 @@ class DraftHead(ABC):
 
     taps: Sequence[int] = ()  # the model's layers whose inputs it reads
     token_ids: Tensor | None = None  # float32: what its columns stand for, if it has a vocabulary of its own
+    notices: Sequence[str] = ()  # for the user, at start-up
 
     def __init__(self, model: "Decoder[Any]", embedding: str | None = None, head: str | None = None) -> None:
         """The names are of tables that a checkpoint may hold for it. If they differ, they replace the model's."""

@@ -127,6 +127,7 @@ class DeepseekV32Config(DeepseekV3Config, kw_only=True, frozen=True):
     index_topk_pattern: Annotated[str, Meta(pattern="^[FS]*$")] = ""
     index_topk_freq: Size = 1
     index_skip_topk_offset: int = 2
+    index_share_for_mtp_iteration: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -213,6 +214,13 @@ class DeepseekV32(Deepseek[DeepseekV32Config]):
         if not self.config.has_indexer(index):
             return self.selection
         return Indexer(scope, self.config.indexer_shape, self.cos_sin, self.selection)
+
+    def build_mtp_head(self, scope: Scope) -> DraftHead:
+        head = super().build_mtp_head(scope)
+        if self.config.index_share_for_mtp_iteration:
+            why = "the draft layer runs its indexer for every guess, which changes no reply"
+            head.notices = [f"config.json: index_share_for_mtp_iteration is ignored, since {why}"]
+        return head
 
     def skipped_tensors(self) -> list[str]:
         sharing = (layer for layer in range(self.config.num_hidden_layers) if not self.config.has_indexer(layer))

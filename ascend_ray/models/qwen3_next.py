@@ -10,6 +10,7 @@ from ascend_ray.layers.mlp import GatedMLP
 from ascend_ray.layers.scope import Scope
 from ascend_ray.layers.shares import Rows, Share
 from ascend_ray.models.decoder import Block, Decoder, DecoderLayer, FeedForward, Size
+from ascend_ray.models.model import Fraction
 from ascend_ray.models.mtp import MtpHead, MtpNames
 from ascend_ray.models.qwen3 import qwen3_attention
 from ascend_ray.models.qwen3_moe import Qwen3MoeConfig
@@ -19,7 +20,7 @@ class Qwen3NextConfig(Qwen3MoeConfig, kw_only=True, frozen=True):
     norm_offset: ClassVar[float] = 1.0
 
     head_dim: Size | None = 256
-    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 0.25
+    partial_rotary_factor: Fraction = 0.25
     layer_types: tuple[Literal["linear_attention", "full_attention"], ...] | None = None
     full_attention_interval: Size = 4
     linear_num_key_heads: Size = 16

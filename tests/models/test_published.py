@@ -9,6 +9,8 @@ modules_to_not_convert. Pangu Pro MoE is absent for want of such a source.
 import json
 import math
 import re
+import struct
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -22,7 +24,7 @@ from ascend_ray.config.engine import EngineSettings
 from ascend_ray.parallel.mesh import Mesh
 from ascend_ray.rank.planning.model_spec import ModelSpec
 
-ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
+ITEM_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1, "I32": 4}
 PERIOD = 4  # the first four layers include every kind, and later ones repeat in fours
 
 
@@ -35,11 +37,13 @@ class Listing(NamedTuple):
     float32: str = ""  # patterns for the names that are not in bfloat16
     fp8: str = ""
     scale_type: str = "F32"
+    scales_by_row: bool = False  # and not by block
+    int4: str = ""  # in groups of 32, as compressed-tensors packs them
 
 
 class Release(NamedTuple):
     config: dict
-    billions: int  # the publisher's round figure, which counts no draft layer
+    billions: int  # without a draft layer: the publisher's round figure or, where that is rough, the listing's
     rotary: tuple  # size, theta and context length
     listing: Listing | None = None
 
@@ -308,6 +312,146 @@ V32_SHAPES = V3_SHAPES | under(
     },
 )
 
+
+def deepseek_layers(hidden, dense, last, attention, experts, width, dense_width):
+    """`dense` layers come first, and the others have a shared expert."""
+    shapes = under(f"{{0..{last}}}", norms(hidden) | under("self_attn", attention))
+    sparse = qwen_experts(experts, hidden, width) | mlp("mlp.shared_experts", hidden, width)
+    shapes |= under(f"{{{dense}..{last}}}", sparse | {"mlp.gate.e_score_correction_bias": (experts,)})
+    return under("model.layers", shapes | mlp(f"{{0..{dense - 1}}}.mlp", hidden, dense_width))
+
+
+def latent_attention(hidden, query_rank, queries, keys_and_values, outputs):
+    shapes = {"q_a_proj": (query_rank, hidden), "q_a_layernorm": (query_rank,), "q_b_proj": (queries, query_rank)}
+    shapes |= {"kv_a_proj_with_mqa": (576, hidden), "kv_a_layernorm": (512,), "kv_b_proj": (keys_and_values, 512)}
+    return {f"{name}.weight": shape for name, shape in (shapes | {"o_proj": (hidden, outputs)}).items()}
+
+
+def deepseek_draft(layer, hidden):
+    shapes = {"eh_proj.weight": (hidden, 2 * hidden), "{enorm,hnorm,shared_head.norm}.weight": (hidden,)}
+    return under(f"model.layers.{layer}", shapes)
+
+
+# models/glm_4.5_fp8.md, which shows the config as transformers rewrote it.
+GLM45 = json.loads("""{
+    "architectures": ["Glm4MoeForCausalLM"], "model_type": "glm4_moe", "attention_bias": true, "dtype": "bfloat16",
+    "first_k_dense_replace": 3, "head_dim": 128, "hidden_act": "silu", "hidden_size": 5120, "intermediate_size": 12288,
+    "max_position_embeddings": 131072, "moe_intermediate_size": 1536, "n_group": 1, "n_routed_experts": 160,
+    "n_shared_experts": 1, "norm_topk_prob": true, "num_attention_heads": 96, "num_experts_per_tok": 8,
+    "num_hidden_layers": 92, "num_key_value_heads": 8, "num_nextn_predict_layers": 1, "partial_rotary_factor": 0.5,
+    "quantization_config": {"format": "float-quantized", "quant_method": "compressed-tensors", "ignore": ["lm_head"],
+        "config_groups": {"group_0": {"targets": ["Linear"],
+            "input_activations": {"dynamic": true, "num_bits": 8, "strategy": "token", "type": "float"},
+            "weights": {"num_bits": 8, "strategy": "channel", "symmetric": true, "type": "float"}}}},
+    "rms_norm_eps": 1e-05, "rope_parameters": {"partial_rotary_factor": 0.5, "rope_theta": 1000000},
+    "routed_scaling_factor": 2.5, "tie_word_embeddings": false, "topk_group": 1, "use_qk_norm": true,
+    "vocab_size": 151552
+}""")
+GLM45_SHAPES = (
+    ends(151552, 5120)
+    | deepseek_layers(5120, 3, 92, {"q_proj.bias": (12288,), "{k,v}_proj.bias": (1024,)}, 160, 1536, 12288)
+    | under("model.layers.{0..92}", qwen_attention(5120, 12288, 1024, 12288, 128))
+    | deepseek_draft(92, 5120)
+    | {f"model.layers.92.{table}.weight": (151552, 5120) for table in ("embed_tokens", "shared_head.head")}
+)
+GLM45_FP8 = r"(?<!eh)_proj\.weight|shared_head\.head"
+
+# models/glm_5.2.md. models/glm_5.1.md has the same sizes, and an indexer in every layer.
+GLM52 = json.loads("""{
+    "architectures": ["GlmMoeDsaForCausalLM"], "model_type": "glm_moe_dsa", "attention_bias": false,
+    "dtype": "bfloat16", "ep_size": 1, "first_k_dense_replace": 3, "head_dim": 192, "hidden_act": "silu",
+    "hidden_size": 6144, "index_head_dim": 128, "index_n_heads": 32, "index_share_for_mtp_iteration": true,
+    "index_skip_topk_offset": 3, "index_topk": 2048, "index_topk_freq": 4, "index_topk_pattern": null,
+    "indexer_rope_interleave": true, "intermediate_size": 12288, "kv_lora_rank": 512,
+    "max_position_embeddings": 1048576, "moe_intermediate_size": 2048, "moe_layer_freq": 1, "n_group": 1,
+    "n_routed_experts": 256, "n_shared_experts": 1, "norm_topk_prob": true, "num_attention_heads": 64,
+    "num_experts_per_tok": 8, "num_hidden_layers": 78, "num_key_value_heads": 64, "num_nextn_predict_layers": 1,
+    "q_lora_rank": 2048, "qk_head_dim": 256, "qk_nope_head_dim": 192, "qk_rope_head_dim": 64, "rms_norm_eps": 1e-05,
+    "rope_interleave": true, "rope_parameters": {"rope_theta": 8000000, "rope_type": "default"},
+    "routed_scaling_factor": 2.5, "scoring_func": "sigmoid", "tie_word_embeddings": false, "topk_group": 1,
+    "topk_method": "noaux_tc", "v_head_dim": 256, "vocab_size": 154880
+}""")
+GLM52_INDEXERS = [0, 1, *range(2, 79, 4)]
+GLM52["indexer_types"] = ["full" if layer in GLM52_INDEXERS else "shared" for layer in range(78)]
+GLM52["mlp_layer_types"] = ["dense"] * 3 + ["sparse"] * 75
+GLM52_SHAPES = (
+    ends(154880, 6144)
+    | deepseek_layers(6144, 3, 78, latent_attention(6144, 2048, 16384, 28672, 16384), 256, 2048, 12288)
+    | deepseek_draft(78, 6144)
+    | under(
+        f"model.layers.{{{','.join(map(str, GLM52_INDEXERS))}}}.self_attn.indexer",
+        {
+            "wq_b.weight": (4096, 2048),
+            "wk.weight": (128, 6144),
+            "k_norm.{weight,bias}": (128,),
+            "weights_proj.weight": (32, 6144),
+        },
+    )
+)
+
+# models/kimi_k2_instruct.md, as transformers rewrote it, and models/kimi_k2.6.md
+K2 = V3 | json.loads("""{
+    "first_k_dense_replace": 1, "max_position_embeddings": 131072, "n_group": 1, "n_routed_experts": 384,
+    "num_attention_heads": 64, "num_key_value_heads": 64, "num_nextn_predict_layers": 0,
+    "rope_scaling": {"beta_fast": 1.0, "beta_slow": 1.0, "factor": 32.0, "mscale": 1.0, "mscale_all_dim": 1.0,
+                     "original_max_position_embeddings": 4096, "type": "yarn"},
+    "rope_theta": 50000.0, "routed_scaling_factor": 2.827, "topk_group": 1, "vocab_size": 163840
+}""")
+K26_TEXT = K2 | json.loads(r"""{
+    "model_type": "kimi_k2", "max_position_embeddings": 262144, "rms_norm_eps": 1e-05,
+    "quantization_config": {"format": "pack-quantized", "quant_method": "compressed-tensors",
+        "config_groups": {"group_0": {"targets": ["Linear"], "input_activations": null,
+            "weights": {"group_size": 32, "num_bits": 4, "strategy": "group", "symmetric": true, "type": "int"}}},
+        "ignore": ["re:.*self_attn.*", "re:.*shared_experts.*", "re:.*mlp\\.(gate|up|gate_up|down)_proj.*",
+                   "re:.*lm_head.*", "re:vision_tower.*", "re:mm_projector.*"]}
+}""")
+K26_TEXT["rope_scaling"] = K2["rope_scaling"] | {"beta_fast": 32.0, "factor": 64.0}
+K26 = {"architectures": ["KimiK25ForConditionalGeneration"], "model_type": "kimi_k25", "text_config": K26_TEXT}
+KIMI_SHAPES = ends(163840, 7168) | deepseek_layers(
+    7168, 1, 60, latent_attention(7168, 1536, 12288, 16384, 8192), 384, 2048, 18432
+)
+K2_SHAPES = KIMI_SHAPES | {"model.layers.{0..60}.self_attn.rotary_emb.inv_freq": (56,)}
+K26_VISION = under(
+    "vision_tower.encoder.blocks.{0..26}",
+    {"mlp.fc0": (4304, 1152), "mlp.fc1": (1152, 4304), "norm{0,1}": (1152,), "wo": (1152, 1152), "wqkv": (3456, 1152)},
+)
+K26_VISION |= under("vision_tower", {"encoder.final_layernorm": (1152,), "patch_embed.proj": (1152, 3, 14, 14)})
+K26_VISION |= under("mm_projector", {"pre_norm": (1152,), "proj.0": (4608, 4608), "proj.2": (7168, 4608)})
+K26_SHAPES = (
+    under("language_model", KIMI_SHAPES)
+    | {f"{name}.weight": shape for name, shape in K26_VISION.items()}
+    | {f"{name}.bias": shape[:1] for name, shape in K26_VISION.items()}
+    | {"vision_tower.patch_embed.pos_emb.weight": (64, 64, 1152)}
+)
+
+# models/minimax_m2.7.md, as transformers rewrote it.
+M27 = json.loads("""{
+    "architectures": ["MiniMaxM2ForCausalLM"], "model_type": "minimax_m2", "dtype": "bfloat16", "head_dim": 128,
+    "hidden_act": "silu", "hidden_size": 3072, "intermediate_size": 1536, "max_position_embeddings": 204800,
+    "mtp_transformer_layers": 1, "num_attention_heads": 48, "num_experts_per_tok": 8, "num_hidden_layers": 62,
+    "num_key_value_heads": 8, "num_local_experts": 256, "num_mtp_modules": 3, "qk_norm_type": "per_layer",
+    "quantization_config": {"activation_scheme": "dynamic", "fmt": "float8_e4m3fn", "quant_method": "fp8",
+        "modules_to_not_convert": ["gate", "e_score_correction_bias", "lm_head"], "weight_block_size": [128, 128]},
+    "rms_norm_eps": 1e-06, "rope_parameters": {"rope_theta": 5000000, "rope_type": "default"}, "rotary_dim": 64,
+    "scoring_func": "sigmoid", "shared_intermediate_size": 0, "tie_word_embeddings": false, "use_mtp": true,
+    "use_qk_norm": true, "use_routing_bias": true, "vocab_size": 200064
+}""") | {"attn_type_list": [1] * 62}
+M27_SHAPES = ends(200064, 3072) | under(
+    "model.layers.{0..61}",
+    {
+        **norms(3072),
+        "block_sparse_moe.e_score_correction_bias": (256,),
+        "block_sparse_moe.gate.weight": (256, 3072),
+        "block_sparse_moe.experts.{0..255}.{w1,w3}.weight": (1536, 3072),
+        "block_sparse_moe.experts.{0..255}.w2.weight": (3072, 1536),
+        "self_attn.q_proj.weight": (6144, 3072),
+        "self_attn.{k,v}_proj.weight": (1024, 3072),
+        "self_attn.o_proj.weight": (3072, 6144),
+        "self_attn.q_norm.weight": (6144,),
+        "self_attn.k_norm.weight": (1024,),
+    },
+)
+
 # Several unrelated repositories on GitHub quote these two alike.
 MISTRAL = json.loads("""{
     "architectures": ["MistralForCausalLM"], "hidden_act": "silu", "hidden_size": 4096, "intermediate_size": 14336,
@@ -354,6 +498,25 @@ RELEASES = {
     "DeepSeek-V3.2": Release(
         V32, 671, DEEPSEEK_ROTARY, Listing(V32_SHAPES, 92_425, 685_396_921_376, "e_score|norm", DEEPSEEK_FP8)
     ),
+    "GLM-4.5-FP8": Release(
+        GLM45,
+        353,
+        (64, 1e6, 131072),
+        Listing(GLM45_SHAPES, 88_543, 358_458_543_424, "e_score", GLM45_FP8, scales_by_row=True),
+    ),
+    "GLM-5.2": Release(GLM52, 744, (64, 8e6, 1048576), Listing(GLM52_SHAPES, 59_585, 753_329_940_480, "e_score")),
+    "Kimi-K2-Instruct": Release(
+        K2, 1026, (64, 5e4, 131072), Listing(K2_SHAPES, 139_644, 1_026_470_731_056, "e_score", DEEPSEEK_FP8)
+    ),
+    "Kimi-K2.6": Release(
+        K26, 1026, (64, 5e4, 262144), Listing(K26_SHAPES, 208_550, 170_738_182_128, "e_score", int4=r"\.experts\.")
+    ),
+    "MiniMax-M2.7": Release(
+        M27,
+        229,
+        (64, 5e6, 204800),
+        Listing(M27_SHAPES, 96_103, 228_703_644_928, r"e_score|\.gate\.", r"_proj|\.experts\."),
+    ),
 }
 
 
@@ -371,7 +534,14 @@ def expand(pattern):
 def tensor_groups(listing):
     for pattern, shape in listing.shapes.items():
         names = expand(pattern)
-        if listing.fp8 and re.search(listing.fp8, pattern):
+        if listing.int4 and re.search(listing.int4, pattern):
+            yield [f"{name}_packed" for name in names], "I32", (shape[0], shape[1] // 8)
+            yield [f"{name}_scale" for name in names], "BF16", (shape[0], shape[1] // 32)
+            yield [f"{name}_shape" for name in names], "I32", (2,)
+        elif listing.scales_by_row and re.search(listing.fp8, pattern):
+            yield names, "F8_E4M3", shape
+            yield [f"{name}_scale" for name in names], "F32", (shape[0], 1)
+        elif listing.fp8 and re.search(listing.fp8, pattern):
             blocks = tuple(math.ceil(size / 128) for size in shape)
             yield names, "F8_E4M3", shape
             yield [f"{name}_scale_inv" for name in names], listing.scale_type, blocks
@@ -415,15 +585,37 @@ def test_the_published_tensors_are_those_that_the_model_declares(name, tmp_path)
 
     model_spec = read(release, tmp_path)
     depth = model_spec.config.num_hidden_layers
-    is_cut = re.compile(rf"model\.(language_model\.)?layers\.({'|'.join(map(str, range(PERIOD, depth)))})\.").match
+    is_cut = re.compile(
+        rf"(language_model\.)?model\.(language_model\.)?layers\.({'|'.join(map(str, range(PERIOD, depth)))})\."
+    ).match
     stored = {
         tensor: StoredTensor(tensor, tmp_path, 0, math.prod(shape) * ITEM_BYTES[dtype], dtype, shape)
         for names, dtype, shape in groups
         for tensor in names
         if not is_cut(tensor)
     }
+    for tensor in [tensor for tensor in stored if tensor.endswith(".weight_shape")]:  # the only values that are read
+        rows, words = stored[tensor.replace("_shape", "_packed")].shape
+        if not (path := tmp_path / f"{rows}-{words}").exists():
+            path.write_bytes(struct.pack("<2i", rows, 8 * words))
+        stored[tensor] = replace(stored[tensor], path=path)
     model, declared = build(release, tmp_path, PERIOD)
     entries = catalogue(stored, model.renames, model_spec.quantisation)
     skipped = match_tensors(declared.weights, entries, model.skipped_tensors(), tmp_path)
-    draft_or_vision = ("mtp.", "model.visual.", f"model.layers.{depth}.")
-    assert set(skipped) == {tensor for tensor in entries if tensor.startswith(draft_or_vision)}
+    draft_or_vision = ("mtp.", "model.visual.", "vision_tower.", "mm_projector.", f"model.layers.{depth}.")
+    assert set(skipped) == {each for each in entries if each.startswith(draft_or_vision) or each.endswith("inv_freq")}
+
+
+@pytest.mark.parametrize("name", ["GLM-4.5-FP8", "GLM-5.2"])
+def test_the_published_draft_layer_is_the_one_that_mtp_declares(name, tmp_path):
+    release = RELEASES[name]
+    model_spec = replace(read(release, tmp_path, num_hidden_layers=PERIOD), has_mtp=True)
+    published, own = (f"model.layers.{layer}." for layer in (release.config["num_hidden_layers"], PERIOD))
+    declared = {each.name: each.shape for each in model_spec.whole[1].weights if each.name.startswith(own)}
+    assert declared == {
+        tensor.replace(published, own): shape
+        for pattern, shape in release.listing.shapes.items()
+        if not re.search(r"embed_tokens|shared_head\.head", pattern)  # read only if they differ from the model's
+        for tensor in expand(pattern)
+        if tensor.startswith(published)
+    }

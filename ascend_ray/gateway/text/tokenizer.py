@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import os
 import re
 import sys
@@ -55,6 +56,7 @@ def keep_transformers_off_torch() -> None:
 
 class Tokenizer:
     def __init__(self, hf_tokenizer: Any) -> None:
+        logging.getLogger(type(hf_tokenizer).__module__).addFilter(_is_news)
         self.hf = hf_tokenizer
         self._added = dict(hf_tokenizer.added_tokens_decoder)
         marked = {*hf_tokenizer.all_special_ids, *(number for number, token in self._added.items() if token.special)}
@@ -79,6 +81,8 @@ class Tokenizer:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         except Exception:
             config = PreTrainedConfig()
+        if (folder / "tiktoken.model").exists() and not (folder / "tokenizer.json").exists():
+            config = PreTrainedConfig()  # or transformers would stand in for Kimi's code, and split words otherwise
         try:  # beside a tekken.json it would prefer mistral_common, if installed, which takes no chat template
             return cls(
                 AutoTokenizer.from_pretrained(
@@ -172,6 +176,11 @@ class Tokenizer:
             return bytes(_ALPHABET[character] for character in piece)
         # Alone, a token would lose its leading space.
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor)).encode()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Kimi's tokenizer warns of every call that has an option."""
+    return not str(record.msg).startswith("Calling super().encode")
 
 
 def _require_unicode(text: str) -> None:

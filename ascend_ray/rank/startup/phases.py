@@ -197,6 +197,7 @@ class RankStartup:
             self._notices.append(f"--enable-expert-parallel divides nothing{together}: the model has no experts")
         if settings.parallel.enable_dbo and not (whole.has_experts and len(self._mesh.expert_group) > 1):
             self._notices.append("--enable-dbo is ignored: no tokens travel between experts' ranks")
+        self._notices += model.draft_head.notices if model.draft_head else ()
         if settings.model.load_format == "dummy":
             load_random_weights(self._declared.weights, track)
             return

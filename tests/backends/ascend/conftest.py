@@ -72,7 +72,8 @@ PANGU |= {
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 128,
 }
-MODELS = [*RECIPES, "pangu"]
+TOO_LARGE_FOR_310P = ["glm-4.5", "glm-5", "minimax-m2"]  # as published
+MODELS = [name for name in (*RECIPES, "pangu") if name not in TOO_LARGE_FOR_310P]
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,7 +18,7 @@ from ascend_ray.protocol.steps import NewRequest
 from ascend_ray.rank.sampling.sampler import Sampler
 from ascend_ray.rank.sampling.split_vocabulary import SplitVocabulary
 from ascend_ray.rank.step.forward import Forward
-from tests.backends.ascend.conftest import MODELS
+from tests.backends.ascend.conftest import MODELS, TOO_LARGE_FOR_310P
 from tests.support.group import ThreadGroup
 from tests.support.harness import Harness, logprob_gaps, reference_logprobs
 
@@ -72,6 +72,17 @@ def test_groups(model, device, name, layout):
     assert slow_paths.taken <= {slow_paths.BLOCKING_UPLOAD}
     assert all(comm.endswith("HCCL") for comm in group.info.comms)
     assert_close_to_transformers(model(name), results, group.info.dtype)
+
+
+@pytest.mark.parametrize("device", ["emulated-a2", pytest.param("npu", marks=pytest.mark.npu)])
+@pytest.mark.parametrize("name", TOO_LARGE_FOR_310P)
+def test_the_largest_families_on_one_card(model, device, name):
+    test_one_card(model, device, name)
+
+
+@pytest.mark.parametrize("name", ["glm-5", "minimax-m2"])  # the layers of GLM-4.5 are divided as others' are
+def test_the_largest_families_in_a_group(model, name):
+    test_groups(model, "emulated-a2", name, EP)
 
 
 def test_pangu_on_eight_310p_chips_with_expert_parallelism(model):
