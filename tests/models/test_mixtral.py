@@ -1,4 +1,4 @@
-"""Mixtral's experts have names of their own, which every way of loading them must follow."""
+"""The experts of Mixtral and MiniMax M2 have names of their own, which every way of loading them must follow."""
 
 import re
 
@@ -32,13 +32,15 @@ def test_in_a_group(tiny, layout):
         assert_parity(tiny("mixtral"), group.generate(PROMPTS, **SCORED))
 
 
-@pytest.mark.parametrize("quantiser", ["modelslim", "compressed-tensors"])
-def test_quantised_by_others(even, tmp_path, monkeypatch, quantiser):
+@pytest.mark.parametrize(
+    ("name", "quantiser"), [("mixtral", "modelslim"), ("mixtral", "compressed-tensors"), ("minimax-m2", "modelslim")]
+)
+def test_quantised_by_others(even, tmp_path, monkeypatch, name, quantiser):
     monkeypatch.setattr(quantised, "PROJECTION", re.compile(r".*(_proj|\.w[123])\.weight"))
     if quantiser == "modelslim":
-        twin = quantised.modelslim(even("mixtral"), tmp_path, lambda module: "W8A8_DYNAMIC")
+        twin = quantised.modelslim(even(name), tmp_path, lambda module: "W8A8_DYNAMIC")
     else:
-        twin = quantised.compressed(even("mixtral"), tmp_path, "W8A8")
+        twin = quantised.compressed(even(name), tmp_path, "W8A8")
     assert "model.layers.0.block_sparse_moe.experts.0.w2.weight_scale" in quantised.all_tensors(twin.folder)
     results = Harness(twin.folder).generate(test_quantised.PROMPTS, **test_quantised.SHORT)
     test_quantised.assert_close_to_twin(twin, results)
