@@ -389,7 +389,7 @@ GLM52_SHAPES = (
     )
 )
 
-# models/kimi_k2_instruct.md, as transformers rewrote it, and models/kimi_k2.6.md
+# models/kimi_k2_instruct.md, as transformers rewrote it, and models/kimi_k2.6.md, whose sizes K2.7-Code has too.
 K2 = V3 | json.loads("""{
     "first_k_dense_replace": 1, "max_position_embeddings": 131072, "n_group": 1, "n_routed_experts": 384,
     "num_attention_heads": 64, "num_key_value_heads": 64, "num_nextn_predict_layers": 0,
