@@ -19,7 +19,8 @@ pools:
 options: {}
 
 # More models behind the same port, by the names that requests use. Each has pods of its own, and takes `model`,
-# `parallel`, `replicas`, `options`, `chip: cpu`, and a `worker` that adds to the one below.
+# `parallel`, `replicas`, `options`, `chip: cpu`, and a `worker` that adds to the one below; an empty value there clears
+# it. Beside NPU workers, a CPU model does not take their nodeSelector, affinity, tolerations or runtimeClassName.
 extraModels: {}
 
 # A RayJob that runs one batch file instead of a service, with `replicas.min` copies. The files are on the claim, and a
@@ -67,10 +68,11 @@ volcano:
   queue: ""
   annotations: {} # of the PodGroup, such as another huawei.com/schedule_policy
 
-# For every pod. `worker`, `gateway` and `head` take the same keys, and add to these as `kubectl patch` would: maps and
-# lists of named entries are merged, and anything else is replaced.
+# For every pod. `worker`, `gateway` and `head` take the same keys, and add to these: maps and lists of named entries
+# are merged, an empty value changes nothing, and anything else is replaced. A volume, mount or variable replaces an
+# earlier one of its name (a mount: of its path) whole.
 pods:
-  labels: {}
+  labels: {} # any but ascend-ray/release
   annotations: {}
   schedulerName: ""
   priorityClassName: ""
@@ -83,7 +85,7 @@ pods:
   hostNetwork: false # then no two such pods share a node; see also networkPolicy.nodes
   podSecurityContext: {}
   securityContext: {} # of the containers
-  extraVolumes: []
+  extraVolumes: [] # the chart's own are cache (at /cache), shared-mem, weights, batch, hccn and driver-0 to driver-3
   extraVolumeMounts: []
   patch: {} # anything else, as part of a Ray pod: {spec: {containers: [{name: ray, envFrom: [...]}]}}
 
@@ -109,7 +111,7 @@ head:
     limits: {memory: 8Gi}
   nodeSelector: {}
   tolerations: []
-env: [] # for every Ray container
+env: [] # for every Ray container; one replaces the chart's own of that name
 
 drainSeconds: 60 # for running requests, when a pod or a replica is removed
 # new-cluster: no downtime, but twice the cards for a while. in-place: the same pods reload, with a pause.

@@ -246,6 +246,8 @@ def test_text_stays_text_and_the_environment_is_that_for_bare_metal():
         ("head.lables.a=b", "'lables' not allowed"),
         ("pods.patch.hostIPC=true", "'hostIPC' not allowed"),
         ("worker.hostNetwork=true", "networkPolicy.nodes"),
+        ("pods.labels.ascend-ray/release=other", "ascend-ray/release cannot be changed"),
+        ("head.patch.metadata.labels.ascend-ray/release=other", "ascend-ray/release cannot be changed"),
         ("volcano.queue=a", "need volcano.enabled"),
         ("volcano.enabled=true,head.schedulerName=a", "schedulerName is volcano"),
         ("prometheusRule.enabled=true", "needs the PodMonitor"),

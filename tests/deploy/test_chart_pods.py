@@ -109,3 +109,57 @@ def test_only_volcano_rounds_an_a3s_dies_up_to_pairs():
     assert [cards(pods_of(each)["engine"]) for each in (plain, volcano)] == [1, 2]
     assert declared_resources(cluster_and_options(volcano)[0]["workerGroupSpecs"][-1])["NPU"] == 1
     assert "volcano" not in json.dumps(plain)
+
+
+def render_with(name, **values):
+    return render(
+        name, *(part for key, value in values.items() for part in ("--set-json", f"{key}={json.dumps(value)}"))
+    )
+
+
+def test_a_volume_or_variable_replaces_its_namesake_whole():
+    cache, scratch = {"name": "cache", "hostPath": {"path": "/c"}}, {"name": "scratch", "hostPath": {"path": "/s"}}
+    secret = {"name": "A", "valueFrom": {"secretKeyRef": {"name": "a", "key": "a"}}}
+    niceness = {"name": "RAY_worker_niceness", "value": "5"}
+    objects = render_with(
+        "cpu-trial",
+        env=[{"name": "A", "value": "a"}, niceness],
+        pods={"extraVolumes": [cache, {"name": "scratch", "emptyDir": {}}]},
+        worker={"extraVolumes": [scratch], "patch": {"spec": {"containers": [{"name": "ray", "env": [secret]}]}}},
+    )
+    head, engine = (pods_of(objects)[name]["spec"] for name in ("head", "engine"))
+    assert (engine["volumes"][1:], head["volumes"][1:]) == (
+        [cache, scratch],
+        [cache, {"name": "scratch", "emptyDir": {}}],
+    )
+    variables = engine["containers"][0]["env"]
+    assert [each for each in variables if each["name"] in ("A", niceness["name"])] == [niceness, secret]
+
+
+def test_numbers_and_booleans_become_strings():
+    common = {"nodeSelector": {"npu": True}, "annotations": {"port": 80}}
+    objects = render_with(
+        "cpu-trial", pods=common, env=[{"name": "A", "value": 3000000}, {"name": "B", "value": False}]
+    )
+    for pod in (*pods_of(objects).values(), objects["Pod"]):
+        assert (pod["spec"]["nodeSelector"], pod["metadata"]["annotations"]["port"]) == ({"npu": "true"}, "80")
+    ingress = render("cpu-trial", "-f", EVERYTHING, "--set", "ingress.annotations.tls=true")["Ingress"]
+    assert ingress["metadata"]["annotations"]["tls"] == "true"
+    variables = pods_of(objects)["engine"]["spec"]["containers"][0]["env"]
+    assert [each["value"] for each in variables[-2:]] == ["3000000", "false"]
+
+
+def test_an_extra_model_is_placed_as_the_workers_only_on_their_chip():
+    extras = {"a": {"chip": "cpu"}, "b": {"worker": {"runtimeClassName": ""}}, "c": {}}
+    objects = render_with(
+        "qwen3-next-80b-a2",
+        pods={"nodeSelector": {"zone": "z"}},
+        worker={"nodeSelector": {"npu": "a2"}, "runtimeClassName": "ascend"},
+        extraModels={name: {"model": name} | own for name, own in extras.items()},
+    )
+    specs = [pods_of(objects)[f"engine-{number}"]["spec"] for number in (1, 2, 3)]
+    assert [(spec.get("runtimeClassName"), *spec["nodeSelector"]) for spec in specs] == [
+        (None, "zone"),
+        (None, "npu", "zone"),
+        ("ascend", "npu", "zone"),
+    ]

@@ -41,7 +41,7 @@ workerGroupSpecs:
   {{- end }}
   {{- range $name, $pool := include "ascend-ray.pools" . | fromJson }}
   {{- $ranks := int $pool.ranksPerPod }}
-  {{- $layers := list $v.pods $v.worker $pool.worker | compact }}
+  {{- $layers := include "ascend-ray.poolLayers" (dict "v" $v "pool" $pool) | fromJsonArray }}
   {{- $own := include "ascend-ray.layered" $layers | fromJson }}
   {{- $cpus := mul $ranks $own.cpus }}
   {{- $limits := dict "cpu" (toString $cpus) "memory" (printf "%dGi" (add (mul $ranks $own.memoryGi) $own.sharedMemoryGi)) }}

@@ -1,5 +1,6 @@
-{{/* Changes the first of two maps by the second, as `kubectl patch` would. Maps are merged, and so are lists whose entries
-have a mountPath or a name. Anything else is replaced, and null removes. */}}
+{{/* Changes the first of two maps by the second. Maps are merged, and so are lists whose entries have a mountPath or a
+name. Anything else is replaced, and null removes. An entry replaces its namesake whole, or a volume or a variable could
+have two sources; only containers and their ports are merged. */}}
 {{- define "ascend-ray.merge" -}}
 {{- $target := first . }}
 {{- range $key, $new := deepCopy (last .) }}
@@ -14,7 +15,11 @@ have a mountPath or a name. Anything else is replaced, and null removes. */}}
       {{- range $old }}
         {{- if eq (include "ascend-ray.entryKey" .) (include "ascend-ray.entryKey" $entry) }}
           {{- $isNew = false }}
-          {{- include "ascend-ray.merge" (list . $entry) }}
+          {{- $namesake := . }}
+          {{- if not (has $key (list "containers" "initContainers" "ports")) }}
+            {{- range keys $namesake }}{{ $_ := unset $namesake . }}{{ end }}
+          {{- end }}
+          {{- include "ascend-ray.merge" (list $namesake $entry) }}
         {{- end }}
       {{- end }}
       {{- if $isNew }}{{ $old = append $old $entry }}{{ end }}
@@ -41,6 +46,33 @@ have a mountPath or a name. Anything else is replaced, and null removes. */}}
   {{- end }}
 {{- end }}
 {{- toJson $all }}
+{{- end }}
+
+{{/* The layers of a pool's pods, as JSON. A CPU model is not placed as the NPU workers are. An extra model's `worker` has
+no defaults, so an empty value there was meant, and clears the others'. */}}
+{{- define "ascend-ray.poolLayers" -}}
+{{- $own := .pool.worker | default dict }}
+{{- $pods := deepCopy .v.pods }}
+{{- $worker := deepCopy .v.worker }}
+{{- if ne .pool.chip .v.chip }}{{ $worker = omit $worker "nodeSelector" "affinity" "tolerations" "runtimeClassName" }}{{ end }}
+{{- range $key, $value := $own }}
+  {{- if not $value }}{{ $_ := unset $pods $key }}{{ $_ := unset $worker $key }}{{ end }}
+{{- end }}
+{{- toJson (list $pods $worker $own) }}
+{{- end }}
+
+{{/* Changes a map's numbers and booleans to the strings that Kubernetes wants. toString would write a million as 1e+06. */}}
+{{- define "ascend-ray.stringify" -}}
+{{- range $key, $value := . }}
+  {{- if has (kindOf $value) (list "bool" "int64" "float64") }}{{ $_ := set $ $key (toJson $value) }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{- define "ascend-ray.stringifyPod" -}}
+{{- range list .metadata.labels .metadata.annotations .spec.nodeSelector | compact }}{{ include "ascend-ray.stringify" . }}{{ end }}
+{{- range concat .spec.containers (.spec.initContainers | default list) }}
+  {{- range .env }}{{ include "ascend-ray.stringify" . }}{{ end }}
+{{- end }}
 {{- end }}
 
 {{/* Applies `own`, a pod's layered values, to `pod`. */}}

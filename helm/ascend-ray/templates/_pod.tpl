@@ -4,11 +4,16 @@
 {{- $own := include "ascend-ray.layered" .layers | fromJson }}
 {{- $pod := include "ascend-ray.plainPod" (set . "own" $own) | fromYaml }}
 {{- with $pod.Error }}{{ fail . }}{{ end }}
+{{- with $v.env }}{{ include "ascend-ray.merge" (list (first $pod.spec.containers) (dict "env" .)) }}{{ end }}
 {{- include "ascend-ray.passThrough" (dict "pod" $pod "own" $own) }}
 {{- range .layers }}{{ include "ascend-ray.merge" (list $pod (.patch | default dict)) }}{{ end }}
 {{- if $v.volcano.enabled }}{{ include "ascend-ray.onVolcano" (dict "pod" $pod "cards" .cards) }}{{ end }}
 {{- if and $pod.spec.hostNetwork $v.networkPolicy.enabled (not $v.networkPolicy.nodes) }}
   {{- fail "a pod with hostNetwork speaks from its node's address, so list the nodes' ranges in networkPolicy.nodes" }}
+{{- end }}
+{{- include "ascend-ray.stringifyPod" $pod }}
+{{- if ne (get $pod.metadata.labels "ascend-ray/release") .root.Release.Name }}
+  {{- fail "the label ascend-ray/release cannot be changed: the NetworkPolicy and the PodMonitor select pods by it" }}
 {{- end }}
 {{- toJson $pod }}
 {{- end }}
@@ -139,8 +144,5 @@ spec:
 {{- if .hubToken.name }}
 - name: {{ eq .weights.hub "modelscope" | ternary "MODELSCOPE_API_TOKEN" "HF_TOKEN" }}
   valueFrom: {secretKeyRef: {{ toJson .hubToken }}}
-{{- end }}
-{{- range .env }}
-- {{ toJson . }}
 {{- end }}
 {{- end }}

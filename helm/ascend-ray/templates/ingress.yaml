@@ -8,6 +8,7 @@ kind: Ingress
 metadata:
   name: {{ include "ascend-ray.name" . }}
   labels: {{- include "ascend-ray.labels" . | nindent 4 }}
+  {{- include "ascend-ray.stringify" $own.annotations }}
   annotations: {{ merge dict $own.annotations $streaming | toJson }}
 spec:
   {{- with $own.className }}

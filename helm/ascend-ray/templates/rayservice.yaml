@@ -10,6 +10,7 @@ spec:
   serveService:
     metadata:
       name: {{ include "ascend-ray.name" . }}
+      {{- include "ascend-ray.stringify" .Values.service.annotations }}
       annotations: {{ toJson .Values.service.annotations }}
     spec:
       type: {{ .Values.service.type }}

@@ -1,6 +1,7 @@
 {{- if not .Values.batch.enabled }}
 {{- $pod := include "ascend-ray.testPod" . | fromYaml }}
 {{- include "ascend-ray.passThrough" (dict "pod" $pod "own" (include "ascend-ray.layered" (list (omit .Values.pods "extraVolumes" "extraVolumeMounts")) | fromJson)) }}
+{{- include "ascend-ray.stringifyPod" $pod }}
 {{ toYaml $pod }}
 {{- end }}
 
