@@ -106,7 +106,7 @@ class DeviceSettings(Section, kw_only=True, frozen=True):
     ] = False
     disable_operator: Annotated[
         list[str] | None,
-        help_text("On an NPU, fused operators that are neither checked nor used, by the names that `doctor` lists."),
+        help_text("On an NPU, fused operators that are neither checked nor used, by their names in docs/ascend.md."),
     ] = None
     self_check_timeout: Annotated[
         Timeout, help_text("On an NPU, seconds after which a case of the self-check counts as hung.")

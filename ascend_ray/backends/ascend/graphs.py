@@ -21,6 +21,10 @@ Adjust = Callable[[NDArray[np.int32]], NDArray[np.int32]]
 _Lengths = tuple[NDArray[np.int32], Adjust]
 
 
+class StoppedCardError(UserError):
+    """Its cause is what failed during a capture."""
+
+
 class Graphs:
     def __init__(self, card: Card) -> None:
         self._card = card
@@ -68,7 +72,9 @@ class Graphs:
             graph.reset()  # its streams are scarce, and the traceback keeps it alive
             self._stream = None  # an operator that raised may have left a task group open on it
             if not self._card.still_works():
-                raise UserError(f"capturing a graph has stopped the card; try --enforce-eager. {error}") from error
+                raise StoppedCardError(
+                    f"capturing a graph has stopped the card; try --enforce-eager. {error}"
+                ) from error
             raise
         finally:
             self._captured_lengths = None

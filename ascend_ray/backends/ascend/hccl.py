@@ -23,11 +23,14 @@ _POLL_S = 0.0005
 
 
 class HcclCommunicator(Communicator):
-    kind = "HCCL"
+    @staticmethod
+    def kind_on(card: Card) -> str:
+        return "emulated HCCL" if card.is_emulated else "HCCL"
 
     def __init__(self, rendezvous: Rendezvous, card: Card, *, for_mc2: bool = False) -> None:
         """MC2 may go by HCCL_BUFFSIZE whatever its group has. So that is its size, and the others are told theirs."""
         self.size, self.rank, self.chip = rendezvous.size, rendezvous.rank, card.chip
+        self.kind = self.kind_on(card)
         if card.chip == "310p" and not rendezvous.on_one_host:
             raise UserError("HCCL joins 310P chips only within one host; give each host replicas of its own")
         self.buffer_mb = hccl_host.buffer_mb(os.environ if for_mc2 else npu_host.users_variables())

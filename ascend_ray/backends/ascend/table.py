@@ -43,4 +43,5 @@ NAMES = list(dict.fromkeys(form.name for form in FORMS))
 
 def require_names(names: Iterable[str]) -> None:
     if unknown := [name for name in names if name not in NAMES]:
-        raise UserError(f"--disable-operator: there is no operator {unknown[0]!r}; use {', '.join(NAMES)}")
+        instead = "--enforce-eager" if unknown[0] == "graphs" else ", ".join(NAMES)
+        raise UserError(f"--disable-operator: there is no operator {unknown[0]!r}; use {instead}")

@@ -39,6 +39,7 @@ def install(chip: Chip, *, strict: bool = False) -> ModuleType:
             runtime.patch(torch_npu)
             torch_npu._C._distributed_c10d.ProcessGroupHCCL = hccl.ProcessGroupHCCL
             _torch_npu = torch_npu
+        faults.require_known_calls()
         device.chip, device.strict, device.is_open = chip, strict, False
         return _torch_npu
 

@@ -11,9 +11,15 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
+import torch
+
+from ascend_ray.errors import UserError
+
 VARIABLE = "ASCEND_RAY_EMULATED_FAULTS"
 Fault = Literal["fail", "crash", "hang"]
 _POLL_S = 0.05
+_COLLECTIVES = ("HcclAllReduce", "HcclAllGather", "HcclAlltoAllV", "HcclSend", "HcclRecv")
+_EVENTS = ("record_event", "wait_event", "reset_event")
 
 
 @contextlib.contextmanager
@@ -41,11 +47,22 @@ def launch_fails(operator: str) -> bool:
     return fault is not None
 
 
+def require_known_calls() -> None:
+    """torch_npu must have been imported."""
+    for name, _ in _entries():
+        if name not in _COLLECTIVES + _EVENTS and not any(
+            hasattr(getattr(torch.ops, each), name) for each in ("npu", "atb", "aten")
+        ):
+            raise UserError(f"{VARIABLE}: there is no call {name!r}; name one such as npu_swiglu, cumsum or HcclSend")
+
+
 def _fault_of(operator: str) -> str | None:
+    return next((fault for name, fault in _entries() if name == operator), None)
+
+
+def _entries() -> Iterator[tuple[str, str]]:
     for entry in filter(None, os.environ.get(VARIABLE, "").split(",")):
         name, _, fault = entry.partition(":")
         if fault not in ("fail", "crash", "hang"):
-            raise ValueError(f"{VARIABLE} takes OPERATOR:fail, OPERATOR:crash or OPERATOR:hang, not {entry!r}")
-        if name == operator:
-            return fault
-    return None
+            raise UserError(f"{VARIABLE} takes OPERATOR:fail, OPERATOR:crash or OPERATOR:hang, not {entry!r}")
+        yield name, fault

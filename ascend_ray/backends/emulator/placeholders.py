@@ -1,9 +1,11 @@
 """Imports torch_npu on a host without CANN, by standing in for the libraries that it links to."""
 
+import contextlib
 import ctypes
 import hashlib
 import importlib
 import importlib.util
+import io
 import os
 import platform
 import shutil
@@ -27,6 +29,7 @@ _WORKING = {
     "MsprofRegisterCallback": ("int", "void", "return 0;"),
 }
 _FAILING = ("int", "void", "return 1;")
+_NO_CANN_WARNING = "Warning: ASCEND_HOME_PATH environment variable is not set.\n"
 
 
 def import_torch_npu() -> ModuleType:
@@ -45,7 +48,10 @@ def import_torch_npu() -> ModuleType:
         _build(binaries, folder)
     for name in _LIBRARIES:  # the linker then resolves the wheel's dependencies by their sonames
         ctypes.CDLL(str(folder / f"lib{name}.so"), mode=ctypes.RTLD_GLOBAL)
-    return importlib.import_module("torch_npu")
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        torch_npu = importlib.import_module("torch_npu")
+    print(printed.getvalue().replace(_NO_CANN_WARNING, ""), end="")
+    return torch_npu
 
 
 def _cache_folder(binaries: list[Path]) -> Path:

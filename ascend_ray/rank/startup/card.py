@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -161,4 +162,8 @@ class CardStartup(RankStartup):
             raise UserError(f"{name} failed the self-check, and --strict-operators is set: {problem}")
         self.fallbacks[name] = problem
         outcome = "steps run eagerly" if name == GRAPHS else f"the fused operator {name} is replaced by a slower form"
-        self._notices.append(f"{outcome}, because {problem}; please report this with `ascend-ray doctor --report FILE`")
+        command = f"ascend-ray doctor {shlex.quote(self._settings.model.name)} --report FILE"
+        evidence = f"the file from `{command}`, run with this server's engine flags"
+        if name in (GRAPHS, MC2):  # `doctor` has neither a whole step nor a group
+            evidence = "this log"
+        self._notices.append(f"{outcome}, because {problem}; please report this with {evidence}")

@@ -29,6 +29,8 @@ def test_a_failed_launch_and_a_crash_cost_only_their_operators(model):
         info = serves_correctly(model("qwen3"))
     assert (info.fallbacks.keys(), info.graph_sizes) == ({"swiglu", "rotary"}, [1, 2, 4])
     assert "operator name is npu_swiglu" in info.fallbacks["swiglu"]
+    assert "--enforce-eager" not in info.fallbacks["swiglu"]
+    assert sum(f"doctor {model('qwen3')} --report FILE`, run with" in notice for notice in info.notices) == 2
     assert "crashed with signal 11 (Segmentation fault) in the case 'rotary'" in info.fallbacks["rotary"]
 
 
@@ -55,9 +57,10 @@ def test_an_operator_that_leaves_the_card_unusable_is_named(model, monkeypatch):
 def test_a_group_tries_mc2_among_its_own_processes(model, crashes):
     settings = A2 | all_but("experts", "integer_experts", "mc2") | {"enforce_eager": True}
     with (
-        faults.injected("npu_moe_distribute_combine_v2" if crashes else "nothing", "crash"),
+        faults.injected("npu_moe_distribute_combine_v2" if crashes else "HcclSend", "crash"),
         ThreadGroup(model("qwen3-moe"), dp=2, ep=True, expert_exchange="all-to-all", **settings) as group,
     ):
         assert_close_to_transformers(model("qwen3-moe"), group.generate(PROMPTS, **SCORED), "bfloat16")
     assert list(group.info.fallbacks) == ["mc2"] * crashes
-    assert ("experts by HCCL" in group.info.comms) != crashes
+    assert ("experts by emulated HCCL" in group.info.comms) != crashes
+    assert not [notice for notice in group.info.notices if "doctor" in notice]

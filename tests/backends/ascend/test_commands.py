@@ -42,6 +42,7 @@ def test_doctor(device):
     done = run("doctor", "--device", device, "--json")
     report = json.loads(done.stdout)
     assert done.returncode == 0, done.stdout
+    assert "ASCEND_HOME_PATH" not in done.stderr
     assert report["emulated"] == (device != "npu")
     assert len(report["operators"]) >= 9
     assert [each for each in report["operators"] if each["status"] != "ok"] == []

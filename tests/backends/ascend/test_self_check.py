@@ -12,7 +12,7 @@ from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import open_card
 from ascend_ray.backends.ascend.checks.bench import Reach
 from ascend_ray.backends.ascend.checks.compare import run_check
-from ascend_ray.backends.ascend.checks.plan import Plan, Result, check_forms
+from ascend_ray.backends.ascend.checks.plan import Check, Plan, Result, check_forms
 from ascend_ray.backends.ascend.graphs import _NpuGraph
 from ascend_ray.backends.ascend.operators.attention import ATTENTION, CacheShape
 from ascend_ray.backends.op_specs import Heads
@@ -219,3 +219,19 @@ def test_an_unknown_operator_is_refused_with_the_names(model):
 def test_a_type_that_the_chip_lacks_is_refused(model):
     with pytest.raises(UserError, match="take no bfloat16; use --dtype float16"):
         Harness(model("qwen3"), device="emulated-310p", dtype="bfloat16")
+
+
+def test_a_fault_must_name_a_call():
+    with emulator.faults.injected("swiglu", "fail"), pytest.raises(UserError, match="no call 'swiglu'"):
+        open_card("emulated-a2")
+    for name in ("npu_swiglu", "_npu_paged_attention", "add_", "HcclSend"):
+        with emulator.faults.injected(name, "fail"):
+            assert open_card("emulated-a2").is_emulated
+
+
+def test_a_launch_that_fails_in_a_cases_graph_is_the_cause_given():
+    backend = AscendBackend(open_card("emulated-a2"), torch.bfloat16)
+    plan = Plan(chip="a2", dtype="bfloat16", specs=[], page_size=128, use_graphs=True)
+    with emulator.faults.injected("add", "fail"):
+        result = run_check(backend, plan, Check(operator="graphs", case="capture of an addition"))
+    assert result.is_fatal and "operator name is add" in result.problem and "--enforce-eager" not in result.problem

@@ -11,6 +11,7 @@ from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.checks.bench import Bench
 from ascend_ray.backends.ascend.checks.mc2_case import RoundTrip
 from ascend_ray.backends.ascend.checks.plan import CASES, GRAPHS, Check, Plan, Result
+from ascend_ray.backends.ascend.graphs import StoppedCardError
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.op_specs import Mixture
 from ascend_ray.backends.portable import PortableBackend
@@ -98,7 +99,9 @@ def _judge(
     return result
 
 
-def _describe(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
+    if isinstance(error, StoppedCardError):  # its advice is for a rank; here only this process is lost
+        error = error.__cause__ or error
     return f"raised {type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_ERROR]}"
 
 
