@@ -127,6 +127,10 @@ def _examine(settings: DoctorSettings) -> tuple[DoctorReport, object]:
         reason, fix = "the devices cannot be used", "mend the errors above, and run this again"
         findings += [Finding(check, "skipped", reason, fix) for check in ("collective", "operators")]
     else:
+        if names := settings.device.disable_operator:
+            from ascend_ray.backends.ascend import table
+
+            table.require_names(names)
         findings.append(_check_collective(settings.for_engine()))
         try:
             from ascend_ray.rank.startup.doctor import check_device
@@ -135,7 +139,8 @@ def _examine(settings: DoctorSettings) -> tuple[DoctorReport, object]:
         except Exception as error:
             findings.append(failure("operators", error, f"mend any errors above; if there are none, {_REPORT_IT}"))
         else:
-            summary, operators = _judge_operators(reports, "the model's" if folder else "built-in")
+            shapes = "the model's" if folder else "built-in"
+            summary, operators = _judge_operators(reports, shapes, settings.device.strict_operators)
             findings.append(summary)
     report = DoctorReport(
         ok=all(finding.status != "error" for finding in findings),
@@ -166,22 +171,34 @@ def _check_collective(settings: EngineSettings) -> Finding:
     return Finding("collective", "ok", outcome)
 
 
-def _judge_operators(reports: Sequence["OperatorReport"], shapes: str) -> tuple[Finding, list[OperatorFinding]]:
+def _judge_operators(
+    reports: Sequence["OperatorReport"], shapes: str, is_strict: bool
+) -> tuple[Finding, list[OperatorFinding]]:
     """A finding that sums the operators up, and one for each."""
     if not reports:
         return Finding("operators", "skipped", "this device has none to compare with the portable ones"), []
-    fix = f"serving falls back to the slower portable form; {_REPORT_IT}"
-    operators = [
-        OperatorFinding(report.name, "ok", "agrees with the portable operator", None, report.error, report.microseconds)
-        if report.problem is None
-        else OperatorFinding(report.name, "warning", report.problem, fix, report.error, report.microseconds)
-        for report in reports
-    ]
+    operators = [_judge_operator(report, is_strict) for report in reports]
     agreed = sum(operator.status == "ok" for operator in operators)
     found = f"{agreed} of {len(operators)} agree with the portable ones, at {shapes} shapes"
-    if agreed < len(operators):
-        return Finding("operators", "warning", found, fix), operators
-    return Finding("operators", "ok", found), operators
+    worst = max(operators, key=lambda operator: ("ok", "warning", "error").index(operator.status))
+    return Finding("operators", worst.status, found, worst.fix), operators
+
+
+def _judge_operator(report: "OperatorReport", is_strict: bool) -> OperatorFinding:
+    """Its fix says what `serve` would do with the same flags."""
+    measured = report.error, report.microseconds
+    if report.problem is None:
+        return OperatorFinding(report.name, "ok", "agrees with the portable operator", None, *measured)
+    if is_strict and report.is_fallback:
+        fix = f"with --strict-operators, serving refuses to start; {_REPORT_IT}"
+        return OperatorFinding(report.name, "error", report.problem, fix, *measured)
+    if report.name == "graphs":
+        outcome = "steps that cannot be captured run eagerly"
+    elif report.is_fallback:
+        outcome = "serving falls back to its next, slower form"
+    else:
+        outcome = "the CPU's kernels have no fallback, so serve with --device portable"
+    return OperatorFinding(report.name, "warning", report.problem, f"{outcome}; {_REPORT_IT}", *measured)
 
 
 def describe(report: DoctorReport) -> str:

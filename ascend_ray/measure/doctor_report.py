@@ -21,13 +21,23 @@ _RELEVANT_VARIABLE = re.compile(
     r"(ASCEND|ATB|HCCL|P2P_HCCL|GLOO|PYTORCH|TORCH|OMP|RAY_EXPERIMENTAL)_\w+"
     r"|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|LD_LIBRARY_PATH|LD_PRELOAD"
 )
-_SECRET_VARIABLE = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|_[AS]K$", re.IGNORECASE)
-_ADDRESS_VARIABLE = re.compile(r"_(IPS?|ADDR\w*|URL|ENDPOINT|SERVER|HOST|HOSTNAME)$")
+# Of the others, only the names are shown.
+_HARMLESS_VARIABLE = re.compile(
+    r"ASCEND_(HOME_PATH|TOOLKIT_HOME|OPP_PATH|(RT_)?VISIBLE_DEVICES|LAUNCH_BLOCKING|GLOBAL_LOG_LEVEL|RAY_EMULATED_FAULTS)"
+    r"|HCCL_(BUFFSIZE|(CONNECT|EXEC)_TIMEOUT|OP_EXPANSION_MODE|DETERMINISTIC|ALGO|INTRA_(PCIE|ROCE)_ENABLE)"
+    r"|HCCL_(IF_IP|IF_BASE_PORT|(HOST|NPU)_SOCKET_PORT_RANGE)|(HCCL|GLOO)_SOCKET_IFNAME|P2P_HCCL_BUFFSIZE"
+    r"|(TORCH_)?HCCL_(ASYNC_ERROR_HANDLING|BLOCKING_WAIT|DESYNC_DEBUG|DUMP_ON_TIMEOUT|HIGH_PRIORITY)"
+    r"|PYTORCH_(NPU_)?ALLOC_CONF|TORCH_DEVICE_BACKEND_AUTOLOAD|OMP_(NUM_THREADS|PROC_BIND)|RAY_EXPERIMENTAL_NOSET_\w+"
+    r"|ATB_HOME_PATH|TASK_QUEUE_ENABLE|CPU_AFFINITY_CONF|LD_LIBRARY_PATH|LD_PRELOAD"
+)
+_SECRET_VARIABLE = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|_(AK|P?SK|PWD)$", re.IGNORECASE)
+_PATH = re.compile(r"""(?<![\w.)/*-])/\.?\w[^\s:'"`,;()]*""")
+_SYSTEM_FOLDERS = ("dev", "etc", "lib", "lib64", "proc", "sys", "usr")
+_INSTALLED = re.compile(r"/(Ascend|ascend-toolkit|cann(-[\d.]+)?|nnal|site-packages)(/.*|$)")
 _ADDRESS = re.compile(
     r"\w+://\S+"
-    r"|(?<![\d.])\d{1,3}(\.\d{1,3}){3}(?!\.?\d)"
+    r"|(?<![\d.])(?<!cann[/-])(?<!toolkit/)(?<!atb/)\d{1,3}(\.\d{1,3}){3}(?!\.?\d)"  # there, it is a version
     r"|\b[0-9A-Fa-f]{2}(:[0-9A-Fa-f]{2}){5}\b"
-    r"|(?<![^\s:=])/(home|Users)/[^/\s:]+"
 )
 _MAYBE_IPV6 = re.compile(r"(?<!\w)[0-9A-Fa-f]*(:[0-9A-Fa-f]*){1,7}:[0-9A-Fa-f]+(?!\w)")
 _BEGIN_WITH_A_VERSION = ("driver", "CANN", "NNAL")  # which can have four parts, as an address has
@@ -61,7 +71,7 @@ class SavedReport(msgspec.Struct, kw_only=True):
 
 def relevant_variables() -> dict[str, str]:
     return {
-        name: _HIDDEN if _SECRET_VARIABLE.search(name) else value
+        name: value if _HARMLESS_VARIABLE.fullmatch(name) else _HIDDEN
         for name, value in sorted(os.environ.items())
         if _RELEVANT_VARIABLE.fullmatch(name)
     }
@@ -73,17 +83,25 @@ def without_secrets(value: Any) -> Any:
 
 
 def save_report(path: Path, report: DoctorReport, self_check: object) -> None:
-    model = report.model and (Path(report.model).resolve().name if Path(report.model).exists() else report.model)
-    variables = {name: _HIDDEN if _ADDRESS_VARIABLE.search(name) else text for name, text in report.variables.items()}
-    shown = msgspec.to_builtins(msgspec.structs.replace(report, model=model, variables=variables))
-    doctor = _edit_strings(shown, _hide_addresses) | {name: shown[name] for name in ("versions", "platform")}
+    model, folders = report.model, []
+    if model and (folder := Path(model).expanduser()).exists():
+        model = folder.resolve().name
+        folders = sorted({str(folder.resolve()), str(folder.absolute()), str(folder)}, key=len, reverse=True)
+
+    def hide(text: str) -> str:
+        for spelling in folders:  # which may be relative, or have spaces
+            text = text.replace(spelling, f"{_HIDDEN}/{model}") if "/" in spelling else text
+        return _hide_addresses(text)
+
+    shown = msgspec.to_builtins(msgspec.structs.replace(report, model=model))
+    doctor = _edit_strings(shown, hide) | {name: shown[name] for name in ("versions", "platform")}
     for finding, original in zip(doctor["findings"], report.findings, strict=True):
         if original.check in _BEGIN_WITH_A_VERSION:
             version, space, rest = original.found.partition(" ")
-            finding["found"] = version + space + _hide_addresses(rest)
+            finding["found"] = version + space + hide(rest)
     record = msgspec.to_builtins(self_check)
     for result in record["results"] if record else []:  # the rest is numbers, and names of ours
-        result["problem"] = _edit_strings(without_secrets(result["problem"]), _hide_addresses)
+        result["problem"] = _edit_strings(without_secrets(result["problem"]), hide)
     saved = SavedReport(doctor=msgspec.convert(doctor, DoctorReport), self_check=record)
     try:
         path.write_bytes(msgspec.json.format(msgspec.json.encode(saved), indent=1) + b"\n")
@@ -134,7 +152,19 @@ def _hide_secrets(text: str) -> str:
 def _hide_addresses(text: str) -> str:
     """Also this host's name, and users' folders."""
     text = re.sub(rf"(?<![\w-]){re.escape(socket.gethostname())}(?![\w-])(\.[\w-]+)*", _HIDDEN, text)
-    return _MAYBE_IPV6.sub(_hide_ipv6, _ADDRESS.sub(_HIDDEN, text))
+    return _PATH.sub(_hide_folders, _MAYBE_IPV6.sub(_hide_ipv6, _ADDRESS.sub(_HIDDEN, text)))
+
+
+def _hide_folders(match: re.Match[str]) -> str:
+    """What stays is a system's path, the part inside an installation, or a file's name."""
+    parts = [_HIDDEN if part and part == os.environ.get("USER") else part for part in match[0].split("/")]
+    path = "/".join(parts)
+    if parts[1] in _SYSTEM_FOLDERS:
+        return path
+    if installed := _INSTALLED.search(path):
+        return _HIDDEN + installed[0]
+    is_file = "." in parts[-1].rstrip(".") and parts[-2] not in ("home", "Users")
+    return f"{_HIDDEN}/{parts[-1]}" if is_file else _HIDDEN
 
 
 def _hide_ipv6(match: re.Match[str]) -> str:

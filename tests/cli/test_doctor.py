@@ -20,8 +20,8 @@ NPU_ONLY = ("driver", "CANN", "NNAL", "torch_npu", "device files", "visible devi
 CANN_INFO = "usr/local/Ascend/cann/aarch64-linux/ascend_toolkit_install.info"
 
 
-def operator(name, problem=None, error=2e-3):
-    return SimpleNamespace(name=name, problem=problem, error=error, microseconds=41.0)
+def operator(name, problem=None, error=2e-3, is_fallback=True):
+    return SimpleNamespace(name=name, problem=problem, error=error, microseconds=41.0, is_fallback=is_fallback)
 
 
 def raising(error):
@@ -168,10 +168,22 @@ def test_an_operator_that_disagrees_is_a_warning(host, run, capfd):
     good, bad = report["operators"]
     assert (good["status"], good["relative_error"], good["microseconds"]) == ("ok", 2e-3, 41.0)
     assert (bad["status"], bad["found"], bad["relative_error"]) == ("warning", "it gave NaN", None)
-    assert "slower portable form" in bad["fix"] and "bug report" in bad["fix"]
+    assert "next, slower form" in bad["fix"] and "bug report" in bad["fix"]
     assert doctor.run([]) == 0
     text = capfd.readouterr().out
     assert "1 of 2 agree" in text and "(relative error 2.0e-03, 41 us)" in text
+
+
+@pytest.mark.parametrize(
+    ("name", "is_fallback", "status", "fix"),
+    [("swiglu", True, "error", "refuses to start"), ("graphs", False, "warning", "eagerly")],
+)
+def test_strict_operators_fails_where_serving_would(host, run, name, is_fallback, status, fix):
+    reports = [operator("rms_norm"), operator(name, "it crashed", is_fallback=is_fallback)]
+    host.check_device = lambda settings, folder: ("a stand-in", reports, None)
+    report = run("--strict-operators")
+    assert (report["operators"][1]["status"], report["ok"]) == (status, status != "error")
+    assert fix in report["operators"][1]["fix"]
 
 
 @pytest.mark.parametrize("function", ["try_collective", "check_device"])
@@ -242,6 +254,26 @@ def test_a_report_has_the_versions_and_no_secret_or_address(npu_root, host, monk
     assert not [word for word in ("sesame", "10.1", "9.9", "fe23", "ac:11", "corp", "rack7", "carol") if word in text]
 
 
+@pytest.mark.parametrize("is_relative", [False, True])
+def test_a_report_has_no_private_folder_or_unknown_variable(host, tmp_path, monkeypatch, is_relative):
+    private = {"ASCEND_CACHE_PATH": "/data/home/wei/c", "ASCEND_PWD": "a", "HCCL_PSK": "b", "ASCEND_D": "token=abc"}
+    libraries = "/usr/lib64:/data/wei/sesame:/root/sesame/libx.so:/usr/wei/lib:/home/li.sesame"
+    os.environ.update(private, USER="wei", ASCEND_HOME_PATH="/data/wei/cann/9.1.0.1", LD_LIBRARY_PATH=libraries)
+    (model := tmp_path / "open sesame" / "bad").mkdir(parents=True)
+    (model / "config.json").write_text("{}")
+    monkeypatch.chdir(tmp_path)
+    model = model.relative_to(tmp_path) if is_relative else model
+    host.check_device = raising(UserError(f"cannot read {model}/config.json: see '/data/sesame/logs/plog.log'"))
+
+    doctor.run([str(model), "--report", str(path := tmp_path / "report.json")])
+    saved = json.loads(path.read_text())["doctor"]
+    assert saved["findings"][-1]["found"] == "cannot read (hidden)/bad/config.json: see '(hidden)/plog.log'"
+    assert saved["variables"] == dict.fromkeys(private, "(hidden)") | {
+        "ASCEND_HOME_PATH": "(hidden)/cann/9.1.0.1",
+        "LD_LIBRARY_PATH": "/usr/lib64:(hidden):(hidden)/libx.so:/usr/(hidden)/lib:(hidden)",
+    }
+
+
 @pytest.mark.parametrize(
     ("edit", "problem"),
     [
@@ -267,11 +299,13 @@ def test_a_file_that_cannot_be_replayed_is_refused(tmp_path, edit, problem):
     [
         ("--report /", "cannot write"),
         ("--report absent/report.json", "cannot write"),
+        ("--disable-operator swiglo", "no operator 'swiglo'"),
+        ("--disable-operator graphs", "use --enforce-eager"),
         ("--replay absent.json", "cannot read"),
         ("--replay report.json --dtype half", "cannot be used with --dtype"),
     ],
 )
-def test_flags_about_reports_are_judged_before_any_check(host, flags, problem):
+def test_flags_are_judged_before_any_check(host, flags, problem):
     host.try_collective = raising(SystemExit())
     with pytest.raises(UserError, match=problem):
         doctor.run(flags.split())

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import tempfile
 import time
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,11 @@ import torch
 from msgspec import structs
 
 from ascend_ray.backends import create_backend, op_specs
-from ascend_ray.backends.ascend import table
 from ascend_ray.backends.ascend.backend import AscendBackend
 from ascend_ray.backends.ascend.card import is_ascend
 from ascend_ray.backends.ascend.checks.bench import NEAR, Reach
 from ascend_ray.backends.ascend.checks.compare import run_check
-from ascend_ray.backends.ascend.checks.plan import CASES, GRAPHS, Plan, Result, check_forms
+from ascend_ray.backends.ascend.checks.plan import CASES, GRAPHS, Plan, Result, check_forms, failures
 from ascend_ray.backends.ascend.hccl import HcclCommunicator
 from ascend_ray.backends.base import Backend
 from ascend_ray.backends.operands import RoutingRule
@@ -66,6 +66,7 @@ class OperatorReport(NamedTuple):
     problem: str | None
     error: float | None
     microseconds: float | None
+    is_fallback: bool  # a server would replace it
 
 
 class DeviceReport(NamedTuple):
@@ -75,7 +76,6 @@ class DeviceReport(NamedTuple):
 
 
 def check_device(settings: EngineSettings, folder: Path | None) -> DeviceReport:
-    table.require_names(settings.device.disable_operator or [])
     model_spec = ModelSpec.read(folder, settings) if folder else None
     usual = torch.float16 if settings.model.dtype in ("float16", "half") else torch.bfloat16
     check = _check_card if is_ascend(settings.device.kind) else _check_cpu
@@ -113,7 +113,7 @@ def _check_card(settings: EngineSettings, model_spec: ModelSpec | None, dtype: t
         page_size = settings.cache.block_size or meta_backend.choose_page_size(specs)
         plan = structs.replace(plan_checks(meta_backend, settings, specs, page_size, reach), is_timed=True)
         results = check_forms(plan, partial(process.run, plan))
-    return DeviceReport(card.describe(), _by_operator(results), Record(plan, results))
+    return DeviceReport(card.describe(), _by_operator(results, failures(results)), Record(plan, results))
 
 
 def _check_cpu(settings: EngineSettings, model_spec: ModelSpec | None, dtype: torch.dtype) -> DeviceReport:
@@ -138,14 +138,15 @@ def _specs_of(model_spec: ModelSpec, meta_backend: Backend, mesh: Mesh) -> list[
     return list(model_spec.build(meta_backend, 1, replace(mesh, stages=1))[1].op_specs)
 
 
-def _by_operator(results: list[Result]) -> list[OperatorReport]:
+def _by_operator(results: list[Result], fallbacks: Collection[str] = ()) -> list[OperatorReport]:
     """A form's checks end at its first failure."""
     reports = []
     for name, group in itertools.groupby(results, lambda result: result.check.operator):
         own = list(group)
         errors = [result.error for result in own if result.error is not None]
         times = [result.microseconds for result in own if result.microseconds is not None]
-        reports.append(OperatorReport(name, own[-1].problem, max(errors, default=None), max(times, default=None)))
+        error, microseconds = max(errors, default=None), max(times, default=None)
+        reports.append(OperatorReport(name, own[-1].problem, error, microseconds, name in fallbacks))
     return reports
 
 
@@ -165,7 +166,7 @@ def try_collective(settings: EngineSettings) -> str | None:
             raise EngineError(f"an all-reduce between two devices took over {_COLLECTIVE_TIMEOUT_S:g} s") from None
         except Exception as error:
             raise EngineError(f"an all-reduce between two devices failed: {error}") from None
-    return f"an all-reduce between two devices, over {'emulated ' * card.is_emulated}HCCL"
+    return f"an all-reduce between two devices, over {HcclCommunicator.kind_on(card)}"
 
 
 class _FolderStore:

@@ -22,7 +22,7 @@ def test_a_report_replays_with_its_shapes_and_seed(model, tmp_path, monkeypatch,
 
     with monkeypatch.context() as card:
         card.setattr(torch_npu, "npu_swiglu", reversed_result(torch_npu.npu_swiglu))
-        doctor.run([str(model("qwen3")), *FLAGS, "--report", str(path)])
+        assert doctor.run([str(model("qwen3")), *FLAGS, "--strict-operators", "--report", str(path)]) == 1
         status, text = replay("--json")
     saved, checks = json.loads(path.read_text()), json.loads(text)["checks"]
     assert saved["self_check"]["plan"]["reach"].items() >= {"context": 300, "sequences": 5, "tokens": 40}.items()
