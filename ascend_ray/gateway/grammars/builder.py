@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -120,10 +121,16 @@ class GrammarBuilder:
             opening, closing = map(self._term, reasoning.markers)
             rules.append(f"thought{'[lazy]' * closing.startswith(chr(34))}: {_ANY_TEXT} {closing}")
             thought = r"thought /\n\n?/?" if state == "open" else rf"({opening} thought /\n\n?/?)?"
-        if terms := [*map(self._term, call_markers)]:
-            inner = " | ".join([_ANY_TEXT.replace("*", "+"), *(term for term in terms if term.startswith("<"))])
-            call = f" | ({' | '.join(terms)}) ({inner})*"
+        if call_markers:
+            tokens = sorted(filter(self._tokenizer.added_ids.__contains__, call_markers), key=len, reverse=True)
+            inner = " | ".join([_ANY_TEXT.replace("*", "+"), *map(self._term, tokens)])
+            call = f" | ({' | '.join(self._terms(marker, tokens) for marker in call_markers)}) ({inner})*"
         return "\n".join([*rules, f"start: {thought} (@answer{call})"])
+
+    def _terms(self, marker: str, tokens: Sequence[str]) -> str:
+        """A marker may have one of `tokens` inside it, as DeepSeek's do."""
+        parts = re.split(f"({'|'.join(map(re.escape, tokens))})", marker) if tokens else [marker]
+        return " ".join(map(self._term, filter(None, parts)))
 
     def _term(self, marker: str) -> str:
         token = self._tokenizer.added_ids.get(marker)
