@@ -44,6 +44,11 @@ class IntegerEntry(ABC):
         for name, allowed in self._shapes(rows, columns // (scheme.group or columns)).items():
             if (part := self.parts.get(name)) and part.shape not in allowed:
                 raise UserError(f"{part.name} has the shape {list(part.shape)}, not {list(allowed[0])}")
+        if scheme.symmetric and (part := self._unexpected_zero_points()):
+            raise UserError(
+                f"{part.name} holds zero points, but config.json says that the weights are symmetric; "
+                "correct its quantization_config"
+            )
 
     def read(self, rows: range, columns: range | None) -> Tensor:
         return self.read_integers(rows, columns, int(self.scheme.group > 0)).floats()
@@ -78,6 +83,10 @@ class IntegerEntry(ABC):
 
     @abstractmethod
     def _zero_points(self, start: int, stop: int) -> Tensor: ...
+
+    def _unexpected_zero_points(self) -> StoredTensor | None:
+        """Of a layer that config.json calls symmetric. Such a layer may store neutral ones."""
+        return None
 
     def _by_row(self, name: str, start: int, stop: int) -> Tensor:
         """[rows, groups] of a part that may also have one number for the whole matrix."""
@@ -186,10 +195,17 @@ class CompressedTensorsEntry(IntegerEntry):
 
     def _shapes(self, rows: int, groups: int) -> dict[str, list[tuple[int, ...]]]:
         shapes = {"weight_scale": _row_shapes(rows, groups)}
-        if not self.scheme.symmetric:
+        if not self.scheme.symmetric or self._stores_zero_points():
             count = len(self._words(0, rows)[0]) if self._has_packed_zero_points else rows
             shapes["weight_zero_point"] = _row_shapes(count, groups)
         return shapes
+
+    def _stores_zero_points(self) -> bool:
+        return bool((part := self.parts.get("weight_zero_point")) and part.read_all().any())
+
+    def _unexpected_zero_points(self) -> StoredTensor | None:
+        is_shifted = self._stores_zero_points() and self._zero_points(0, self.shape[0]).any()
+        return self.parts["weight_zero_point"] if is_shifted else None
 
     @property
     def _has_packed_zero_points(self) -> bool:
@@ -230,6 +246,14 @@ class _TransposedEntry(IntegerEntry):
 
     def _unpack_zero_points(self, words: Tensor) -> Tensor:
         return self._unpack(words)
+
+    def _unexpected_zero_points(self) -> StoredTensor | None:
+        """vLLM's kernels do not read a symmetric layer's, so either layout's midpoint or a blank may fill them."""
+        if not (part := self.parts.get("qzeros")):
+            return None
+        least, most = part.read_all().view(torch.uint8).aminmax()
+        fillers = (0, 0x77, 0x88) if self.scheme.bits == 4 else (0, 0x7F, 0x80)
+        return None if least == most and int(least) in fillers else part
 
 
 class GptqV2Entry(_TransposedEntry):

@@ -5,6 +5,7 @@ import json
 from typing import Any, NamedTuple
 
 from ascend_ray.config import options
+from ascend_ray.config.pool_options import POOL_ROLES
 from ascend_ray.config.vllm_options import ARITY
 from ascend_ray.errors import UserError
 
@@ -15,6 +16,26 @@ class Given(NamedTuple):
     name: str
     path: str
     value: Any
+
+
+def lay_over_file(from_file: dict[str, Any], flags: dict[str, Any]) -> dict[str, Any]:
+    """A flag replaces the file's value. A pool's block is many options, so it replaces only those that it names."""
+    values = from_file | flags
+    for role in POOL_ROLES:
+        name = f"{role}_options"
+        if (block := _pool_block(flags.get(name))) is not None:
+            values[name] = (_pool_block(from_file.get(name)) or {}) | block
+            for replaced in {f"{role}_{key}" for key in block} - {name, *flags}:
+                values.pop(replaced, None)
+    return values
+
+
+def _pool_block(given: Any) -> dict[str, Any] | None:
+    """None if it is no object, which `options.judge` refuses."""
+    with contextlib.suppress(RecursionError):
+        if isinstance(block := _decode(given), dict):
+            return {options.name_of(key): value for key, value in block.items()}
+    return None
 
 
 def merge_given(values: dict[str, Any], changes: list[Given]) -> dict[str, Any]:

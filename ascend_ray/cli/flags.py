@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from msgspec import inspect
 
 from ascend_ray.cli.arguments import normalise_flags
-from ascend_ray.cli.dotted import Given, merge_given
+from ascend_ray.cli.dotted import Given, lay_over_file, merge_given
 from ascend_ray.config import options
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.pool_options import POOL_ROLES
@@ -41,7 +41,7 @@ def parse_settings(settings_type: type[options.Resolved], argv: list[str], prog:
 
 
 def read_options(settings_type: type[EngineSettings], argv: list[str], prog: str, summary: str) -> dict[str, Any]:
-    """All that was given, ours or not, and unchecked. A flag replaces the file's value; dotted flags merge into it."""
+    """All that was given, ours or not, and unchecked. Flags win over the file, and dotted flags merge into either."""
     parser = _Parser(prog=prog, usage="%(prog)s MODEL [options]", description=summary, allow_abbrev=False)
     parser.epilog = "vLLM's other options are accepted with a notice, or refused with the reason."
     parser.add_argument("--config", metavar="FILE.yaml", help=CONFIG_HELP)
@@ -63,7 +63,8 @@ def read_options(settings_type: type[EngineSettings], argv: list[str], prog: str
     given["model"] = positional or given["model"]
     from_file = read_config_file(Path(path)) if (path := given.pop("config")) else {}
     flags = {name: value for name, value in given.items() if value is not None}
-    return merge_given(from_file | flags, unlisted)
+    flags |= {each.name: each.value for each in unlisted if not each.path}
+    return merge_given(lay_over_file(from_file, flags), [each for each in unlisted if each.path])
 
 
 def describe_value(option: options.Option) -> str:

@@ -9,7 +9,7 @@ from ascend_ray.config import options
 from ascend_ray.config.commands import ServeSettings
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
-from ascend_ray.config.vllm_options import IGNORED, TRANSLATED, UNSUPPORTED
+from ascend_ray.config.vllm_options import IGNORED, OTHER_LOADERS, REFUSED_LOADERS, TRANSLATED, UNSUPPORTED
 
 _TITLES = {"parallel": "Parallelism", "frontend": "Front end", None: "Server"}
 _INTRODUCTION = f"""\
@@ -36,6 +36,7 @@ def render() -> str:
         _table("vLLM's other ways to give these", ("Options", "Read as"), _by_reason(TRANSLATED)),
         _table("vLLM's options that are ignored, with a notice", ("Options", "Why"), _by_reason(IGNORED)),
         _table("vLLM's options that are refused, unless they are off", ("Options", "Why"), _by_reason(refused)),
+        _table("vLLM's other values of `--load-format`", ("Values", "Outcome", "Why"), _load_formats()),
     ]
     return "\n".join([_INTRODUCTION, *sections])
 
@@ -53,6 +54,12 @@ def _by_reason(reasons: dict[str, str]) -> list[tuple[str, str]]:
         if name not in declarations(ServerSettings):
             flags[reason].append(f"`{options.spell(name)}`")
     return [(", ".join(own), reason) for reason, own in flags.items()]
+
+
+def _load_formats() -> Iterable[tuple[str, str, str]]:
+    for outcome, reasons in (("ignored", OTHER_LOADERS), ("refused", REFUSED_LOADERS)):
+        for reason, names in groupby(reasons, reasons.__getitem__):
+            yield ", ".join(f"`{name}`" for name in names), outcome, reason
 
 
 def _table(title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:

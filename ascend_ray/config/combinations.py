@@ -4,9 +4,11 @@ import os
 from collections.abc import Callable, Iterator
 
 from ascend_ray.config.engine import EngineSettings
+from ascend_ray.config.frontend import GENERATION_KEYS
 from ascend_ray.config.pool_options import POOL_ROLES
 from ascend_ray.config.server import ServerSettings
 from ascend_ray.config.settings import declarations
+from ascend_ray.config.suggestions import suggest
 from ascend_ray.errors import UserError
 
 Spell = Callable[[str], str]
@@ -45,6 +47,10 @@ def _check_engine(settings: EngineSettings, spell: Spell) -> Iterator[str]:
             f"{spell('speculative_config')} cannot be used in a pipeline: "
             "only the last stage learns which drafts to roll back"
         )
+    for key in values.get("override_generation_config") or ():
+        if key not in GENERATION_KEYS:
+            hint = f"; did you mean {close}?" if (close := suggest(key, [*GENERATION_KEYS])) else ""
+            yield f"{spell('override_generation_config')}: {key} is ignored, since no such default is read{hint}"
     if settings.device.strict_emulation and not settings.device.kind.startswith("emulated-"):
         yield f"{spell('strict_emulation')} is ignored: the device is not emulated"
     for name in ("strict_operators", "disable_operator", "self_check_timeout"):

@@ -7,6 +7,10 @@ from msgspec import Meta
 from ascend_ray.config.engine import EngineSettings
 from ascend_ray.config.settings import Count, Section, help_text
 
+_SAME_NAMES = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+SAMPLING_KEYS = {name: name for name in _SAME_NAMES} | {"max_new_tokens": "max_tokens"}  # to a request's names
+GENERATION_KEYS = (*SAMPLING_KEYS, "eos_token_id")  # all that is read of a generation config
+
 
 class FrontendSettings(Section, kw_only=True, frozen=True):
     tokenizer: Annotated[str | None, help_text("Take the tokenizer from this folder or hub name instead.")] = None

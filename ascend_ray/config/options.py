@@ -21,7 +21,7 @@ from ascend_ray.config.speculation import read_speculation
 from ascend_ray.config.suggestions import suggest
 from ascend_ray.config.translations import add_translation, translate
 from ascend_ray.config.verdicts import Verdict
-from ascend_ray.config.vllm_options import ARITY, IGNORED, OTHER_LOADERS, TRANSLATED, UNSUPPORTED
+from ascend_ray.config.vllm_options import ARITY, IGNORED, OTHER_LOADERS, REFUSED_LOADERS, TRANSLATED, UNSUPPORTED
 from ascend_ray.console import log, use_log_format
 from ascend_ray.errors import UserError
 from ascend_ray.host import system
@@ -131,8 +131,8 @@ class _Reader:
         values = {}
         for name, value in own.items():
             try:
-                if name == "load_format" and str(value) in OTHER_LOADERS:
-                    self.verdicts.append(Verdict(pool + name, "ignored", OTHER_LOADERS[str(value)]))
+                if name == "load_format" and (reason := OTHER_LOADERS.get(str(value).lower())):
+                    self.verdicts.append(Verdict(pool + name, "ignored", reason))
                 elif name in self._options or (pool and name == "replicas"):
                     if value is not None:
                         values[name], on_keys = self._read_own(name, value, pool)
@@ -148,6 +148,8 @@ class _Reader:
         label = spell(pool + name, self._as_flags)
         if pool and (reason := why_shared(name)):
             raise UserError(f"{label} cannot be set for one pool: {reason}")
+        if name == "load_format" and (reason := REFUSED_LOADERS.get(str(value).lower())):
+            raise UserError(f"{label} {value} is not supported: {reason}")
         option = self._options.get(pool + name) or self._options[name]
         try:
             value = msgspec.convert(_coerce(option, value), self._declared[option.name].field.type, strict=False)
@@ -197,6 +199,8 @@ def _coerce(option: Option, value: Any) -> Any:
         return None if name in ("none", "false") else re.sub(r"^(?:auto-)?(awq|gptq)(?:-marlin)?$", r"\1", name)
     if option.name == "kv_transfer_config" and str(value).lower() == "false":
         return None
+    if option.name == "load_format":
+        return str(value).lower()
     if option.name == "dtype":
         return str(value).removeprefix("torch.")
     if option.name == "max_model_len" and str(value) in ("-1", "auto"):

@@ -145,6 +145,11 @@ def _node_model(settings: ServerSettings) -> ServedModel | None:
     if not (node := locate(nodes, parallel)):
         _ignore_nodes(nodes, "this command runs all the ranks")
         return None
+    if node.num_ranks == node.total_ranks and (local is None or dp_size == 1):
+        log.warning(
+            "This headless command has all the ranks, so it waits for a head with --data-parallel-size-local 0. "
+            "If other nodes have ranks too, add --nnodes, or --data-parallel-size and --data-parallel-size-local"
+        )
     if nodes.is_external and nodes.nnodes == 1 and not (parallel.enable_expert_parallel or nodes.headless):
         log.warning("Without --enable-expert-parallel, DP ranks share nothing, so this one waits for no other command")
         node, dp_size = None, 1

@@ -180,7 +180,21 @@ _ignore(
 )
 OTHER_LOADERS = {  # values of --load-format that load the same weights in another way
     **dict.fromkeys(("hf", "fastsafetensors", "instanttensor", "runai_streamer"), "safetensors are read in one way"),
-    **dict.fromkeys(("netloader", "rfork"), "weights are read from the model's files, and not passed between servers"),
+    **dict.fromkeys(
+        ("netloader", "rfork", "ipc_cache", "model_share", "modelexpress"),
+        "weights are read from the model's files, and not passed between servers",
+    ),
+}
+REFUSED_LOADERS = {  # and those that read other files
+    **dict.fromkeys(
+        ("sharded_state", "runai_streamer_sharded"),
+        "vLLM's files for each rank are not read; use the original checkpoint, of which each rank reads its share",
+    ),
+    **dict.fromkeys(("pt", "npcache"), "a model's pickled weights are not read; save them again as safetensors"),
+    "tensorizer": "Tensorizer's files are not read; use the checkpoint that they were made from",
+    "mistral": "consolidated.safetensors is not read; leave the option out to use the files in transformers' format",
+    "gguf": "GGUF files are not read; use the model that they were converted from",
+    "bitsandbytes": "its weights are not read; use the original model, with --quantization w8a8 to make it smaller",
 }
 _ignore("only the files that are needed are downloaded", lists="ignore_patterns")
 _ignore("no format is deprecated here", switches="allow_deprecated_quantization")

@@ -17,6 +17,7 @@ from ascend_ray.config.verdicts import Verdict
 from ascend_ray.console import log
 from ascend_ray.errors import UserError
 from ascend_ray.gateway.parsing import check_parser_names
+from ascend_ray.gateway.text.generation_config import read_sampling_defaults
 
 if TYPE_CHECKING:
     from ascend_ray.rank.planning.plan import Plan
@@ -45,12 +46,15 @@ def check_options(given: Mapping[str, Any]) -> DryRun:
         check_parser_names(values.get("tool_call_parser"), None)
     with _recording(result):
         check_parser_names(None, values.get("reasoning_parser"))
+    with _recording(result):
+        read_sampling_defaults(values.get("override_generation_config") or {}, "--override-generation-config")
     if not result.problems:
         with _recording(result):
             result.settings = options.build(ServerSettings, values, as_flags=True)
             result.models = served_models(result.settings)
             for frontend in (model.settings.frontend for model in result.models[1:]):
                 check_parser_names(frontend.tool_call_parser, frontend.reasoning_parser)
+                read_sampling_defaults(frontend.override_generation_config or {})
     return result
 
 

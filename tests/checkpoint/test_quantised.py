@@ -4,7 +4,11 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
+from ascend_ray.checkpoint.catalogue import catalogue
+from ascend_ray.checkpoint.schemes import read_quantisation
+from ascend_ray.checkpoint.tensors import index_tensors
 from ascend_ray.errors import UserError
 from tests.parallel.test_layouts import DP_GROUP, SCORED, STREAM
 from tests.support import quantised
@@ -128,6 +132,7 @@ def _shifted(norm, projection):
         (_config(quant_method="gptq", bits=4, group_size=32, desc_act=True), None, "act-order"),
         (_config(quant_method="gptq", bits=4, group_size=32), "awq", "already quantised as gptq"),
         (_config(quant_method="awq", bits=4, group_size=32, version="gemv"), None, "packed for gemv"),
+        (_config(quant_method="awq", bits=4, group_size=0), None, "AWQ group_size is 0 or missing"),
         (_config(quant_method="fp8", weight_block_size=[0, 128]), None, "weight_block_size"),
         ({DESCRIPTION: {"model.layers.0.mlp.up_proj.weight": "W4A4_FLATQUANT"}}, None, "has the scheme W4A4_FLATQUANT"),
         ({DESCRIPTION: {"fa_quant_type": "FAKQuant"}}, None, "its cache is quantised"),
@@ -166,6 +171,40 @@ def test_zero_points_in_a_later_expert_are_not_passed_over(even, tmp_path):
     name = "model.layers.1.mlp.experts.7.up_proj.weight_offset"
     with pytest.raises(UserError, match=f"{name} is not zero"):
         Harness(with_tensors(whole, tmp_path / "x", lambda tensors: tensors[name].fill_(1)))
+
+
+@pytest.mark.parametrize(
+    ("files", "weight", "zero_points", "neutral"),
+    [
+        (_config(quant_method="gptq", bits=4, group_size=-1), ("qweight", 4, 8), ("qzeros", 1, 1), (0x77, 0x88, 0)),
+        (_config(quant_method="gptq", bits=8, group_size=-1), ("qweight", 8, 8), ("qzeros", 1, 2), (0x7F, 0x80)),
+        (
+            _config(quant_method="awq", bits=4, group_size=32, zero_point=False),
+            ("qweight", 32, 1),
+            ("qzeros", 1, 1),
+            (0x88,),
+        ),
+        (_group(), ("weight_packed", 8, 4), ("weight_zero_point", 1, 1), (0x88, 0)),
+        (_group(num_bits=8), ("weight_packed", 8, 8), ("weight_zero_point", 8, 1), (0,)),
+    ],
+)
+def test_a_symmetric_layer_may_store_only_neutral_zero_points(tmp_path, files, weight, zero_points, neutral):
+    name, rows, columns = zero_points
+    dtype = torch.int8 if rows == 8 else torch.int32
+    parts = {"scales": torch.ones(1, 8), "weight_scale": torch.ones(8, 1), "weight_shape": torch.tensor([8, 32])}
+    parts[weight[0]] = torch.zeros(weight[1:], dtype=torch.int32)
+
+    def check(stored):
+        tensors = {f"up_proj.{part}": each for part, each in (parts | {name: stored.view(dtype)}).items()}
+        save_file(tensors, tmp_path / "model.safetensors")
+        quantisation = read_quantisation(tmp_path, files["config"], None)
+        catalogue(index_tensors(tmp_path), (), quantisation)["up_proj.weight"].check()
+
+    for byte in neutral:
+        check(stored := torch.full((rows, columns * dtype.itemsize), byte, dtype=torch.uint8))
+        stored[-1, -1] += 1
+        with pytest.raises(UserError, match=rf"up_proj\.{name} holds zero points, but config\.json says"):
+            check(stored)
 
 
 def test_eagle3_needs_the_matrix_that_quarot_applied(speculating, tmp_path):

@@ -105,6 +105,29 @@ def test_the_layout(dry_run, flags, expected):
     assert (status, [each for each in expected if not has(lines, each)]) == (0, []), lines
 
 
+def test_the_generation_config_is_judged_key_by_key(dry_run):
+    status, lines = dry_run("""--override-generation-config '{"temprature": 0, "top_k": 3, "eos_token_id": 1}'""")
+    [ignored] = [line for line in lines if line.startswith("ignored")]
+    assert status == 0
+    assert re.fullmatch(r"ignored --override-generation-config temprature: .*did you mean temperature\?", ignored)
+    status, lines = dry_run("--override-generation-config.temperature -1")
+    assert (status, has(lines, "refused --override-generation-config: temperature")) == (2, True), lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_hinted"), [("", True), ("-tp 2", True), ("-dp 2 -dpl 2", False), ("-tp 2 -n 2 -r 1", False)]
+)
+def test_a_headless_command_with_all_the_ranks_gets_a_hint(dry_run, flags, is_hinted):
+    status, lines = dry_run(f"--headless {flags}")
+    assert (status, has(lines, "This headless command has all the ranks")) == (0, is_hinted)
+
+
+def test_modelslims_weights_need_their_description(dry_run, config_only):
+    ((folder := config_only()) / "quant_model_weights.safetensors.index.json").touch()
+    status, lines = dry_run("", folder)
+    assert (status, "quant_model_description.json that was written with it is missing" in lines[-1]) == (2, True)
+
+
 def test_a_config_file_can_ask_for_it(tmp_path):
     (tmp_path / "c.yaml").write_text("model: /absent\ndry-run: true\ndecode-options: {max-num-seqs: 3}")
     status, out, _ = call("serve", "--config", tmp_path / "c.yaml")
@@ -122,6 +145,7 @@ def test_a_config_file_can_ask_for_it(tmp_path):
         ({}, "-tp 64 --ray-address auto", "--tensor-parallel-size 64 is impossible"),
         ({}, "--kv-cache-memory-bytes 99999G", "is left"),
         ({}, "--kv-cache-memory-bytes 1", "holds no sequence"),
+        ({}, "--num-gpu-blocks-override 8 --max-model-len 512", "or raise --num-gpu-blocks-override to 32"),
     ],
 )
 def test_the_model_is_checked_from_its_config(dry_run, config_only, changes, flags, cause):

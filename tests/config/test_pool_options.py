@@ -60,6 +60,20 @@ def test_each_pool_has_its_own_values_in_flags_or_a_file(tmp_path):
     assert pools(f"--config {tmp_path}/c.yaml --decode-max-num-seqs 3")[1].scheduler.max_num_seqs == 3
 
 
+@pytest.mark.parametrize("role", ["prefill", "decode"])
+def test_a_block_in_a_flag_replaces_only_its_own_keys_of_the_file(tmp_path, role):
+    (path := tmp_path / "c.yaml").write_text(
+        f"{role}-options: {{max-num-seqs: 7, max_model_len: 64}}\n{role}-max-num-batched-tokens: 32"
+    )
+    block = """'{"max-model-len": 128, "max-num-batched-tokens": 16, "enforce-eager": true}'"""
+    expected = {"max_num_seqs": 7, "max_model_len": 128, "max_num_batched_tokens": 16, "enforce_eager": True}
+    flags = f"--config {path} --{role}-options"
+    assert parse(f"{flags} {block}").flat()[f"{role}_options"] == expected
+    assert parse(f"--{role}-max-model-len 9 {flags} {block}").flat()[f"{role}_options"]["max_model_len"] == 9
+    with pytest.raises(UserError, match=f"--{role}-options"):
+        parse(f"{flags} [1]")
+
+
 def test_qualify_can_hand_them_on():
     settings = parse(FLAGS)
     assert parse_settings(ServerSettings, [*as_flags(changed_settings(settings, ServerSettings))], "", "") == settings

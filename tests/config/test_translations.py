@@ -57,6 +57,7 @@ def test_they_mean_the_same(records, theirs, ours):
         ("--additional-config.no_such_key 1", "no_such_key is ignored, since there is no such setting"),
         ("-cc.cudagraph_capture_sizes [0]", "cudagraph_capture_sizes is ignored, since it cannot be read"),
         ("-cc.cudagraph_mode PIECEWISE", "decode steps are captured whole"),
+        ("--load-format ModelExpress", "--load-format is ignored: weights are read from the model's files"),
         ("--load-format netloader", "--load-format is ignored: weights are read from the model's files"),
     ],
 )
@@ -76,6 +77,7 @@ def test_our_own_flag_wins(records):
         ("-sc.method dflash -sc.model x", "the method dflash is not supported"),
         ("-sc.method mtp -sc.rejection_sample_method synthetic", "drafts are always verified exactly"),
         ("--decode-context-parallel-size 2", "no context parallelism"),
+        ("--load-format sharded_state", "--load-format sharded_state is not supported: .*the original checkpoint"),
         ("--enable-eplb", "--enable-eplb is not supported"),
         ("--max-log-length 5", "did you mean --max-log-len"),
         ("--disable-something /health", "unknown option '--disable-something'$"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from ascend_ray.checkpoint.schemes.base import Quantisation, Scheme
 from ascend_ray.checkpoint.schemes.compressed_tensors import read_compressed_tensors
-from ascend_ray.checkpoint.schemes.modelslim import find_description, read_modelslim
+from ascend_ray.checkpoint.schemes.modelslim import find_description, read_modelslim, refuse_undescribed
 from ascend_ray.checkpoint.schemes.weight_only import read_awq, read_gptq
 from ascend_ray.errors import UserError
 
@@ -48,6 +48,7 @@ def _read(folder: Path, config: dict[str, Any]) -> Quantisation:
     if (description := find_description(folder, config)) is not None:
         return read_modelslim(description)
     if not (described := config.get("quantization_config")):
+        refuse_undescribed(folder)
         return Quantisation()
     readers = {"compressed-tensors": read_compressed_tensors, "gptq": read_gptq, "awq": read_awq, "fp8": _read_fp8}
     if not (reader := readers.get(str(method := described.get("quant_method")).lower())):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ascend_ray.checkpoint.model_config import MODELSLIM_FILES, read_json_object
+from ascend_ray.checkpoint.model_config import MODELSLIM_FILES, read_json_object, weight_files
 from ascend_ray.checkpoint.schemes.base import Quantisation, Scheme
 from ascend_ray.errors import UserError
 
@@ -32,6 +32,15 @@ def find_description(folder: Path, config: dict[str, Any]) -> dict[str, Any] | N
         return read_json_object(path)
     pasted: dict[str, Any] = config.get("quantization_config") or {}
     return pasted if "model_quant_type" in pasted else None
+
+
+def refuse_undescribed(folder: Path) -> None:
+    """For a folder with no description, whose weights may still have ModelSlim's name."""
+    names = weight_files(path.name for path in folder.glob("*.safetensors*"))
+    if names and names[0].startswith("quant_model"):
+        raise UserError(
+            f"{names[0]} is ModelSlim's, but the quant_model_description.json that was written with it is missing"
+        )
 
 
 def read_modelslim(description: dict[str, Any]) -> Quantisation:

@@ -27,10 +27,11 @@ def read_gptq(described: dict[str, Any]) -> Quantisation:
 def read_awq(described: dict[str, Any]) -> Quantisation:
     if (version := str(described.get("version") or described.get("format") or "gemm").lower()) != "gemm":
         raise UserError(f"its AWQ weights are packed for {version}, not gemm")
-    if (bits := described.get("bits") or described["w_bit"]) != 4:
+    if (bits := described.get("bits") or described.get("w_bit", 0)) != 4:
         raise UserError(f"its AWQ weights have {bits} bits")
-    group = max(0, described.get("group_size") or described["q_group_size"])
-    scheme = Scheme(4, group, "float", symmetric=not described.get("zero_point", True))
+    if not (group := described.get("group_size") or described.get("q_group_size")):
+        raise UserError("its AWQ group_size is 0 or missing, and must be a number of columns, or -1 for whole rows")
+    scheme = Scheme(4, max(0, group), "float", symmetric=not described.get("zero_point", True))
     found = Quantisation("awq", "awq", default=scheme)
     found.patterns += [
         (re.compile(rf"(.*\.)?{re.escape(name)}(\.|$)"), None) for name in described.get("modules_to_not_convert") or ()

@@ -14,7 +14,7 @@ from ascend_ray.checkpoint.task import read_task
 from ascend_ray.config.frontend import FrontendSettings, LLMSettings
 from ascend_ray.config.options import spell
 from ascend_ray.console import log
-from ascend_ray.errors import ContextLengthError, RequestError, UserError
+from ascend_ray.errors import ContextLengthError, UserError
 from ascend_ray.gateway.parsing import (
     REASONING_FORMATS,
     TOOL_FORMATS,
@@ -22,16 +22,16 @@ from ascend_ray.gateway.parsing import (
     detect_reasoning_format,
     detect_tool_format,
 )
-from ascend_ray.gateway.requests.params import SamplingParams, TokenAllowance
+from ascend_ray.gateway.requests.params import TokenAllowance
 from ascend_ray.gateway.text.chat_template import ChatTemplate, Message
 from ascend_ray.gateway.text.deepseek_prompts import ENCODERS, PromptEncoder
+from ascend_ray.gateway.text.generation_config import read_sampling_defaults
 from ascend_ray.gateway.text.tokenizer import Tokenizer
 from ascend_ray.models import find_architecture, takes_media
 
 if TYPE_CHECKING:
     from ascend_ray.gateway.media.reader import MediaReader
 
-_DEFAULTABLE = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _MEDIA_OPTIONS = ("limit_mm_per_prompt", "mm_processor_kwargs", "allowed_media_domains", "allowed_local_media_path")
 _INLINE_CHARACTERS = 4096  # longer texts are tokenised on a thread, so that other streams keep flowing
 _INLINE_ITEMS = 16
@@ -128,9 +128,7 @@ class ModelText:
         self.eos_token_ids = frozenset(
             token for ids in eos for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)
         )
-        if unknown := sorted(overrides.keys() - {*_DEFAULTABLE, "max_new_tokens", "eos_token_id"}):
-            log.warning("--override-generation-config: ignoring %s", ", ".join(map(repr, unknown)))
-        self.sampling_defaults = _sampling_defaults(
+        self.sampling_defaults = read_sampling_defaults(
             (generation if settings.frontend.generation_config == "auto" else {}) | overrides
         )
 
@@ -186,13 +184,3 @@ def _choose_encoder(
     if (encoder := ENCODERS.get(frontend.tokenizer_mode)) and frontend.chat_template:
         log.warning("--chat-template is ignored: --tokenizer-mode %s writes the prompts", frontend.tokenizer_mode)
     return encoder
-
-
-def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
-    names = {name: name for name in _DEFAULTABLE} | {"max_new_tokens": "max_tokens"}
-    defaults = {ours: generation[theirs] for theirs, ours in names.items() if generation.get(theirs) is not None}
-    try:
-        SamplingParams(**defaults)
-    except RequestError as error:
-        raise UserError(f"the generation config: {error}") from None
-    return defaults

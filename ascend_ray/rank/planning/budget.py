@@ -149,10 +149,12 @@ def make_budget(
         needed = memory.size_for(declared.weight_bytes + workspace, math.ceil(least / meta_backend.cache_share))
         budget.problem = _explain_shortage(budget, memory, needed, wanted_len)
     elif capacity < (settings.model.max_model_len or 1):
+        limit = "--kv-cache-memory-bytes" if asked else "--gpu-memory-utilization"
+        if settings.cache.num_gpu_blocks_override:
+            limit = f"--num-gpu-blocks-override to {context_pages}"
         budget.problem = (
             f"the cache holds {capacity} tokens, too few for one sequence of {wanted_len}; "
-            f"--max-model-len {capacity} would fit, or raise "
-            + ("--kv-cache-memory-bytes" if asked else "--gpu-memory-utilization")
+            f"--max-model-len {capacity} would fit, or raise {limit}"
         )
     return budget
 
