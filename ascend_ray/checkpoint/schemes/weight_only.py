@@ -27,7 +27,9 @@ def read_gptq(described: dict[str, Any]) -> Quantisation:
 def read_awq(described: dict[str, Any]) -> Quantisation:
     if (version := str(described.get("version") or described.get("format") or "gemm").lower()) != "gemm":
         raise UserError(f"its AWQ weights are packed for {version}, not gemm")
-    if (bits := described.get("bits") or described.get("w_bit", 0)) != 4:
+    if not (bits := described.get("bits") or described.get("w_bit")):
+        raise UserError("it is quantised as AWQ, but does not say to how many bits")
+    if bits != 4:
         raise UserError(f"its AWQ weights have {bits} bits")
     if not (group := described.get("group_size") or described.get("q_group_size")):
         raise UserError("its AWQ group_size is 0 or missing, and must be a number of columns, or -1 for whole rows")
