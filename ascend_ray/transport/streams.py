@@ -61,6 +61,10 @@ class MessageStream:
                 return await wire.receive_message(self._reader, expected, self._peer)
         except TimeoutError:
             raise TimeoutError(f"{self._peer} has been silent for {self._patience:g} s") from None
+        except OSError as error:
+            if not error.errno:  # one of ours, which names the peer
+                raise
+            raise ConnectionError(f"the connection to {self._peer} is lost: {error.strerror}") from None
 
 
 @contextlib.asynccontextmanager

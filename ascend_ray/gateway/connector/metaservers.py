@@ -17,7 +17,12 @@ class Metaservers:
         self._tls = _context(config.tls) if config.tls.ssl_enable else True
 
     def require_allowed(self, given: str) -> str:
-        if (url := metaserver_url(given)) not in self._allowed:
+        if not (url := metaserver_url(given)):  # not quoted, since it may hold a password
+            raise EngineError(
+                "kv_transfer_params.metaserver is not an http or https URL without a user or a query, "
+                "so it cannot be among --allowed-metaservers"
+            )
+        if url not in self._allowed:
             raise EngineError(f"the metaserver {url!r:.120} is not among --allowed-metaservers")
         return url
 
