@@ -59,6 +59,7 @@ class Gateway:
         eos_ids = frozenset(token for token in text.eos_token_ids if 0 <= token < info.vocab_size)
         self.rules = ModelRules(info.vocab_size, info.limits.max_model_len, settings.frontend, eos_ids)
         self.metrics = Metrics(model.names[0], info, prefix_caching=settings.cache.enable_prefix_caching)
+        self._first_engine = str(model.node.dp_ranks.start if model.node else 0)  # counts those that none admits
         self.grammars = GrammarBuilder(text.tokenizer, info.vocab_size, eos_ids)
         self.inputs = InputProcessor(model, text, self.rules, self.grammars)
         self.router = Router(model, self)
@@ -130,9 +131,8 @@ class Gateway:
             tokens, own_id = sum(len(prompt.token_ids) for prompt in prompts), {"request_id": logged_id}
             log.info("Received %d prompt tokens for %s, n=%d", tokens, self.model.names[0], len(choices), extra=own_id)
         for choice in choices:
-            self._live[choice.request.id] = _Live(
-                generation, choice, ChoiceClock(self.metrics.engine("0"), choice, now)
-            )
+            clock = ChoiceClock(self.metrics.engine(self._first_engine), choice, now)
+            self._live[choice.request.id] = _Live(generation, choice, clock)
         self.router.submit(routed)
         if self._throughput:
             self._throughput.wake()

@@ -107,6 +107,7 @@ def test_an_externally_balanced_group_that_drains_together(command, expected):
         with inside(NAMESPACES[rank]):
             assert texts(member) == expected and busy_engines(member) == {str(rank)}
             assert member.metric("vllm:generation_tokens_total") == 12 * len(PROMPTS)
+            assert [each.labels["engine"] for each in member.samples("vllm:prompt_tokens_total")] == [str(rank)]
 
     with first.open("/v1/completions", LONG | {"max_tokens": 400}) as stream:
         stream.readline()
