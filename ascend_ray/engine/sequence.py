@@ -38,6 +38,7 @@ class Sequence:
         self.finished = False
 
         # While it waits
+        self.turn = 0  # the policy's: lower goes first among equals
         self.hit: PrefixHit | None = None
         self.shortage: Shortage | None = None
 

@@ -52,6 +52,7 @@ MUST_BE_REACHED = {
     "not finite",
     "reset while running",
     "held prompt exported",
+    "waited for an import",
 }
 
 # One number for all of a rule's details. Drawing each from hypothesis would cost more than the engine's own work.
@@ -232,6 +233,27 @@ class Pools(RuleBasedStateMachine):
             self.arrive(rng, 1, 20)
 
     @rule(rng=chances)
+    def ask_for_choices(self, rng):
+        """They wait for the first one's import, however that ends."""
+        if rng.random() < 0.5:
+            self.drain()
+        first = self.submit_new(rng, stem=rng.choices([1, 2, 3], k=rng.randrange(20)), may_import=True)
+        for choice in range(1, rng.randint(2, 4)):
+            request = structs.replace(first.request, id=next(self.ids), choice=choice)
+            self.routed_requests[request.id] = RoutedRequest(request, first.reply)
+            self.decoder.send(Submit([request]))
+        for move in (self.turn_decoder, self.decoder.run_step, self.turn_decoder):
+            move()
+        self.work(rng, rng.randrange(8))
+        self.reached["waited for an import"] += bool(self.decoder.scheduler._imports.num_followers)
+        if first.transfer_id not in self.prefills:
+            return
+        if rng.random() < 0.4:
+            self.abort(first)
+        elif rng.random() < 0.5:
+            self.break_transfer(rng, first.transfer_id, rng.choice(["receiving", "lost sender", "silence"]))
+
+    @rule(rng=chances)
     def flood(self, rng):
         """Those who are here are served in time, though the queue behind them is never empty."""
         self.turn_decoder()  # one that is being recalled joins the queue again now, ahead of the flood
@@ -332,7 +354,7 @@ class Pools(RuleBasedStateMachine):
 
     def turn(self, engine):
         all_outputs, scheduler = engine.turn(), engine.scheduler
-        if scheduler._running or scheduler._waiting:
+        if scheduler._running or scheduler._waiting or scheduler._imports.num_followers:
             assert engine.steps or scheduler.leases or scheduler.holds, (
                 "work is waiting, but nothing would wake the loop"
             )

@@ -18,6 +18,10 @@ class CacheGroup(ABC):
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         """After how many pages, up to `most`, this group could go on."""
 
+    def longest_hit_for_import(self, sequence: Sequence, most: int) -> int:
+        """How many pages, up to `most`, need not be sent to a sequence that runs only its last token."""
+        return most
+
     def pages_of_hit(self, sequence: Sequence, hit: int) -> list[int]:
         """Those of the pool that it would read to go on from there."""
         return []

@@ -40,8 +40,10 @@ class Leases:
     def holders(self) -> set[str]:
         return set(self._transfer_ids)
 
-    def is_worth_importing(self, sequence: Sequence, cached_len: int) -> bool:
-        return sequence.may_import and sequence.wanted_len - cached_len >= max(2, self._rules.threshold)
+    def is_worth_importing(self, sequence: Sequence, cached_pages: int, page_size: int) -> bool:
+        """A request's later choices can share all but the prompt's last page, and read that themselves."""
+        least = max(2, self._rules.threshold, page_size + 1 if sequence.request.choice else 0)
+        return sequence.may_import and sequence.wanted_len - cached_pages * page_size >= least
 
     def open(self, sequence: Sequence, cached_len: int) -> Transfer:
         transfer = sequence.export or Transfer(secrets.token_hex(12), cached_len)

@@ -43,6 +43,22 @@ class CacheManager:
         sequence.hit = PrefixHit(seen if is_final else _common_hit(self.groups, sequence, seen), seen)
         return sequence.hit
 
+    def look_up_for_import(self, sequence: Sequence, hit: PrefixHit) -> PrefixHit:
+        """It needs no state, and of a window only the last, which is all that an earlier import has brought."""
+        most = self._most_cached(sequence)
+        pages = max(hit.seen_pages, min(group.longest_hit_for_import(sequence, most) for group in self.groups))
+        return PrefixHit(pages, pages)
+
+    def worth_waiting_for(self, sequence: Sequence, hit: PrefixHit, importers: Iterable[Sequence]) -> Sequence | None:
+        """One with which it shares at least half of what each lacks. Those with less in common travel side by side."""
+        most, size = self._most_cached(sequence), self._page_size
+        for other in importers:
+            gain = _shared_pages(sequence, other, min(most, other.prefill_len // size)) - hit.pages
+            lack = max(sequence.wanted_len - hit.pages * size, other.prefill_len - other.published_pages * size)
+            if other.is_published and 2 * gain * size >= lack:
+                return other
+        return None
+
     def uncached_len(self, sequence: Sequence, prompts: Iterable[Sequence]) -> int | None:
         """An estimate, from one look-up at most. None if one of `prompts` is about to compute part of it."""
         pages, most = (sequence.hit or self.look_up(sequence)).pages, self._most_cached(sequence)

@@ -25,6 +25,11 @@ class FullGroup(CacheGroup):
     def longest_hit(self, sequence: Sequence, most: int) -> int:
         return next((page for page in range(most) if not self.find(sequence, page)), most)
 
+    def longest_hit_for_import(self, sequence: Sequence, most: int) -> int:
+        first = self._spec.first_page(sequence.wanted_len - 1, self._page_size)
+        hit = next((page for page in range(first, most) if not self.find(sequence, page)), most)
+        return hit if hit > first else 0
+
     def find(self, sequence: Sequence, page: int) -> int:
         """0 if it is not cached."""
         return self._pool.by_name.get((self._number, sequence.hashes[page]), 0)

@@ -29,7 +29,12 @@ class FcfsPolicy:
     def enqueue(self, sequence: Sequence, *, has_begun: bool) -> None:
         """One that was preempted or resumed goes before its equals, since someone is watching its stream."""
         turn = next(self._turns)
-        self._places[sequence.id] = place = self.priority(sequence), -turn if has_begun else turn, sequence
+        sequence.turn = -turn if has_begun else turn
+        self.put_back(sequence)
+
+    def put_back(self, sequence: Sequence) -> None:
+        """Where it last stood."""
+        self._places[sequence.id] = place = self.priority(sequence), sequence.turn, sequence
         bisect.insort(self._queue, place)
 
     def dequeue(self, sequence_id: str) -> Sequence | None:

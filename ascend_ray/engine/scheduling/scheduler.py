@@ -14,6 +14,7 @@ from ascend_ray.engine.cache.holds import Holds
 from ascend_ray.engine.cache.leases import Leases
 from ascend_ray.engine.cache.manager import CacheManager
 from ascend_ray.engine.scheduling.grammars import GrammarTracker
+from ascend_ray.engine.scheduling.imports import Imports
 from ascend_ray.engine.scheduling.policy import POLICIES, Prompts
 from ascend_ray.engine.sequence import Sequence
 from ascend_ray.protocol.commands import Handover
@@ -44,6 +45,7 @@ class Scheduler:
         self.leases = Leases(None, 1) if leases is None else leases
         self.holds = Holds(self.cache, self.leases.timeout)
         self._grammars = grammars or GrammarTracker()
+        self._imports = Imports()
         self._free_indices = list(reversed(range(limits.max_sequences)))
         self._running: dict[str, Sequence] = {}  # in the order of their admission
         self._prompts: Prompts = {}  # those of them that have tokens to read, and can
@@ -56,7 +58,7 @@ class Scheduler:
     def add(self, request: SequenceRequest, table: TokenTable | None = None) -> None:
         sequence, others = (
             Sequence(request, self._limits.page_size),
-            chain(self._policy.waiting(), self._running.values()),
+            chain(self._policy.waiting(), self._imports.followers(), self._running.values()),
         )
         if not request.grammar or self._grammars.admit(sequence, request.grammar, table, others):
             self._enqueue(sequence, has_begun=bool(request.generated) or request.is_reread)
@@ -68,6 +70,8 @@ class Scheduler:
     def abort(self, sequence_id: str) -> None:
         if sequence := self._running.get(sequence_id):
             self._finish(sequence)
+        elif sequence := self._imports.unfollow(sequence_id):
+            self._queued_tokens -= sequence.wanted_len
         elif not self._dequeue(sequence_id):
             self._grammars.held.pop(sequence_id, None)
 
@@ -96,7 +100,8 @@ class Scheduler:
         outputs, self._outputs = self._outputs, EngineOutputs([], EngineStats())
         outputs.prefixes, self.prefixes.changes = self.prefixes.changes, {}
         stats, pool = outputs.stats, self.cache.pool
-        stats.running, stats.waiting = self.running, self._waiting + len(self._grammars.held)
+        stats.running = self.running
+        stats.waiting = self._waiting + self._imports.num_followers + len(self._grammars.held)
         stats.queued_tokens, stats.cache_usage = self._queued_tokens, 1 - pool.available / pool.size
         return outputs
 
@@ -120,6 +125,7 @@ class Scheduler:
             else:
                 assert sequence.unreported_admission
                 sequence.unreported_admission.imported = True
+                self._end_import(sequence)
                 sequence.awaits_cache, sequence.scored_len = False, sequence.prompt_len
                 self._prompts[sequence] = 1
         return outputs
@@ -220,7 +226,10 @@ class Scheduler:
         assert (self.running, self._waiting) == (len(running), len(waiting))
         unread = {each: each.prefill_len - each.planned_len for each in running if each.planned_len < each.prefill_len}
         assert self._prompts == {each: count for each, count in unread.items() if not each.awaits_cache}
-        assert self._queued_tokens == sum(unread.values()) + sum(each.wanted_len for each in waiting)
+        followers = list(self._imports.followers())
+        assert self._imports.num_followers == len(followers)
+        assert self._imports.importers == {each for each in running if each.awaits_cache}
+        assert self._queued_tokens == sum(unread.values()) + sum(each.wanted_len for each in waiting + followers)
         assert self.leases.holders <= self._running.keys()
 
     def _count_drafts(self, result: StepResult) -> None:
@@ -293,7 +302,7 @@ class Scheduler:
             )
 
     def _admit(self, step: Step, sequence: Sequence, budget: int) -> bool:
-        """Only if there will be pages for its whole prompt: half a prefill is no use to anyone."""
+        """Whether it leaves the queue. It runs only if its whole prompt will fit: half a prefill is no use."""
         cache, length = self.cache, sequence.wanted_len
         if not self._free_indices or (self._limits.whole_prompts and length > budget):
             return False
@@ -301,8 +310,11 @@ class Scheduler:
         if cache.is_still_short(sequence, spare):
             return False
         hit = cache.look_up(sequence)
-        if imports := self.leases.is_worth_importing(sequence, hit.pages * self._limits.page_size):
-            hit = hit._replace(pages=hit.seen_pages)
+        if imports := self.leases.is_worth_importing(sequence, hit.pages, self._limits.page_size):
+            hit = cache.look_up_for_import(sequence, hit)
+            if importer := cache.worth_waiting_for(sequence, hit, self._imports.importers):
+                self._follow(importer, sequence)
+                return True
         cached_len = hit.pages * self._limits.page_size
         start = length - 1 if imports else cached_len
         if not cache.fits(sequence, hit, start, spare, step):
@@ -320,6 +332,7 @@ class Scheduler:
             request.transfer = self.leases.open(sequence, cached_len)
         if imports and request.transfer:
             self._kv_loads[sequence.id] = request.transfer
+            self._imports.begin(sequence)
         else:
             self._prompts[sequence] = length - start
         self._report_admission(sequence, cached_len)
@@ -352,6 +365,18 @@ class Scheduler:
             self._queued_tokens -= sequence.wanted_len
         return sequence is not None
 
+    def _follow(self, importer: Sequence, sequence: Sequence) -> None:
+        self._policy.dequeue(sequence.id)
+        self._waiting -= 1
+        self._imports.follow(importer, sequence)
+
+    def _end_import(self, importer: Sequence) -> None:
+        """Its followers go back to their places. They will find its pages, or else one of them imports."""
+        for sequence in self._imports.end(importer):
+            sequence.hit = sequence.shortage = None
+            self._policy.put_back(sequence)
+            self._waiting += 1
+
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
         self._enqueue(sequence, has_begun=True)
@@ -366,6 +391,8 @@ class Scheduler:
         self._prompts.pop(sequence, None)
         self.running -= 1
         self._queued_tokens -= max(0, sequence.prefill_len - sequence.planned_len)
+        if sequence.awaits_cache:
+            self._end_import(sequence)
         self.leases.close(sequence)
         self.cache.release(sequence)
         self._free_indices.append(sequence.req_index)

@@ -108,9 +108,17 @@ def test_log_probabilities_match_transformers(proxy, folder, decode):
 def test_more_prompts_and_choices_than_run_at_once(proxy, decode):
     body, before = asking([fresh(1), *(fresh(40 + n) for n in range(5))], n=2), transfers(decode)
     choices, ran = proxy.post(COMPLETIONS, body)["choices"], tokens_run(decode)
-    assert gained(decode, before) == (10, 0)
+    assert gained(decode, before) == (5, 0)
     assert choices == alone(decode, body)
     assert tokens_run(decode) > ran + 200
+
+
+def test_the_prompt_travels_once_for_all_choices(proxy, decode):
+    body, before, ran = asking(fresh(6 * PAGE + 5), n=8, temperature=1), transfers(decode), tokens_run(decode)
+    reply = proxy.post(COMPLETIONS, body)
+    assert (gained(decode, before), tokens_run(decode) - ran) == ((1, 0), 6 + 7 * (5 + 5))
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert reply["choices"] == alone(decode, body)
 
 
 def test_many_clients(proxy, decode):
@@ -303,6 +311,12 @@ def test_a_layerwise_proxy_that_does_not_know_the_request(decode, layerwise, rec
     params = {"do_remote_prefill": True, "metaserver": f"http://{layerwise.address}/v1/metaserver"}
     assert "has answered 404" in recomputes(decode, asking(fresh(), kv_transfer_params=params), records)
     layerwise.answers.remove(404)
+
+
+def test_a_metaserver_that_is_no_url(decode, records):
+    params = {"do_remote_prefill": True, "metaserver": "ftp://user:secret@"}
+    reason = recomputes(decode, asking(fresh(), kv_transfer_params=params), records)
+    assert "metaserver is not an http or https URL" in reason and "secret" not in reason
 
 
 def test_a_kv_port_that_is_taken_gives_way(folder, trap, records):

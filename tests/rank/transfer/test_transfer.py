@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ascend_ray.errors import EngineError
+from ascend_ray.gateway.routing.remote_prefill import RemotePrefills
 from ascend_ray.parallel.mesh import grouped_part
 from ascend_ray.protocol.transfer import CacheShard
 from ascend_ray.rank.step.forward import Forward
@@ -101,6 +102,17 @@ def test_only_what_the_decoder_lacks_is_sent_and_a_short_rest_skips_the_pool(tin
         [again] = fleet.generate([STREAM[:200]], **SCORED)
         assert (fleet.transfers, again.cached_tokens) == ((2, 0), 160)
     assert_parity(tiny("qwen3"), [longer, again])
+
+
+@pytest.mark.parametrize(("name", "transfers"), [("qwen3", 1), ("qwen2-window", 4), ("qwen3-next", 4)])
+def test_sequences_with_one_prompt_share_its_pages(tiny, monkeypatch, name, transfers):
+    """With a window or a state, each of the others imports the last page."""
+    begin, first_tokens = RemotePrefills.begin, []
+    monkeypatch.setattr(RemotePrefills, "begin", lambda *args: first_tokens.append(args[2].first_token) or begin(*args))
+    with pools(tiny(name)) as fleet:
+        results = fleet.generate(LONG * 4, **SCORED)
+        assert (fleet.transfers, first_tokens) == ((transfers, 0), [0, 160, 160, 160][:transfers])
+    assert_parity(tiny(name), results)
 
 
 def test_pieces_arrive_during_the_prefill_and_beside_running_decodes(tiny, monkeypatch):
