@@ -29,13 +29,13 @@ class GrammarSpec(NamedTuple):
     format: str
     text: str
     param: str  # the field to blame
+    choices: tuple[str, ...] = ()
 
 
 def grammar_spec_of(given: StructuredOutputsParams, param: str) -> GrammarSpec:
     if given.choice is not None:
-        return GrammarSpec(
-            "lark", "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in given.choice), param
-        )
+        rule = " | ".join(json.dumps(each, ensure_ascii=False) for each in given.choice)
+        return GrammarSpec("lark", f"start: {rule}", param, tuple(given.choice))
     if given.regex is not None:
         return GrammarSpec("regex", given.regex, param)
     if given.grammar is not None:
@@ -87,6 +87,7 @@ class GrammarBuilder:
         self._checked: OrderedDict[GrammarSpec, asyncio.Future[tuple[list[dict[str, Any]], float]]] = OrderedDict()
         self._reading: asyncio.Future[TokenTable] | None = None
         self.table: TokenTable | None = None  # from the first grammar on
+        self._writable: frozenset[int] = frozenset()
 
     async def build(
         self, spec: GrammarSpec, reasoning: ReasoningFormat | None, prompt: str, call_markers: Sequence[str] = ()
@@ -111,6 +112,9 @@ class GrammarBuilder:
             self._checked.pop(spec, None)
             raise
         self.table = await asyncio.shield(self._reading)
+        for choice in spec.choices:  # some vocabularies lack a few bytes, and the reply would get stuck at one
+            if not self._writable.issuperset(choice.encode()):
+                raise RequestError(f"{spec.param}: the model has no tokens to write {choice!r:.80}", spec.param)
         whole_reply = {"lark_grammar": self._whole_reply(reasoning, prompt, call_markers)}
         return Grammar(json.dumps({"grammars": [whole_reply, first | {"name": "answer"}, *others]}), seconds < _QUICK_S)
 
@@ -139,5 +143,6 @@ class GrammarBuilder:
     def _read_table(self) -> TokenTable:
         tokenizer = self._tokenizer
         tokens = [tokenizer.token_bytes(token) for token in range(self._vocab_size)]
+        self._writable = frozenset(b"".join(tokens))
         special = {*tokenizer.special_ids, *tokenizer.added_ids.values(), *self._eos_ids}
         return TokenTable(tokens, sorted(token for token in special if token < len(tokens)), self._eos_ids)

@@ -96,6 +96,7 @@ def test_required_calls_stream_as_they_come_whole(server, parallel):
         ({"guided_regex": "(a"}, "guided_regex cannot be enforced"),
         ({"guided_grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "guided_grammar cannot be enforced"),
         ({"guided_choice": []}, "one or more"),
+        ({"guided_choice": ["a", "\U0006f861"]}, "no tokens to write"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "only one"),
         ({"guided_regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "exactly one"),
