@@ -1,4 +1,5 @@
 import functools
+import gc
 import signal
 from pathlib import Path
 from types import SimpleNamespace
@@ -73,3 +74,12 @@ def even(tmp_path_factory, smol):
 def seeing(tmp_path_factory):
     """`seeing(model_type)` is the folder of a small random checkpoint with encoders."""
     return functools.cache(lambda model_type: multimodal.save(model_type, tmp_path_factory.mktemp(model_type)))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def free_what_ranks_froze():
+    """A rank freezes the heap once it has started. On a thread of this process, that would keep all earlier garbage."""
+    yield
+    if gc.get_freeze_count():
+        gc.unfreeze()
+        gc.collect()
