@@ -1,7 +1,7 @@
 import io
+import multiprocessing.connection
 import os
 import pty
-import select
 import signal
 import subprocess
 import sys
@@ -67,7 +67,7 @@ def test_a_terminal_session_outlives_an_interruption_and_a_refusal():
     def expect(*texts):
         screen = b""
         while not all(text in screen for text in texts):
-            assert select.select([keyboard], [], [], 30)[0], screen
+            assert multiprocessing.connection.wait([keyboard], 30), screen  # select fails on high descriptors
             screen += os.read(keyboard, 4096)
 
     keyboard, terminal = pty.openpty()

@@ -2,7 +2,6 @@
 
 import json
 import random
-import select
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -86,7 +85,9 @@ def trap():
     """A port of the test's own, which no server should call."""
     with socket.create_server(("127.0.0.1", 0)) as port:
         yield port.getsockname()[1]
-        assert not select.select([port], [], [], 0)[0]
+        port.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            port.accept()
 
 
 def test_the_prompt_is_read_once_and_the_reply_is_that_of_one_server(proxy, prefill, decode):
