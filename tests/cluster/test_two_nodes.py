@@ -90,7 +90,11 @@ def test_one_model_across_both_nodes_outlives_a_dead_and_a_frozen_rank(folders):
         reply = server.post(COMPLETIONS, greedy)["choices"]
         assert server.metric("ascend_ray:expert_tokens_total") == 10 * 3 * 3
 
-        for number, symptom in ((signal.SIGKILL, "has died"), (signal.SIGSTOP, "did not answer within 8 s")):
+        for starts, number, symptom in (
+            (1, signal.SIGKILL, "has died"),
+            (2, signal.SIGSTOP, "did not answer within 8 s"),
+        ):
+            wait_until(lambda starts=starts: server.log.count("Ranks:") == starts)  # the log may lag behind a stream
             ranks = places(server.log.rpartition("Ranks:")[2])
             with undisturbed_stream(server, {"prompt": [5, 6, 7]}):
                 ranks[3][2].send_signal(number)

@@ -14,6 +14,8 @@ from tests.support import checkpoints, drafts, multimodal
 PROMPT_TOKENS, REPLY_TOKENS, CONTEXT, TIGHT_PAGES = 27, 33, 80, 5
 # A page has left the window before the last one of a reply is taken. An embedding has only its prompt for that.
 WINDOW, LONG_PROMPT_TOKENS = {"use_sliding_window": True, "sliding_window": 21}, 75
+# With that window in every layer, two replies that are out of step would share TIGHT_PAGES. With this one they cannot.
+WIDE_WINDOW, LONG_REPLY_TOKENS = WINDOW | {"sliding_window": 40}, 42
 PATTERN = "([a-m][0-9][N-Z])"  # which the grammar repeats
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 1.0, "repetition_penalty": 1.5}
 _END_OF_SEQUENCE = 299
@@ -49,14 +51,19 @@ class Models:
         self._windowed = checkpoints.copy_with(
             self._text["qwen3-moe"], root / "window", config=lambda config: config.update(WINDOW)
         )
+        self._widely_windowed = checkpoints.copy_with(
+            self._text["qwen3-moe"], root / "wide-window", config=lambda config: config.update(WIDE_WINDOW)
+        )
         self._windowed_seeing = multimodal.save("qwen2_5_vl", root / "window-seeing", max_window_layers=2, **WINDOW)
         self.tokenizer = multimodal.model_text(self._seeing).tokenizer
 
     def folder(self, features):
         if name := next((name for feature, name in _RECIPES.items() if feature in features), None):
             return (self._with_mtp if "mtp" in features else self._text)[name]
+        if features >= {"window", "images"}:
+            return self._windowed_seeing
         if "window" in features:
-            return self._windowed_seeing if "images" in features else self._windowed
+            return self._widely_windowed if has_wide_window(features) else self._windowed
         return self._seeing if "images" in features else self._text["qwen3-moe"]
 
     def engine_options(self, features):
@@ -102,9 +109,14 @@ def server_options(features):
     return options | ({"max_replicas": 2} if "resumption" in features else {})
 
 
+def has_wide_window(features):
+    return "wide window" in features or (features >= {"window", "preemption"} and "images" not in features)
+
+
 def sampling(features):
     if "pooling" in features:
         return {"max_tokens": 0, "pooling": "mean"}
-    options = {"max_tokens": REPLY_TOKENS, "temperature": 0.6, "top_k": 20, "seed": 1}
+    reply_tokens = LONG_REPLY_TOKENS if has_wide_window(features) else REPLY_TOKENS
+    options = {"max_tokens": reply_tokens, "temperature": 0.6, "top_k": 20, "seed": 1}
     options |= {"logprobs": 3, "prompt_logprobs": 3} if "logprobs" in features else {}
     return options | (PENALTIES if "penalties" in features else {})

@@ -16,7 +16,7 @@ from ascend_ray.rank.step.forward import Forward
 from tests.compatibility.design import COARSE_RUNS
 from tests.compatibility.evidence import Witness, active_features
 from tests.compatibility.features import DRAFTERS, both, in_order
-from tests.compatibility.models import sampling, server_options
+from tests.compatibility.models import has_wide_window, sampling, server_options
 from tests.support import drafts
 from tests.support.fleet import Fleet, finished
 from tests.support.harness import TOLERANCE, logprob_gaps
@@ -38,8 +38,9 @@ def read_options(models, features, **more):
 def check(models, run):
     """Raises unless exactly these features were at work, and gave the right output."""
     read_options(models, run)
-    expected, witness = _plain(models, run & _SHAPE_THE_REPLY), Witness()
-    unpenalised = "penalties" in run and _plain(models, run & _SHAPE_THE_REPLY - {"penalties"})[-3:]
+    shaping = run & _SHAPE_THE_REPLY | ({"wide window"} if has_wide_window(run) else set())
+    expected, witness = _plain(models, shaping), Witness()
+    unpenalised = "penalties" in run and _plain(models, shaping - {"penalties"})[-3:]
     with pytest.MonkeyPatch.context() as monkeypatch, Fleet(**server_options(run)) as fleet:
         witness.watch(monkeypatch)
         if run.intersection(DRAFTERS):
