@@ -8,7 +8,7 @@ from ascend_ray.console import log
 from ascend_ray.gateway.routing.replicas import Replica
 from ascend_ray.gateway.routing.router import Router
 from ascend_ray.launch.log_relay import repeat
-from ascend_ray.launch.summary import log_notices
+from ascend_ray.launch.summary import log_notices, log_ranks
 from ascend_ray.protocol.control import Reply
 from ascend_ray.protocol.events import EngineEvent, EngineInfo, Failure, LogLine, Notice
 from ascend_ray.protocol.outputs import EngineOutputs
@@ -64,6 +64,8 @@ class ReplicaConnection:
         elif isinstance(event, EngineInfo):
             if self.logs_ready:
                 log.info("%s is ready: %s", str(self._replica).capitalize(), "; ".join(map(str, event.ranks)))
+                if self.introduced.is_set() and len(event.ranks) > 1:  # a rebuilt group, whose ranks are new
+                    log_ranks(event)
             log_notices(str(self._replica).capitalize(), event)
             self._introduce(event)
         elif isinstance(event, Failure) and not event.restarting:
